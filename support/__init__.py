@@ -1,0 +1,1 @@
+"""Plumbing that a reader can skip. Nothing here imports a script."""

@@ -1,0 +1,44 @@
+"""Whose fault it was: the user's, a service's or the policy's. Each has its own consequence."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from types import ModuleType
+
+
+class UserError(Exception):
+    """A mistake in a command, config or file. The message is one line: the cause, then the mend."""
+
+
+class ServiceError(Exception):
+    """A retriever, endpoint or outside agent failed. The episode is void: counted, never scored."""
+
+
+class PolicyFailure(Exception):
+    """The agent ends without an answer. The episode is scored, with `status` as its status."""
+
+    def __init__(self, status: str) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f"this needs {module}: run pip install '.[{extra}]' in a nanocapo clone") from None
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def run_command(main: Callable[[], object]) -> None:
+    """Run a script's `main`. Expected failures end in one line; only bugs get a traceback."""
+    try:
+        main()
+    except (UserError, ServiceError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,85 @@
+"""Versioned JSON on disk, written whole or not at all."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from support.errors import UserError
+
+VERSION = 1  # of every format that nanocapo stores
+
+
+def cache_folder() -> Path:
+    """Where things that can be rebuilt are kept: indexes, the toy world, judge verdicts."""
+    default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "nanocapo"
+    return Path(os.environ.get("NANOCAPO_CACHE", default))
+
+
+def digest(*parts: Any) -> str:
+    """A short hash of JSON-like values that is the same in every process."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def seed_of(*parts: Any) -> int:
+    return int(digest(*parts), 16) >> 1
+
+
+def write_text(path: Path, text: str) -> None:
+    """A kill or a full disk leaves the old file or the new one, never part of either."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: dict[str, Any], indent: int | None = 2) -> None:
+    write_text(path, json.dumps({"version": VERSION, **value}, indent=indent, ensure_ascii=False) + "\n")
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    write_text(path, "".join(map(_line, rows)))
+
+
+def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Add to a log. A last line that a kill cut short is dropped first, so that rows never merge."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        if file.read(1) not in (b"", b"\n"):
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+        file.write("".join(map(_line, rows)).encode(errors="backslashreplace"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _parse(path.read_bytes(), str(path))
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The complete rows of one of our own JSONL files; none if it does not exist yet."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [_parse(line, f"{path}:{number}") for number, line in enumerate(lines, 1)]
+
+
+def _line(row: dict[str, Any]) -> str:
+    return json.dumps({"version": VERSION, **row}, ensure_ascii=False) + "\n"
+
+
+def _parse(data: bytes, where: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where} is damaged ({error}); restore or delete it") from None
+    if not isinstance(value, dict) or "version" not in value:
+        raise UserError(f"{where} has no format version, so nanocapo did not write it; check the path")
+    if (version := value.pop("version")) != VERSION:
+        raise UserError(f"{where} has format version {version}, not {VERSION}; upgrade nanocapo")
+    return value
