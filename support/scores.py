@@ -1,0 +1,203 @@
+"""From per-question scores to means with intervals, tables, and paired comparisons of runs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from support.errors import UserError
+from support.storage import digest, read_json, read_rows
+
+Row = dict[str, Any]  # a line of scores.jsonl; a measure that is absent or None is unscored
+Summary = dict[str, Any]
+
+SCORES = ("em", "f1", "recall", "span", "judge")
+DIAGNOSTICS = ("retrieval_recall", "answer_retrieved", "searches", "tokens")
+MEASURES = SCORES + DIAGNOSTICS
+_RESAMPLES = 2000
+
+
+def bootstrap(*groups: Sequence[float]) -> list[float]:
+    """The 95% percentile interval of the mean of the groups' means, each group resampled on its own."""
+    generator = np.random.default_rng(0)
+    means = []
+    for group in groups:
+        values = np.sort(group)  # so that the order of the questions does not matter
+        blocks = [generator.choice(values, (100, len(values))).mean(1) for _ in range(_RESAMPLES // 100)]
+        means.append(np.concatenate(blocks))
+    return np.percentile(np.mean(means, axis=0), [2.5, 97.5]).tolist()
+
+
+def summarize(rows: list[Row]) -> Summary:
+    """Means and intervals over all questions, for each data set, and with data sets weighted equally."""
+    measures = [name for name in MEASURES if any(name in row for row in rows)]
+    datasets: dict[str, list[Row]] = {}
+    for row in rows:
+        datasets.setdefault(row["dataset"], []).append(row)
+    datasets = dict(sorted(datasets.items()))
+    return {
+        **_averages([rows], measures),
+        "datasets": {name: _averages([group], measures) for name, group in datasets.items()},
+        "macro": _averages(list(datasets.values()), measures),
+    }
+
+
+def _averages(groups: list[list[Row]], measures: list[str]) -> Summary:
+    rows = [row for group in groups for row in group]
+    means, intervals = {}, {}
+    for name in measures:
+        scored = [[row[name] for row in group if row.get(name) is not None] for group in groups]
+        scored = [values for values in scored if values]
+        means[name] = float(np.mean([np.mean(values) for values in scored])) if scored else None
+        intervals[name] = bootstrap(*scored) if scored else None
+    statuses = Counter(row["status"] for row in rows)
+    return {
+        "n": len(rows),
+        **means,
+        "intervals": intervals,
+        "statuses": dict(sorted(statuses.items())),
+        "unscored": {"void": statuses["void"], "judge": sum("judge_error" in row for row in rows)},
+    }
+
+
+def format_table(summaries: dict[str, Summary]) -> str:
+    """A line for each summary, and under it one for each of its data sets if it has several."""
+    entries = []
+    for name, summary in summaries.items():
+        entries.append((name, summary))
+        if len(summary["datasets"]) > 1:
+            entries += [
+                (f"  {dataset or '(unnamed)'}", part) for dataset, part in summary["datasets"].items()
+            ]
+            entries.append(("  macro average", summary["macro"]))
+    measures = [name for name in MEASURES if any(part.get(name) is not None for _, part in entries)]
+    lines = [["", "n", *measures, "unscored"]]
+    for name, part in entries:
+        unscored = ", ".join(f"{count} {cause}" for cause, count in part["unscored"].items() if count)
+        lines.append([name, str(part["n"]), *(_cell(part, measure) for measure in measures), unscored or "0"])
+    return _align(lines)
+
+
+def _cell(summary: Summary, measure: str) -> str:
+    if summary.get(measure) is None:
+        return "-"
+    text = f"{summary[measure]:.{_decimals(measure)}f}"
+    if measure in ("em", "f1", "judge"):  # every interval would not fit a terminal
+        text += " [{:.3f}, {:.3f}]".format(*summary["intervals"][measure])
+    return text
+
+
+def _decimals(measure: str) -> int:
+    return {"tokens": 0, "searches": 2}.get(measure, 3)
+
+
+def _align(lines: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def find_evaluations(folder: Path | str) -> dict[str, Path]:
+    """Name -> folder that holds summary.json, for an eval, stage or run folder; a run's are in stage order."""
+    folder = Path(folder)
+    for candidate in (folder, folder / "eval"):
+        if (candidate / "summary.json").is_file():
+            return {str(folder): candidate}
+    stages = [name for name in _stage_names(folder) if (folder / name / "eval/summary.json").is_file()]
+    if not stages:
+        raise UserError(f"{folder} holds no summary.json; name an eval, stage or run folder that was scored")
+    return {str(folder / name): folder / name / "eval" for name in stages}
+
+
+def _stage_names(run: Path) -> list[str]:
+    config = run / "config.yaml"
+    try:
+        names = list(yaml.safe_load(config.read_bytes()).get("stages") or {}) if config.is_file() else []
+    except (yaml.YAMLError, AttributeError, TypeError):
+        raise UserError(f"{config} is damaged; restore it, or name a stage's folder") from None
+    return list(map(str, names)) or sorted(path.parents[1].name for path in run.glob("*/eval/summary.json"))
+
+
+def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
+    """`dirs` minus `against`, question by question. Each side's folders are seeds, and are averaged."""
+    if not dirs or not against:
+        raise UserError("a comparison has two sides; name at least one folder for each")
+    folders = [_last_evaluation(Path(folder)) for folder in (*dirs, *against)]
+    summaries = [read_json(folder / "summary.json") for folder in folders]
+    runs = [{row["id"]: row for row in read_rows(folder / "scores.jsonl")} for folder in folders]
+    _refuse_mismatch(folders, summaries, runs)
+
+    warnings = [
+        f"the runs differ in {key}, so the difference is not the policy's alone"
+        for key in ("retriever", "budget")
+        if len({digest(summary["setup"].get(key)) for summary in summaries}) > 1
+    ]
+    if len({summary["judged_by"] is None for summary in summaries}) > 1:
+        warnings.append("only some runs were judged, so the judge's scores are left out")
+
+    measures = {}
+    for name in MEASURES:
+        values = np.array([[run[id].get(name) for id in runs[0]] for run in runs], float)  # [run, question]
+        values = values[:, ~np.isnan(values).any(0)]  # a pair needs a score from every run
+        if values.size:
+            measures[name] = _paired(values[: len(dirs)], values[len(dirs) :])
+    if not measures:
+        raise UserError("no question was scored in every run; evaluate the runs with void episodes again")
+    return {
+        "n": len(runs[0]),
+        "dirs": list(map(str, folders[: len(dirs)])),
+        "against": list(map(str, folders[len(dirs) :])),
+        "measures": measures,
+        "warnings": warnings,
+    }
+
+
+def _last_evaluation(folder: Path) -> Path:
+    last = list(find_evaluations(folder).values())[-1]
+    if last not in (folder, folder / "eval") and last.parent.name != (stage := _stage_names(folder)[-1]):
+        raise UserError(f"{folder} has not scored its last stage, {stage}; finish it, or name {last.parent}")
+    return last
+
+
+def _refuse_mismatch(folders: list[Path], summaries: list[Summary], runs: list[dict[str, Row]]) -> None:
+    questions = [{id: (row["question"], row["answers"]) for id, row in run.items()} for run in runs]
+    for folder, summary, asked in zip(folders, summaries, questions):
+        if len(asked) != summary["n"]:
+            raise UserError(f"{folder / 'scores.jsonl'} is missing or incomplete; score the run again")
+        if asked != questions[0]:
+            raise UserError(
+                f"{folders[0]} and {folder} were scored on different questions; "
+                "evaluate both with the same data.test, data.sample and data.seed"
+            )
+    judges = {f"{by['model']} (prompt {by['prompt']})" for one in summaries if (by := one["judged_by"])}
+    if len(judges) > 1:
+        raise UserError(f"the runs had different judges, {' and '.join(sorted(judges))}; score them with one")
+
+
+def _paired(ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
+    differences = ours.mean(0) - theirs.mean(0)  # [question]
+    return {
+        "n": len(differences),
+        "mean": float(ours.mean()),
+        "against": float(theirs.mean()),
+        "difference": float(differences.mean()),
+        "interval": bootstrap(differences.tolist()),
+        "seeds": ours.mean(1).tolist(),
+        "against_seeds": theirs.mean(1).tolist(),
+    }
+
+
+def format_comparison(result: dict[str, Any]) -> str:
+    lines = [["", "pairs", "A", "B", "A - B", "95% interval"]]
+    for name, pair in result["measures"].items():
+        digits = _decimals(name)
+        sides = []
+        for mean, seeds in ((pair["mean"], pair["seeds"]), (pair["against"], pair["against_seeds"])):
+            spread = f" ({min(seeds):.{digits}f} to {max(seeds):.{digits}f})" if len(seeds) > 1 else ""
+            sides.append(f"{mean:.{digits}f}{spread}")
+        difference, low, high = (f"{value:+.{digits}f}" for value in (pair["difference"], *pair["interval"]))
+        lines.append([name, str(pair["n"]), *sides, difference, f"[{low}, {high}]"])
+    heading = [f"A: {', '.join(result['dirs'])}", f"B: {', '.join(result['against'])}"]
+    return "\n".join([*heading, _align(lines), *(f"warning: {text}" for text in result["warnings"])])
