@@ -105,6 +105,7 @@ _VERDICT = re.compile(
     r"(?= ?(?:$|[.,:;!(){}-]|because\b))",
     re.MULTILINE,
 )
+_UNDECIDED = re.compile(r"\b(whether|if)\b[^.,:\n]*|correct or incorrect|\bnot (wrong|incorrect)")
 
 
 async def verdict(ask: Ask, question: str, answers: Sequence[str], prediction: str) -> bool:
@@ -145,7 +146,7 @@ def _read_verdict(reply: str) -> bool | None:
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
     text = re.sub(r"[ \t\r]+", " ", re.sub(r'[*`"]', "", text)).strip()
-    passes = [match["fail"] is None for match in _VERDICT.finditer(text)]
+    passes = [match["fail"] is None for match in _VERDICT.finditer(_UNDECIDED.sub("?", text))]
     if passes and not passes[-1]:
         return False
     # A pass that follows a fail may be a quotation of the candidate, so it settles nothing.

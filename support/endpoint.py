@@ -117,7 +117,7 @@ class Endpoint:
         try:
             # The client's own timeout is per read, so a server that trickles bytes would outlast it.
             async with asyncio.timeout(self.role.timeout):
-                response = await self._client.chat.completions.with_raw_response.create(**body)
+                text = await self._client.post("/chat/completions", body=body, cast_to=str)
         except TimeoutError:
             raise _Failure(f"no reply within {self.role.timeout:g} s") from None
         except openai.APIStatusError as error:
@@ -127,9 +127,9 @@ class Endpoint:
         except openai.APIError as error:
             raise _Failure(f"no connection ({error.__cause__ or error})") from None
         try:
-            return _reply(json.loads(response.content))
+            return _reply(json.loads(text))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise _Failure(f"not a chat completion: {response.text}") from None
+            raise _Failure(f"not a chat completion: {text}") from None
 
     async def _set_headers(self, request: Any) -> None:
         """The client turns OPENAI_* variables into headers, and they are not meant for this server."""

@@ -100,7 +100,7 @@ def _align(lines: list[list[str]]) -> str:
 
 
 def find_evaluations(folder: Path | str) -> dict[str, Path]:
-    """Name -> folder that holds summary.json, for an eval, stage or run folder; a run's are in stage order."""
+    """The folders that hold a summary.json, by name, for an eval, stage or run folder (in stage order)."""
     folder = Path(folder)
     for candidate in (folder, folder / "eval"):
         if (candidate / "summary.json").is_file():

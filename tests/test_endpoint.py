@@ -1,0 +1,210 @@
+"""The endpoint client against a loopback mock: what it sends, what it returns, and every fault."""
+
+import asyncio
+import json
+import threading
+import traceback
+
+import pytest
+from servers import HANG_UP, STALL, TRICKLE, Response, completion, error, openai_mock
+
+from support.config import Role
+from support.endpoint import Endpoint
+from support.errors import PolicyFailure, ServiceError, UserError
+from support.records import Reply
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+SCHEMA = {"type": "object"}
+FAULTS = {
+    "429": 429,
+    "500": 500,
+    "null content": None,
+    "stall": STALL,
+    "trickle": TRICKLE,
+    "hang up": HANG_UP,
+    "html": Response(200, "<html>\nproxy\n</html>", {"content-type": "text/html"}),
+    "no choices": Response(200, {"choices": []}),
+    "content of another type": completion(7),
+}
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("support.endpoint._FIRST_PAUSE", 0.001)
+
+
+def chat(mock, role=None, times=1, **options):
+    """The last of `times` replies, asked for one after another."""
+
+    async def run():
+        endpoint = Endpoint(Role(url=mock.url, model="m", **(role or {})))
+        try:
+            return [await endpoint.chat(MESSAGES, max_tokens=9, **options) for _ in range(times)][-1]
+        finally:
+            await endpoint.close()
+
+    return asyncio.run(run())
+
+
+def test_request_and_reply():
+    tool = {"type": "function", "function": {"name": "search"}}
+    with openai_mock("Hi") as mock:
+        assert chat(mock) == Reply("Hi", "eos", prompt_tokens=11, reply_tokens=5)
+        chat(mock, {"temperature": 0.5}, tools=[tool], stop=list("vwxyz"), seed=2**40 + 3)
+    plain = {"model": "m", "messages": MESSAGES, "temperature": 0, "max_tokens": 9}
+    assert mock.requests[0] == plain
+    assert mock.requests[1] == plain | {"temperature": 0.5, "tools": [tool], "stop": list("vwxy"), "seed": 3}
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_pitfall_28_a_fault_is_retried_then_reported(fault):
+    role = {"retries": 1, "timeout": 0.5 if fault in (STALL, TRICKLE) else 60}
+    with openai_mock(fault) as mock, pytest.raises(ServiceError, match="attempt 2") as raised:
+        chat(mock, role)
+    assert "\n" not in str(raised.value)
+
+
+def test_pitfall_28_passing_faults_cost_nothing():
+    with openai_mock(429, 500, None, "Hi") as mock:
+        assert chat(mock).text == "Hi"
+    assert len(mock.requests) == 4
+
+
+def test_retry_after_is_obeyed_up_to_a_limit(monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    busy = [error(429, headers={"retry-after": seconds}) for seconds in ("7", "9999")]
+    with openai_mock(*busy, "Hi") as mock:
+        chat(mock)
+    assert [pause for pause in pauses if pause] == [7, 30]
+
+
+@pytest.mark.parametrize("status", [400, 401, 404])
+def test_a_refusal_is_not_retried(status):
+    with openai_mock(status) as mock, pytest.raises(ServiceError, match=f"HTTP {status}"):
+        chat(mock)
+    assert len(mock.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "message", ["This model's maximum context length is 8 tokens", "context_length_exceeded", "max_model_len"]
+)
+def test_a_prompt_that_is_too_long_is_the_policys_failure(message):
+    with openai_mock(error(400, message)) as mock, pytest.raises(PolicyFailure, match="length"):
+        chat(mock, schema=SCHEMA)
+    assert len(mock.requests) == 1
+
+
+def test_concurrency_is_reached_and_not_passed():
+    together, running, peaks = threading.Barrier(3, timeout=30), [], []
+
+    def reply(request):
+        running.append(1)
+        together.wait()
+        peaks.append(len(running))
+        running.pop()
+        return request["messages"][0]["content"]
+
+    async def run(url):
+        endpoint = Endpoint(Role(url=url, model="m", concurrency=3, retries=0))
+        calls = [endpoint.chat([{"role": "user", "content": text}], max_tokens=1) for text in "abcdefghi"]
+        replies = await asyncio.gather(*calls)
+        await endpoint.close()
+        return "".join(reply.text for reply in replies)
+
+    with openai_mock(reply) as mock:
+        assert asyncio.run(run(mock.url)) == "abcdefghi"
+    assert max(peaks) == 3
+
+
+def test_openai_variables_stay_at_home(monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nAuthorization: Bearer private")
+    monkeypatch.setenv("MY_KEY", "named\n")
+    with openai_mock("Hi") as mock, openai_mock("Hi") as other:
+        monkeypatch.setenv("OPENAI_BASE_URL", other.url)
+        chat(mock)
+        chat(mock, {"api_key_env": "MY_KEY"})
+    assert "private" not in json.dumps(mock.headers) and not other.requests
+    assert [headers.get("authorization") for headers in mock.headers] == [None, "Bearer named"]
+
+
+def test_a_redirect_is_not_followed():
+    with openai_mock("Hi") as other:
+        moved = Response(307, "", {"location": other.url})
+        with openai_mock(moved) as mock, pytest.raises(ServiceError, match="HTTP 307"):
+            chat(mock)
+    assert not other.requests
+
+
+def test_an_echoed_key_is_not_reported(monkeypatch):
+    key = "sk-" + "0123456789" * 30
+    monkeypatch.setenv("MY_KEY", key)
+    with openai_mock(error(401, f"bad key {key}")) as mock, pytest.raises(ServiceError) as raised:
+        chat(mock, {"api_key_env": "MY_KEY"})
+    assert key[:9] not in "".join(traceback.format_exception(raised.value))
+    assert "api_key_env" in str(raised.value)
+
+
+def test_mistakes_in_a_role(monkeypatch):
+    monkeypatch.delenv("MY_KEY", raising=False)
+    with openai_mock("Hi") as mock:
+        with pytest.raises(UserError, match="MY_KEY, which is not set"):
+            chat(mock, {"api_key_env": "MY_KEY"})
+        with pytest.raises(UserError, match="names a variable"):
+            chat(mock, {"api_key_env": "sk-pasted-here"})
+        with pytest.raises(UserError, match="not an HTTP address"):
+            Endpoint(Role(url=mock.url.removeprefix("http://"), model="m"))
+
+
+def test_native_tool_calls_become_text():
+    calls = [
+        {"function": {"name": "search", "arguments": '{"query": "é"}'}},
+        {"function": {"name": "search", "arguments": {"query": "b"}}},
+        {"function": {"name": "finish", "arguments": ""}},
+    ]
+    with openai_mock(completion(None, "tool_calls", tool_calls=calls)) as mock:
+        assert chat(mock).text.splitlines() == [
+            '<tool_call>{"name": "search", "arguments": {"query": "é"}}</tool_call>',
+            '<tool_call>{"name": "search", "arguments": {"query": "b"}}</tool_call>',
+            '<tool_call>{"name": "finish", "arguments": {}}</tool_call>',
+        ]
+
+
+@pytest.mark.parametrize(
+    ("sent", "sent_finish", "text", "finish"),
+    [
+        ("<search>a", "stop", "<search>a</search>", "stop"),
+        ("I could <search>, but <answer>a", "stop", "I could <search>, but <answer>a</answer>", "stop"),
+        ("<search>a</search>", "stop", "<search>a</search>", "stop"),
+        ("<answer>a</answer> <search>b</search> c", "length", "<answer>a</answer>", "stop"),
+        ("<search>a", "length", "<search>a", "length"),
+        ("no tag", "stop", "no tag", "eos"),
+        ("", "stop", "", "eos"),
+    ],
+)
+def test_text_ends_with_its_stop_string(sent, sent_finish, text, finish):
+    with openai_mock(completion(sent, sent_finish)) as mock:
+        reply = chat(mock, stop=["</search>", "</answer>"])
+    assert (reply.text, reply.finish) == (text, finish)
+
+
+def test_a_refused_schema_is_dropped_for_good():
+    with openai_mock(lambda request: 422 if "response_format" in request else "Hi") as mock:
+        assert chat(mock, {"retries": 0}, times=2, schema=SCHEMA).text == "Hi"
+    assert ["response_format" in request for request in mock.requests] == [True, False, False]
+    assert mock.requests[0]["response_format"]["json_schema"]["schema"] == SCHEMA
+
+
+def test_a_passing_fault_does_not_drop_the_schema():
+    with openai_mock(500, "Hi") as mock:
+        chat(mock, times=2, schema=SCHEMA)
+    assert ["response_format" in request for request in mock.requests] == [True] * 3
+
+
+def test_a_server_that_wants_max_completion_tokens_gets_it():
+    refusal = error(400, "max_tokens is not supported: use max_completion_tokens")
+    with openai_mock(lambda request: refusal if "max_tokens" in request else "Hi") as mock:
+        chat(mock, times=2)
+    assert [request.get("max_completion_tokens") for request in mock.requests] == [None, 9, 9]

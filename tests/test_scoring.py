@@ -1,0 +1,193 @@
+"""Summaries, intervals, the cached judge and paired comparisons, against values worked by hand."""
+
+import json
+import math
+
+import pytest
+from servers import STALL, error, openai_mock
+
+from scoring import score_predictions
+from support.config import Role
+from support.errors import UserError
+from support.records import Task
+from support.scores import bootstrap, compare, find_evaluations, format_comparison, format_table
+from support.storage import read_json, read_rows
+
+TASKS = [Task(str(number), f"Question {number}?", ["New York"], "ab"[number // 3]) for number in range(4)]
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NANOCAPO_CACHE", str(tmp_path / "cache"))
+
+
+def predictions(*texts):
+    """None stands for a void episode."""
+    rows = [{"id": number, "prediction": text} for number, text in enumerate(texts)]
+    return [row | {"status": "void"} if row["prediction"] is None else row for row in rows]
+
+
+def evaluation(folder, outcomes, tasks=TASKS, **options):
+    """Score a run whose answers are right (1), wrong (0) or void (-)."""
+    texts = [{"1": "New York", "0": "Rome", "-": None}[outcome] for outcome in outcomes]
+    score_predictions(tasks, predictions(*texts), folder, **options)
+    return folder
+
+
+def candidate(request):
+    return json.loads(request["messages"][-1]["content"])["candidate"]
+
+
+def test_summary_by_hand(tmp_path):
+    rows = predictions("new york", "York", "", "New York")
+    for row, searches, found in zip(rows, [1, 2, 3, 6], [1, 0.5, None, None]):
+        row |= {"searches": searches, "retrieval_recall": found}
+    rows[2]["status"] = "malformed"
+    summary = score_predictions(TASKS, rows[::-1], tmp_path, setup={"harness": "rag"})
+
+    expected = {"n": 4, "em": 0.5, "f1": 2 / 3, "recall": 0.625, "span": 0.5, "searches": 3}
+    assert {name: summary[name] for name in expected} == pytest.approx(expected)
+    assert summary["retrieval_recall"] == summary["macro"]["retrieval_recall"] == 0.75
+    assert [summary["datasets"][name]["em"] for name in "ab"] == pytest.approx([1 / 3, 1])
+    assert summary["macro"]["em"] == pytest.approx(2 / 3)
+    assert summary["statuses"] == {"malformed": 1, "ok": 3}
+    assert summary["setup"] == {"harness": "rag"} and "judge" not in summary
+    assert read_json(tmp_path / "summary.json") == summary
+    assert [row["em"] for row in read_rows(tmp_path / "scores.jsonl")] == [1, 0, 0, 1]
+
+    header, total, *parts = [line.split() for line in format_table({"run": summary}).splitlines()]
+    assert header == ["n", "em", "f1", "recall", "span", "retrieval_recall", "searches", "unscored"]
+    assert total[:3] == ["run", "4", "0.500"]
+    assert [part[0] for part in parts] == ["a", "b", "macro"]
+
+
+def test_void_episodes_are_counted_and_not_scored():
+    summary = score_predictions(TASKS, predictions("New York", "Rome", None, None), None)
+    assert (summary["n"], summary["em"], summary["unscored"]["void"]) == (4, 0.5, 2)
+    assert summary["datasets"]["b"]["em"] is None
+    assert "2 void" in format_table({"run": summary})
+
+
+def test_bootstrap_agrees_with_the_normal_interval():
+    values = [1.0] * 300 + [0.0] * 700
+    half = 1.96 * math.sqrt(0.3 * 0.7 / 1000)
+    assert bootstrap(values) == pytest.approx([0.3 - half, 0.3 + half], abs=0.003)
+    assert bootstrap(values) == bootstrap(values[::-1])
+    assert bootstrap(values, [1.0]) == pytest.approx([0.65 - half / 2, 0.65 + half / 2], abs=0.002)
+
+
+def test_numbers_from_a_spreadsheet_read_as_text():
+    assert score_predictions([Task("7", "When?", ["1969"])], [{"id": 7.0, "prediction": 1969.0}], None)["em"]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "rows", "message"),
+    [
+        (TASKS, predictions(*"abc"), r"missing \('3'\)"),
+        (TASKS, predictions(*"abcde"), r"unknown id \('4'\)"),
+        (TASKS, [*predictions(*"abcd"), {"id": "2", "prediction": "x"}], r"duplicate id \('2'\)"),
+        (TASKS[:1], [{"id": 0, "answer": "x"}], "give it an id and a prediction"),
+        (TASKS[:1], predictions(["x"]), "is a list"),
+        (TASKS[:1], [{"id": 0, "prediction": "x", "tokens": "many"}], "tokens 'many'"),
+        (TASKS[:1] * 2, predictions("x"), "share an id"),
+        ([Task("0", "Why?", [])], predictions("x"), "no gold answer"),
+        ([], [], "no questions"),
+    ],
+)
+def test_mistakes_are_named_and_write_nothing(tasks, rows, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        score_predictions(tasks, rows, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_verdicts_are_cached_by_judge_and_answer(tmp_path):
+    rows = predictions("NYC", "Rome", "", None)
+    with openai_mock(lambda request: "correct" if candidate(request) == "NYC" else "incorrect") as mock:
+        judge = Role(url=mock.url, model="one")
+        summary = score_predictions(TASKS, rows, None, judge)
+        assert (summary["judge"], summary["em"]) == (pytest.approx(1 / 3), 0)
+        assert score_predictions(TASKS, rows, None, judge) == summary
+        assert sorted(map(candidate, mock.requests)) == ["NYC", "Rome"]
+
+        for entry in (tmp_path / "cache").rglob("*.json"):
+            entry.write_text("{")
+        assert score_predictions(TASKS, rows, None, judge) == summary
+        assert len(mock.requests) == 4
+        assert (
+            score_predictions(TASKS, rows, None, Role(url=mock.url, model="two"))["judged_by"]["model"]
+            == "two"
+        )
+        assert len(mock.requests) == 6
+
+
+@pytest.mark.parametrize("fault", [429, 500, None, STALL, "Hmm.", error(400, "context length")])
+def test_pitfall_28_a_failed_verdict_is_counted_and_asked_again_later(fault, tmp_path):
+    rows = predictions("NYC", "NYC", "NYC", "NYC")
+    with openai_mock("correct", "correct", "correct", fault) as mock:
+        judge = Role(url=mock.url, model="m", retries=0, concurrency=1, timeout=2)
+        summary = score_predictions(TASKS, rows, tmp_path, judge)
+        assert (summary["judge"], summary["unscored"]["judge"]) == (1, 1)
+        last = read_rows(tmp_path / "scores.jsonl")[-1]
+        assert (last["judge"], last["em"]) == (None, 0) and last["judge_error"]
+
+        mock.script = ["incorrect"]
+        summary = score_predictions(TASKS, rows, tmp_path, judge)
+        assert (summary["judge"], summary["unscored"]["judge"]) == (0.75, 0)
+
+
+def test_a_judge_that_is_down_is_given_up_on(capsys):
+    tasks = [Task(str(number), f"Question {number}?", ["x"]) for number in range(100)]
+    with openai_mock(500) as mock:
+        judge = Role(url=mock.url, model="m", retries=0, concurrency=1)
+        summary = score_predictions(tasks, predictions(*"x" * 100), None, judge)
+    assert (summary["judge"], summary["unscored"]["judge"], len(mock.requests)) == (None, 100, 32)
+    assert "HTTP 500" in capsys.readouterr().err
+
+
+def test_stages_follow_the_config(tmp_path):
+    (tmp_path / "config.yaml").write_text("stages:\n  warm: {}\n  rl: {}\n")
+    warm = evaluation(tmp_path / "warm/eval", "1000")
+    with pytest.raises(UserError, match="last stage, rl"):
+        compare([tmp_path], [warm])
+    rl = evaluation(tmp_path / "rl/eval", "1110")
+    assert list(find_evaluations(tmp_path).values()) == [warm, rl]
+    assert list(find_evaluations(rl).values()) == list(find_evaluations(rl.parent).values()) == [rl]
+    assert compare([tmp_path], [tmp_path / "warm"])["measures"]["em"]["difference"] == 0.5
+    with pytest.raises(UserError, match="no summary"):
+        find_evaluations(tmp_path / "absent")
+
+
+def test_seeds_are_averaged_and_questions_paired(tmp_path):
+    ours = [evaluation(tmp_path / "a", "1101"), evaluation(tmp_path / "b", "011-")]
+    theirs = [evaluation(tmp_path / "c", "0100", tasks=TASKS[::-1])]
+    result = compare(ours, theirs)
+    em = result["measures"]["em"]  # over the first three: [0.5, 1, 0.5] against [0, 1, 0]
+    assert [em[key] for key in ("n", "mean", "against", "difference")] == pytest.approx(
+        [3, 2 / 3, 1 / 3, 1 / 3]
+    )
+    assert em["interval"] == [0, 0.5]  # each extreme has a chance of 1/27 or more
+    assert "+0.333" in format_comparison(result) and not result["warnings"]
+    assert compare(theirs, theirs)["measures"]["em"]["interval"] == [0, 0]
+
+
+def test_different_questions_are_refused(tmp_path):
+    ours = evaluation(tmp_path / "a", "1111")
+    reworded = [Task(task.id, "Another?", task.answers) for task in TASKS]
+    for outcomes, tasks in (("111", TASKS[:3]), ("1111", reworded)):
+        with pytest.raises(UserError, match="different questions"):
+            compare([ours], [evaluation(tmp_path / "b", outcomes, tasks)])
+
+
+def test_different_judges_are_refused(tmp_path):
+    with openai_mock("correct") as mock:
+        one, two = (evaluation(tmp_path / m, "1111", judge=Role(url=mock.url, model=m)) for m in "xy")
+    with pytest.raises(UserError, match="different judges"):
+        compare([one], [two])
+    result = compare([one], [evaluation(tmp_path / "unjudged", "1111")])
+    assert "judge" not in result["measures"] and "only some runs were judged" in format_comparison(result)
+
+
+@pytest.mark.parametrize(("key", "flagged"), [("retriever", True), ("budget", True), ("harness", False)])
+def test_a_different_retriever_or_budget_is_flagged(key, flagged, tmp_path):
+    one, two = (evaluation(tmp_path / name, "1111", setup={key: {"name": name}}) for name in "ab")
+    assert (f"warning: the runs differ in {key}" in format_comparison(compare([one], [two]))) == flagged
