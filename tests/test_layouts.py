@@ -1,0 +1,213 @@
+"""Rows to tasks and passages, on small files in each of the field's layouts."""
+
+import contextlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.errors import UserError
+from support.layouts import COLUMNS, read_passages, read_tasks, split_contents
+from support.records import Passage, Task
+
+FORMATS = Path(__file__).parents[2] / "shared/data/formats"
+GOLD, OTHER = ("Old Mill", "It stands in Varn. It is red."), ("Varn", "A town.")
+ASKED = {"id": "q", "question": "Where?"}
+SENTENCES = [["It stands in Varn.", " It is red."], ["A town."]]
+ON_THE_HUB = {
+    "context": {"title": ["Old Mill", "Varn"], "sentences": SENTENCES},
+    "supporting_facts": {"title": ["Old Mill", "Old Mill"], "sent_id": [0, 1]},
+}
+CARRIERS = {
+    "hotpotqa": {
+        "_id": "q",
+        "question": "Where?",
+        "answer": "Varn",
+        "context": [["Old Mill", SENTENCES[0]], ["Varn", SENTENCES[1]]],
+        "supporting_facts": [["Old Mill", 0], ["Old Mill", 1]],
+    },
+    "hotpotqa on the hub": {**ASKED, "answer": "Varn", **ON_THE_HUB},
+    "flashrag": {**ASKED, "golden_answers": ["Varn"], "metadata": ON_THE_HUB},
+    "musique": {
+        **ASKED,
+        "answer": "Varn",
+        "paragraphs": [
+            {"title": title, "paragraph_text": text, "is_supporting": title == "Old Mill"}
+            for title, text in (GOLD, OTHER)
+        ],
+    },
+    "squad": {
+        "data": [
+            {
+                "title": "Old_Mill",
+                "paragraphs": [{"context": GOLD[1], "qas": [{**ASKED, "answers": [{"text": "Varn"}] * 2}]}],
+            },
+            {"title": "Varn", "paragraphs": [{"context": OTHER[1], "qas": []}]},
+        ]
+    },
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(*rows, name="set.jsonl"):
+        lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
+        (tmp_path / name).write_text("\n".join(lines), encoding="utf-8")
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.mark.parametrize("layout", CARRIERS)
+def test_a_file_that_carries_paragraphs_is_its_own_corpus(save, layout):
+    path = save(CARRIERS[layout])
+    [task], passages = read_tasks(path), list(read_passages([path, save(CARRIERS["musique"], name="b")]))
+    assert [(passage.title, passage.text) for passage in passages] == [GOLD, OTHER]
+    assert task == Task("q", "Where?", ["Varn"], "set", [passages[0].id], ["Old Mill"], task.extra)
+    assert "It is red" not in json.dumps(task.extra)
+
+
+@pytest.mark.parametrize(
+    ("columns", "answers"),
+    [
+        ({"answer": 1990.0}, ["1990"]),
+        ({"answer": 0}, ["0"]),
+        ({"answer": "a", "answer_aliases": ["b", "a"]}, ["a", "b"]),
+        ({"answers": {"text": ["a", "b"], "answer_start": [1, 2]}}, ["a", "b"]),
+        ({"answer": {"value": "a", "aliases": ["b"]}}, ["a", "b"]),
+        ({"reward_model": {"ground_truth": {"target": ["a"]}}}, ["a"]),
+        ({"golden_answers": None, "answer": "a"}, ["a"]),
+        ({"answers": """['a' "b's"]"""}, ["a", "b's"]),
+        ({"answer": '["a, b", "c"]'}, ["a, b", "c"]),
+        ({"answer": "[0, 1]"}, ["[0, 1]"]),
+        ({"answer": "Zoe\u0308 \ud83d"}, ["Zoë \ufffd"]),
+    ],
+)
+def test_answers_in_every_wrapping(save, columns, answers):
+    assert read_tasks(save(ASKED | columns))[0].answers == answers
+
+
+def test_ramp_masks_keep_their_order_and_repeats(save):
+    [task] = read_tasks(save({**ASKED, "masks": ["b", "a", "b"]}))
+    assert (task.answers, task.extra) == (["b; a; b"], {"masks": ["b", "a", "b"]})
+
+
+def test_csv_text_stays_text(save):
+    tasks = read_tasks(save("Question,Answer,Note", "a,007,x", "b, NA ,y", 'c,"1,000",z', name="my.v2.CSV"))
+    assert [task.answers for task in tasks] == [["007"], ["NA"], ["1,000"]]
+    assert tasks[2] == Task("2", "c", ["1,000"], "my.v2", extra={"note": "z"})
+
+
+def test_columns_can_be_mapped_and_a_missing_one_is_reported(save, capsys):
+    path = save({"My Prompt": "a", "question": "b", "meta": {"gold": 5}, "answer": "c"})
+    [task] = read_tasks(path, {"question": "My Prompt", "answers": "meta.gold"})
+    assert (task.question, task.answers, capsys.readouterr().err) == ("a", ["5"], "")
+    read_tasks(path, {"answers": "gld"})
+    assert "no column 'gld'" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no key 'querry'"):
+        read_tasks(path, {"querry": "x"})
+
+
+def test_merged_sets_that_reuse_ids_are_told_apart(save):
+    rows = [{**ASKED, "answer": "a", "data_source": source} for source in ("nq", "popqa")]
+    assert [(t.id, t.dataset) for t in read_tasks(save(*rows))] == [("nq/q", "nq"), ("popqa/q", "popqa")]
+
+
+def test_unanswerable_questions_are_counted(save, capsys):
+    assert len(read_tasks(save({**ASKED, "answer": "a"}, {**ASKED, "is_impossible": True}))) == 1
+    assert "left out 1 questions" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"id": 1.0, "question": "b", "answer": "b"}, r":2 repeats the id '1' of .*:1"),
+        ({"id": "", "question": "b", "answer": "b"}, ":2 has an empty id"),
+        ({"question": " ", "answer": "b"}, ":2 has no question;"),
+        ({"question": "b", "answer": float("nan")}, ":2 has no answer;"),
+        ({"question": ["b"], "answer": "b"}, ":2: question is a list"),
+        ({"question": "b", "gold": "b"}, ":2 has no answers column .*'gold'.*data.columns.answers"),
+    ],
+)
+def test_a_bad_row_is_never_dropped(save, row, message):
+    with pytest.raises(UserError, match=message):
+        read_tasks(save({"id": 1, "question": "a", "answer": "a"}, row))
+
+
+def test_a_corpus_keeps_every_row_in_order(save, capsys):
+    first = save({"id": 9, "contents": '"T"\nx'}, {"id": 9, "contents": '"T"\nx'}, {"_id": "e", "text": ""})
+    second = save("text\ttitle", "y\tU", name="excel.txt")
+    expected = [Passage("9", "T", "x")] * 2 + [Passage("e", "", ""), Passage("3", "U", "y")]
+    assert list(read_passages([first, second])) == expected
+    assert "1 passages have no text" in capsys.readouterr().err
+
+
+def test_split_contents():
+    assert split_contents('"""Heroes"" (song)"\na\nb') == ('"Heroes" (song)', "a\nb")
+    assert split_contents("Plain\ntext") == ("Plain", "text")
+    assert split_contents("only text") == ("", "only text")
+
+
+def test_a_folder_is_chunked_and_skipped_files_are_listed(tmp_path, capsys):
+    (notes := tmp_path / "notes/sub").mkdir(parents=True)
+    (notes.parent / "a.md").write_text("# Mill\n\nOne two. Three four five.", encoding="utf-16")
+    (notes / "b.TXT").write_text("1 2 3 4 5 6")
+    for name, content in {"c.png": b"x", "d.md": b" ", "e.md": b"Zo\xeb", ".hidden.md": b"x"}.items():
+        (notes / name).write_bytes(content)
+    assert list(read_passages(str(notes.parent), chunk_words=4)) == [
+        Passage("notes/a.md#0", "Mill", "# Mill One two."),
+        Passage("notes/a.md#1", "Mill", "Three four five."),
+        Passage("notes/sub/b.TXT#0", "b", "1 2 3 4"),
+        Passage("notes/sub/b.TXT#1", "b", "5 6"),
+    ]
+    listed = capsys.readouterr().err
+    assert all(name in listed for name in ("c.png", "d.md", "e.md"))
+
+
+@pytest.mark.skipif(not FORMATS.exists(), reason="needs the published samples")
+@pytest.mark.parametrize(
+    ("name", "questions", "passages"),  # counted with json, pyarrow's metadata and line counts
+    [
+        ("hotpotqa_native.json", 10, 100),
+        ("2wiki_native.json", 10, 96),
+        ("musique_native.jsonl", 5, 100),
+        ("squad_native.json", 15, 3),
+        ("flashrag_nq.jsonl", 17, 0),
+        ("searchr1_verl_nq.parquet", 20, 0),
+        ("searchr1_corpus.jsonl", 0, 10),
+        ("beir_scifact_corpus.jsonl", 0, 5),
+        ("dpr_psgs.tsv", 0, 6),
+    ],
+)
+def test_published_samples(name, questions, passages):
+    tasks = read_tasks(str(FORMATS / name)) if questions else []
+    ids = [passage.id for passage in read_passages(str(FORMATS / name))] if passages else []
+    assert (len(tasks), len(ids)) == (questions, passages)
+    assert not ids or all(task.supporting_ids and set(task.supporting_ids) <= set(ids) for task in tasks)
+
+
+KEYS = st.sampled_from(
+    [name for names in COLUMNS.values() for name in names if "." not in name]
+    + ["masks", "qas", "sentences", "metadata", "target", "value", "aliases"]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.text(max_size=8) | st.text("[]'\",\\ 1", max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.sampled_from(list(CARRIERS.values())), st.dictionaries(KEYS, VALUES, max_size=3))
+def test_arbitrary_rows_give_records_or_a_user_error(tmp_path_factory, valid, changes):
+    path = tmp_path_factory.getbasetemp() / "arbitrary.jsonl"
+    path.write_text(json.dumps(valid.get("data", [valid])[0] | changes))
+    with contextlib.suppress(UserError):
+        for task in read_tasks(str(path)):
+            assert task.id and task.question and task.answers
+            json.dumps(asdict(task), allow_nan=False)
+    with contextlib.suppress(UserError):
+        assert all(isinstance(passage.text, str) for passage in read_passages(str(path)))
