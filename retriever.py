@@ -1,19 +1,35 @@
-"""BM25, dense (faiss) and remote search behind one interface."""
+"""BM25, dense (faiss) and remote search behind one interface.
 
+    python retriever.py search --corpus C "a query"    # or queries on stdin; one JSON list a line
+    python retriever.py index --corpus C --kind dense  # build ahead of a run
+    python retriever.py serve --corpus C --port 8000   # Search-R1's POST /retrieve
+
+For another kind of search, write a class with `search` and `identity` and name it in `open_retriever`.
+"""
+
+import argparse
+import json
 import re
+import sys
+import threading
 import unicodedata
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
 import bm25s
 import numpy as np
 import Stemmer
+from pydantic import ValidationError
 from tqdm import tqdm
 
 from support.config import Data, Retrieval
-from support.errors import UserError
-from support.index import Passages, open_index
+from support.errors import ServiceError, UserError, run_command
+from support.index import Passages, last_line, open_index, reading
 from support.records import Passage
+from support.retrieve_client import public_url, retrieve
+from support.retrieve_server import listen, serve
+from support.storage import digest
 
 MAX_QUERY_CHARS = 2000  # a longer query is cut
 _STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
@@ -23,12 +39,16 @@ class Retriever(Protocol):
     identity: dict[str, Any]  # JSON that differs when results may; it holds no path and no credential
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
-        """Up to `k` passages a query, best first. Blocks, and raises ServiceError on failure."""
+        """Up to `k` (1 or more) passages a query, best first. Blocks, and raises ServiceError on failure."""
 
 
 def open_retriever(settings: Retrieval, data: Data) -> Retriever:
     """Build or load the index of `data.corpus`, or check that the remote server answers."""
-    return BM25(settings, data)
+    if settings.kind == "remote":
+        return Remote(settings)
+    if settings.url:
+        raise UserError(f"a {settings.kind} retriever takes no url; set retriever.kind=remote or remove it")
+    return Dense(settings, data) if settings.kind == "dense" else BM25(settings, data)
 
 
 class BM25:
@@ -38,7 +58,8 @@ class BM25:
         index = open_index(data, {"kind": "bm25"}, _build_bm25, settings.index)
         self.identity = {"kind": "bm25", "corpus": index.corpus_hash}
         self._passages = index.passages
-        self._bm25 = bm25s.BM25.load(index.folder, mmap=True, allow_pickle=False, show_progress=False)
+        with reading(index.folder):
+            self._bm25 = bm25s.BM25.load(index.folder, mmap=True, allow_pickle=False, show_progress=False)
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
         stemmer = Stemmer.Stemmer("english")  # one a call, since threads cannot share it
@@ -70,16 +91,131 @@ def _terms(text: str, stemmer: Any) -> list[str]:
     return stemmer.stemWords([word for word in words if word not in _STOP_WORDS])
 
 
+class Dense:
+    """Cosine similarity between an encoder's vectors, searched by faiss."""
+
+    def __init__(self, settings: Retrieval, data: Data) -> None:
+        from support import encoder, vectors  # here, so that other kinds load neither torch nor faiss
+
+        self._encoder = encoder.Encoder(settings)
+        self._lock = threading.Lock()  # neither a tokenizer nor a GPU index is safe across threads
+        recipe = {"kind": "dense", **self._encoder.passage_recipe, "factory": settings.factory}
+
+        def build(passages: Passages, folder: Path) -> None:
+            vectors.build(passages, self._encoder, settings.factory, folder / "vectors.faiss")
+
+        file = Path(settings.index or "").expanduser()
+        if file.is_file():  # ready-made, with a vector for each row of the corpus
+            index = open_index(data, {"kind": "passages"}, lambda passages, folder: None)
+            self._vectors = vectors.load(file)
+            vectors.check(self._vectors, index.passages, self._encoder, file)
+            recipe["factory"] = f"ready-made, {file.stat().st_size} bytes"
+        elif file.suffix in (".index", ".faiss") and not file.exists():
+            raise UserError(f"{file} does not exist; name a faiss file, or a folder to build an index in")
+        else:
+            index = open_index(data, recipe, build, settings.index)
+            self._vectors = vectors.load(index.folder / "vectors.faiss")
+        self._passages = index.passages
+        self.identity = {**recipe, **self._encoder.query_recipe, "corpus": index.corpus_hash}
+
+    def search(self, queries: list[str], k: int) -> list[list[Passage]]:
+        if not queries:
+            return []
+        depth = min(k + 16, len(self._passages))  # a few spare, so that `_best` settles ties at the cut
+        try:
+            with self._lock:
+                scores, rows = self._vectors.search(self._encoder.queries(map(_clean, queries)), depth)
+        except RuntimeError as error:  # such as a GPU out of memory
+            raise ServiceError(f"dense search failed: {last_line(error)}") from None
+        found = rows >= 0  # [queries, depth]; faiss pads with -1
+        return [
+            _best(self._passages, rows[i, found[i]], scores[i, found[i]], k) if query.strip() else []
+            for i, query in enumerate(queries)
+        ]
+
+
+class Remote:
+    """A server that speaks Search-R1's protocol: theirs, or `retriever.py serve`."""
+
+    def __init__(self, settings: Retrieval) -> None:
+        self._settings = settings
+        url = public_url(settings.url)
+        # The protocol cannot say what a server holds, so what it finds stands in for that.
+        probe = self.search(["first city", "who was born in the year"], 3)
+        found = [[(passage.title, passage.text) for passage in hits] for hits in probe]
+        self.identity = {"kind": "remote", "url": url, "probe": digest(found)}
+
+    def search(self, queries: list[str], k: int) -> list[list[Passage]]:
+        return retrieve(self._settings, [_clean(query) for query in queries], k)
+
+
 def _clean(query: str) -> str:
-    """A model can write anything. Bound it, and replace lone surrogates, which tokenizers refuse."""
+    """A model can write anything. Bound it, and replace lone surrogates, which are not UTF-8."""
     return query[:MAX_QUERY_CHARS].encode(errors="replace").decode()
 
 
 def _best(passages: Passages, rows: np.ndarray, scores: np.ndarray, k: int) -> list[Passage]:
     """The `k` rows with the highest scores. A tie goes to the earlier row."""
-    if k < 1:
-        return []
     if len(rows) > k:
         contenders = scores >= np.partition(scores, -k)[-k]
         rows, scores = rows[contenders], scores[contenders]
     return [passages.get(rows[i], float(scores[i])) for i in np.lexsort((rows, -scores))[:k]]
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    settings, data = _settings(args)
+    if args.command == "index":
+        print(json.dumps(open_retriever(settings, data).identity))
+    elif args.command == "serve":
+        with listen(args.host, args.port) as listener:
+            serve(open_retriever(settings, data).search, args.k, listener)
+    else:
+        retriever = open_retriever(settings, data)
+        lines = (line.decode(errors="replace").strip() for line in sys.stdin.buffer)
+        for query in args.queries or lines:
+            [hits] = retriever.search([query], args.k)
+            print(json.dumps([asdict(hit) for hit in hits]), flush=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--corpus", action="append", help="a file or folder; may be repeated")
+    shared.add_argument("--column", action="append", default=[], metavar="OURS=THEIRS", help="as text=body")
+    shared.add_argument("--chunk-words", type=int, default=Data().chunk_words, help="for a folder of text")
+    shared.add_argument("--k", type=int, default=5, help="hits a query (default: 5)")
+    for name, field in Retrieval.model_fields.items():
+        default = "" if field.default is None else f" (default: {field.default})"
+        shared.add_argument(f"--{name.replace('_', '-')}", help=f"retriever.{name} of a config{default}")
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+    search = commands.add_parser("search", parents=[shared], help="print each query's hits")
+    search.add_argument("queries", nargs="*", metavar="QUERY", help="default: the lines of stdin")
+    commands.add_parser("index", parents=[shared], help="build the index and print its identity")
+    server = commands.add_parser("serve", parents=[shared], help="answer POST /retrieve")
+    server.add_argument("--host", default="127.0.0.1", help="default: this machine only")
+    server.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
+    return parser
+
+
+def _settings(args: argparse.Namespace) -> tuple[Retrieval, Data]:
+    if args.k < 1:
+        raise UserError(f"--k {args.k} asks for no hits; give 1 or more")
+    if not (args.corpus or args.url):
+        raise UserError("there is nothing to search; give --corpus, or --url for a server")
+    if not all("=" in pair for pair in args.column):
+        raise UserError("--column needs two names; write it as OURS=THEIRS, such as text=body")
+    given = {name: value for name in Retrieval.model_fields if (value := getattr(args, name)) is not None}
+    given.setdefault("kind", "remote" if args.url else "dense" if args.encoder or args.factory else "bm25")
+    columns = dict(pair.split("=", 1) for pair in args.column)
+    try:
+        data = Data(corpus=args.corpus, columns=columns, chunk_words=args.chunk_words)
+        return Retrieval.model_validate_strings(given), data
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
+
+
+if __name__ == "__main__":
+    run_command(main)

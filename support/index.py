@@ -1,16 +1,18 @@
 """An index folder: built once under a lock, saved with what it was built from, its passages on disk.
 
-    nanocapo-index.json     the manifest, written last: the recipe, and the corpus's hash and file stamps
-    nanocapo-index.lock     held while building; it also marks the folder as ours
-    nanocapo-data-HASH/     passages.jsonl, offsets.npy and the retriever's own files
+nanocapo-index.json     the manifest, written last: the recipe, and the corpus's hash and file stamps
+nanocapo-index.lock     held while building; it also marks the folder as ours
+nanocapo-data-HASH/     passages.jsonl, offsets.npy and the retriever's own files
 """
 
 import hashlib
 import json
 import mmap
+import re
 import shutil
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,8 @@ class Passages:
         self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
         with (folder / "passages.jsonl").open("rb") as file:
             self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if len(self._bytes) != self._offsets[-1]:
+            raise ValueError("passages.jsonl has the wrong length")
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -72,13 +76,13 @@ def open_index(data: Data, recipe: dict[str, Any], build: Build, location: str |
     cached = cache_folder() / "indexes" / digest(paths, data.columns, data.chunk_words, recipe)
     root = Path(location).expanduser() if location else cached
     _check_location(root, paths)
-    stamp = digest([file_stamps(path) for path in paths], data.columns, data.chunk_words)
+    stamp = digest([_file_stamps(path) for path in paths], data.columns, data.chunk_words)
 
     def current() -> bool:
         manifest = _manifest(root)
         if location and manifest:
             _check_same(root, manifest["recipe"], recipe)
-        return manifest.get("stamp") == stamp
+        return manifest.get("stamp") == stamp and (root / f"{_DATA}{manifest['corpus']}").is_dir()
 
     if not current():  # asked before locking, so that a read-only folder opens
         root.mkdir(parents=True, exist_ok=True)
@@ -89,13 +93,29 @@ def open_index(data: Data, recipe: dict[str, Any], build: Build, location: str |
                 write_json(root / _MANIFEST, {"recipe": recipe, "corpus": corpus_hash, "stamp": stamp})
     corpus_hash = _manifest(root)["corpus"]
     folder = root / f"{_DATA}{corpus_hash}"
-    return Index(folder, Passages(folder), corpus_hash)
+    with reading(folder):
+        return Index(folder, Passages(folder), corpus_hash)
 
 
-def file_stamps(path: Path) -> list[tuple[str, int, int, int]]:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the many ways in which numpy, bm25s and faiss reject a damaged file into one line."""
+    try:
+        yield
+    except (ValueError, EOFError, RuntimeError, FileNotFoundError) as error:
+        cause = f"{path} is damaged or is not an index ({last_line(error)})"
+        raise UserError(f"{cause}; check the path, or delete it and build or fetch it again") from None
+
+
+def last_line(error: Exception) -> str:
+    """Its cause, without the C++ signature and source line that faiss puts first."""
+    return re.split(r"\.(?:cpp|cu|h):\d+: |\n", str(error).strip())[-1]
+
+
+def _file_stamps(path: Path) -> list[tuple[str, int, int, int]]:
     """What changes when a file, or a folder's files, are edited. It costs no reading."""
     files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-    stats = {str(file.relative_to(path)): file.stat() for file in files}
+    stats = {str(file): file.stat() for file in files}
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
 
 
@@ -128,9 +148,9 @@ def _refresh(root: Path, passages: Iterator[Passage], build: Build, replace: boo
     partial.mkdir()
     try:
         corpus_hash = _write_passages(passages, partial)
-        if corpus_hash == saved:
+        if corpus_hash == saved and (root / f"{_DATA}{saved}").is_dir():
             return corpus_hash
-        if saved and not replace:
+        if saved and saved != corpus_hash and not replace:
             raise UserError(f"the index in {root} is of another corpus; delete it or name another folder")
         build(Passages(partial), partial)
         (root / _MANIFEST).unlink(missing_ok=True)

@@ -1,0 +1,163 @@
+"""Dense retrieval, against vectors worked out one text at a time."""
+
+import json
+import random
+import shutil
+from types import SimpleNamespace
+
+import faiss
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from test_retriever import corpus_of, ids, refuse
+from transformers import BertConfig, BertModel, BertTokenizer
+
+from retriever import open_retriever
+from support import vectors
+from support.config import Data, Retrieval
+from support.errors import UserError
+
+WORDS = [f"w{i}" for i in range(100)]
+TEXTS = [" ".join(random.Random(i).choices(WORDS, k=8 + i % 9)) for i in range(80)]
+QUERIES = ["w1 w2 w3 w4 w5", "w7"]
+
+
+def make_encoder(folder, seed=0):
+    torch.manual_seed(seed)
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "query", "passage", ":", *WORDS]
+    tokenizer = BertTokenizer(vocab={token: i for i, token in enumerate(tokens)})
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = BertModel(BertConfig(vocab_size=len(tokens), initializer_range=0.2, **sizes)).eval()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+    def embed(texts, pooling="mean"):
+        with torch.no_grad():
+            states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in texts]
+        pooled = [state[0] if pooling == "cls" else state.mean(0) for state in states]
+        return np.stack([(vector / vector.norm()).numpy() for vector in pooled])
+
+    return SimpleNamespace(folder=str(folder), embed=embed)
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return make_encoder(tmp_path_factory.mktemp("models") / "e5-tiny")
+
+
+@pytest.fixture
+def data(tmp_path):
+    return corpus_of(tmp_path / "corpus.jsonl", *TEXTS)
+
+
+def dense(encoder, data, **settings):
+    return open_retriever(Retrieval(**{"kind": "dense", "encoder": encoder.folder, **settings}), data)
+
+
+def assert_exact(engine, encoder, pooling="mean", prefixes=("query: ", "passage: ")):
+    queries = encoder.embed([prefixes[0] + query for query in QUERIES], pooling)
+    cosines = queries @ encoder.embed([prefixes[1] + text for text in TEXTS], pooling).T
+    tolerance = 5e-3 if torch.cuda.is_available() else 1e-5
+    for expected, hits in zip(cosines, engine.search(QUERIES, 4), strict=True):
+        assert [hit.score for hit in hits] == pytest.approx(sorted(expected)[:-5:-1], abs=tolerance)
+        assert [hit.score for hit in hits] == pytest.approx(
+            [expected[TEXTS.index(hit.text)] for hit in hits], abs=tolerance
+        )
+
+
+@pytest.mark.parametrize("factory", ["Flat", "IVF2,Flat", "HNSW16"])
+def test_pitfall_33_faiss_on_the_cpu_finds_the_nearest_passages(encoder, data, factory):
+    assert_exact(dense(encoder, data, factory=factory), encoder)
+
+
+def test_pooling_and_prefixes_can_be_set(encoder, data):
+    engine = dense(encoder, data, pooling="cls", query_prefix="w9 ", passage_prefix="")
+    assert_exact(engine, encoder, "cls", ("w9 ", ""))
+
+
+def test_pitfall_29_two_passages_give_two_hits_in_row_order(encoder, tmp_path):
+    engine = dense(encoder, corpus_of(tmp_path / "c.jsonl", "w1", "w1"))
+    assert ids(engine, "w2", k=4) == ["p0", "p1"]
+    assert [len(hits) for hits in engine.search([" ", "\ud800", "w1 " * 9999], 1)] == [0, 1, 1]
+    assert engine.search([], 1) == []
+
+
+def test_pitfall_30_a_renamed_e5_keeps_its_prefixes_and_index(encoder, data, tmp_path, monkeypatch, capsys):
+    first = dense(encoder, data)
+    monkeypatch.setattr(vectors, "build", refuse)
+    renamed = SimpleNamespace(folder=str(shutil.copytree(encoder.folder, tmp_path / "mine")))
+    second = dense(renamed, data)
+    assert_exact(second, encoder)
+    assert second.identity == first.identity
+    assert "e5's prefixes" in capsys.readouterr().err
+
+
+def test_pitfall_30_another_encoder_is_rebuilt_in_the_cache_and_refused_elsewhere(data, tmp_path):
+    old, index = make_encoder(tmp_path / "e5", seed=1), str(tmp_path / "index")
+    dense(old, data)
+    dense(old, data, index=index)
+    new = make_encoder(tmp_path / "e5", seed=2)
+    assert_exact(dense(new, data), new)
+    with pytest.raises(UserError, match="built with encoder"):
+        dense(new, data, index=index)
+
+
+def test_pitfall_30_a_ready_made_index_loads_only_with_its_corpus_and_encoder(encoder, tmp_path):
+    def search_r1_corpus(texts):
+        rows = [json.dumps({"id": str(i), "contents": f'""\n{text}'}) for i, text in enumerate(texts)]
+        (tmp_path / "wiki.jsonl").write_text("\n".join(rows))
+        return Data(corpus=str(tmp_path / "wiki.jsonl"))
+
+    flat, file = faiss.IndexFlatIP(32), str(tmp_path / "e5_Flat.index")
+    flat.add(encoder.embed([f"passage: {text}" for text in TEXTS]))
+    faiss.write_index(flat, file)
+    assert_exact(dense(encoder, search_r1_corpus(TEXTS), index=file), encoder)
+    with pytest.raises(UserError, match="do not match"):
+        dense(make_encoder(tmp_path / "e5-other", seed=1), search_r1_corpus(TEXTS), index=file)
+    with pytest.raises(UserError, match="do not match"):
+        dense(encoder, search_r1_corpus(TEXTS[::-1]), index=file)
+    with pytest.raises(UserError, match="80 vectors for 79 passages"):
+        dense(encoder, search_r1_corpus(TEXTS[1:]), index=file)
+
+
+def test_mistakes_end_in_one_line(encoder, data, tmp_path):
+    for settings in ({"factory": "Flatt"}, {"factory": "IVF999,Flat"}, {"index": data.corpus}):
+        with pytest.raises(UserError) as error:
+            dense(encoder, data, **settings)
+        assert "\n" not in str(error.value) and ".cpp" not in str(error.value)
+    with pytest.raises(UserError, match="cannot load the encoder"):
+        dense(SimpleNamespace(folder=str(tmp_path)), data)
+
+
+def test_faiss_gpu_is_asked_for_fp16_shards_and_may_decline(encoder, data, monkeypatch, capsys):
+    asked = []
+
+    def clone(index, co=None, ngpu=-1):
+        asked.append(vars(co))
+        if not isinstance(index, faiss.IndexFlat):
+            raise RuntimeError("This index type is not implemented on GPU.")
+        return faiss.clone_index(index)
+
+    monkeypatch.setattr(faiss, "get_num_gpus", lambda: 2)
+    monkeypatch.setattr(faiss, "GpuMultipleClonerOptions", SimpleNamespace, raising=False)
+    monkeypatch.setattr(faiss, "index_cpu_to_all_gpus", clone)
+    assert_exact(dense(encoder, data), encoder)
+    assert_exact(dense(encoder, data, factory="HNSW16"), encoder)
+    assert "stays on the CPU" in capsys.readouterr().err
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    dense(encoder, data)
+    assert asked == [{"shard": True, "useFloat16": True}] * 2
+
+
+def test_real_e5_finds_passages_that_share_no_word_with_the_query(tmp_path):
+    name = "intfloat/e5-small-v2"
+    try:
+        snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    texts = ["Bonds fell as rates rose.", "Puppies need daily walks.", "Knead the dough, then bake it."]
+    engine = open_retriever(Retrieval(kind="dense", encoder=name), corpus_of(tmp_path / "c.jsonl", *texts))
+    results = engine.search(["how to make bread", "exercise for young dogs", "financial markets"], 1)
+    assert [hits[0].id for hits in results] == ["p2", "p1", "p0"]
+    assert (engine.identity["query_prefix"], engine.identity["passage_prefix"]) == ("query: ", "passage: ")
