@@ -84,10 +84,10 @@ _INSTRUCTIONS = (
 )
 # Worked cases hold a small model to the format on servers that have no structured output.
 _EXAMPLES = [
-    ("Which metal has the symbol Fe?", ["iron"], "copper", "incorrect"),
-    ("How many legs has a spider?", ["8"], "It has eight.", "correct"),
-    ("Who composed The Planets?", ["Gustav Holst"], "Holst", "correct"),
-    ("Which river flows through Cairo?", ["Nile"], "The Nile or the Congo", "incorrect"),
+    (("Which metal has the symbol Fe?", ["iron"], "copper"), "incorrect"),
+    (("How many legs has a spider?", ["8"], "It has eight."), "correct"),
+    (("Who composed The Planets?", ["Gustav Holst"], "Holst"), "correct"),
+    (("Which river flows through Cairo?", ["Nile"], "The Nile or the Congo"), "incorrect"),
 ]
 _REMINDER = "Give your verdict on the last case in one word: correct or incorrect."
 _SCHEMA = {
@@ -113,7 +113,7 @@ async def verdict(ask: Ask, question: str, answers: Sequence[str], prediction: s
     if not prediction.strip():
         return False
     messages = [{"role": "system", "content": _INSTRUCTIONS}]
-    for *case, word in _EXAMPLES:
+    for case, word in _EXAMPLES:
         messages += [_case(*case), {"role": "assistant", "content": json.dumps({"verdict": word})}]
     messages.append(_case(question, answers, prediction))
 
@@ -180,9 +180,9 @@ async def judge(task: Task, episode: Episode, env: Env) -> dict[str, float]:
             raise ServiceError(f"the judge could not reply ({failure.status}); raise its context") from None
 
     passed = float(await verdict(ask, task.question, task.answers, episode.answer))
-    return _parts(task, episode, total="em") | {"judge": passed, "total": passed}
+    return _parts(task, episode, total="judge", judge=passed)
 
 
-def _parts(task: Task, episode: Episode, total: str) -> dict[str, float]:
-    parts = {name: metric(episode.answer, task.answers) for name, metric in METRICS.items()}
+def _parts(task: Task, episode: Episode, total: str, **parts: float) -> dict[str, float]:
+    parts |= {name: metric(episode.answer, task.answers) for name, metric in METRICS.items()}
     return parts | {"total": parts[total]}

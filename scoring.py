@@ -37,7 +37,7 @@ def score_predictions(
     if judge:
         asyncio.run(_add_verdicts(rows, judge))
     judged_by = {"model": judge.model, "prompt": JUDGE_PROMPT_HASH} if judge else None
-    summary = summarize(rows) | {"judged_by": judged_by, "setup": setup or {}}
+    summary: Summary = summarize(rows) | {"judged_by": judged_by, "setup": setup or {}}
 
     if void := summary["unscored"]["void"]:
         warn(f"{void} of {len(rows)} questions are unscored, because a service failed in their episodes")

@@ -114,6 +114,8 @@ class Endpoint:
     async def _send(self, body: dict[str, Any]) -> Reply:
         import openai
 
+        # Text cut inside a character (a lone surrogate) has no UTF-8 form, and would crash the client.
+        body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
         try:
             # The client's own timeout is per read, so a server that trickles bytes would outlast it.
             async with asyncio.timeout(self.role.timeout):

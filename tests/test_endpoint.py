@@ -208,3 +208,10 @@ def test_a_server_that_wants_max_completion_tokens_gets_it():
     with openai_mock(lambda request: refusal if "max_tokens" in request else "Hi") as mock:
         chat(mock, times=2)
     assert [request.get("max_completion_tokens") for request in mock.requests] == [None, 9, 9]
+
+
+def test_half_a_character_is_sent_as_a_question_mark():
+    """JSON can hold a lone surrogate, as in a passage cut inside an emoji, and UTF-8 cannot."""
+    with openai_mock("Hi") as mock:
+        chat(mock, stop=["a\ud83d"])
+    assert mock.requests[0]["stop"] == ["a?"]

@@ -1,0 +1,47 @@
+"""Against a third party's server: `transformers serve` with SmolLM2-135M-Instruct, on loopback."""
+
+import asyncio
+
+import pytest
+from servers import SERVED_MODEL, transformers_serve
+
+from scoring import score_predictions
+from support.config import Role
+from support.endpoint import Endpoint
+from support.records import Task
+
+
+@pytest.fixture(scope="module")
+def served():
+    with transformers_serve() as url:
+        yield url
+
+
+def test_the_judge_gives_readable_verdicts(served, tmp_path):
+    """A model this small cannot be trusted to be right, so this asks only that it is understood."""
+    tasks = [
+        Task("right", "What is the capital of France?", ["Paris"]),
+        Task("wrong", "Who wrote Hamlet?", ["William Shakespeare"]),
+    ]
+    predictions = [{"id": "right", "prediction": "Paris"}, {"id": "wrong", "prediction": "Jane Austen"}]
+    judge = Role(url=served, model=SERVED_MODEL, max_tokens=24, timeout=300)
+    summary = score_predictions(tasks, predictions, tmp_path, judge)
+    assert summary["unscored"] == {"void": 0, "judge": 0}
+    assert summary["judge"] in (0, 0.5, 1)
+    assert summary["judged_by"]["model"] == SERVED_MODEL
+
+
+def test_a_reply_ends_on_its_stop_string_or_its_limit(served):
+    async def ask():
+        endpoint = Endpoint(Role(url=served, model=SERVED_MODEL, timeout=300))
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        try:
+            whole = await endpoint.chat(messages, max_tokens=4)
+            return whole, await endpoint.chat(messages, max_tokens=16, stop=[whole.text.split()[1]])
+        finally:
+            await endpoint.close()
+
+    whole, stopped = asyncio.run(ask())
+    assert (whole.finish, whole.reply_tokens) == ("length", 4)
+    assert whole.text.startswith(stopped.text.rstrip())
+    assert 0 < len(stopped.text) < len(whole.text)
