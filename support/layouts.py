@@ -59,6 +59,8 @@ def read_tasks(path: str, columns: dict[str, str] | None = None, dataset: str = 
         raise UserError(f"{path} has no question that can be answered; check the path")
     if unanswerable:
         warn(f"{path}: left out {unanswerable} questions that are marked as unanswerable")
+    if odd := next((task for task in tasks if re.fullmatch(r"\d{3,}\.0", task.answers[0])), None):
+        warn(f"{path}: the answer {odd.answers[0]} is scored as text; if an export added the .0, remove it")
     if len({task.id for task in tasks}) < len(tasks):  # Search-R1 merges sets that each start at test_0
         for task in tasks:
             task.id = f"{task.dataset}/{task.id}"
@@ -95,10 +97,14 @@ def read_passages(
 
 
 def carries_paragraphs(path: str, columns: dict[str, str] | None = None) -> bool:
-    """Whether this is a question file that can supply its own corpus, going by its first row."""
+    """Whether this is a question file that can supply its own corpus."""
     names = _names(columns)
-    where, row = next(_question_rows(path), ("", {}))
-    return bool(_find(row, names["question"]) and _paragraphs(row, names, where))
+    for where, row in _question_rows(path):
+        if not _find(row, names["question"]):
+            break
+        if _paragraphs(row, names, where):
+            return True
+    return False
 
 
 def split_contents(contents: str) -> tuple[str, str]:
@@ -221,7 +227,7 @@ def _paragraphs(row: Row, names: Columns, where: str) -> list[tuple[Passage, boo
 def _carried_passages(path: str, names: Columns) -> Iterator[Passage]:
     for where, row in read_table(path):
         if (paragraphs := _paragraphs(row, names, where)) is None:
-            raise UserError(f"{where} holds its paragraphs in an unknown shape; make it like the first row")
+            raise UserError(f"{where} holds its paragraphs in an unknown shape; make it like the other rows")
         yield from (passage for passage, _ in paragraphs)
 
 
@@ -241,9 +247,10 @@ def _is_prose(local: Path) -> bool:
     if local.suffix.lower() != ".txt":
         return local.suffix.lower() in TEXT_SUFFIXES
     try:  # Excel saves tables as .txt
-        return not _find(next(read_table(str(local)))[1], COLUMNS["text"])
+        _, row = next(read_table(str(local)))
     except UserError:
         return True
+    return len(row) < 2 or not _find(row, COLUMNS["text"])
 
 
 def _prose_passages(local: Path, chunk_words: int) -> Iterator[Passage]:

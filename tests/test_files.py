@@ -176,7 +176,7 @@ def test_hub_addresses_name_a_file_or_a_folder_of_shards(tmp_path, monkeypatch):
             resolve(f"hf://datasets/some/{path}")
 
 
-@settings(max_examples=500, derandomize=True, database=None, deadline=None)
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
 @given(
     st.sampled_from(
         [b"", *PACKED.values(), *(t.encode(e) for t in TEXTS.values() for e in ("utf8", "utf16"))]

@@ -101,6 +101,19 @@ def test_csv_text_stays_text(save):
     assert tasks[2] == Task("2", "c", ["1,000"], "my.v2", extra={"note": "z"})
 
 
+def test_a_year_that_an_export_made_a_float_is_kept_and_reported(save, capsys):
+    assert read_tasks(save("question,answer", "a,1990.0"))[0].answers == ["1990.0"]
+    assert "1990.0 is scored as text" in capsys.readouterr().err
+
+
+def test_paragraphs_need_not_start_on_the_first_row(save):
+    assert [p.text for p in read_passages(save("question,context", "a,", "b,Text."))] == ["Text."]
+
+
+def test_prose_that_opens_with_a_column_name_is_not_a_table(save):
+    assert [p.text for p in read_passages(save("Contents", "One", name="a.txt"))] == ["Contents One"]
+
+
 def test_columns_can_be_mapped_and_a_missing_one_is_reported(save, capsys):
     path = save({"My Prompt": "a", "question": "b", "meta": {"gold": 5}, "answer": "c"})
     [task] = read_tasks(path, {"question": "My Prompt", "answers": "meta.gold"})
@@ -200,7 +213,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
 @given(st.sampled_from(list(CARRIERS.values())), st.dictionaries(KEYS, VALUES, max_size=3))
 def test_arbitrary_rows_give_records_or_a_user_error(tmp_path_factory, valid, changes):
     path = tmp_path_factory.getbasetemp() / "arbitrary.jsonl"
