@@ -135,6 +135,7 @@ class Capo(Section):
     strength: Share = 0.2  # layers: W = 1 + strength x residual
     probe_rollouts: Count = 2
     probe_min_episodes: Count = 4
+    probe_max_episodes: Count = 32
     probe_reward: float = 0.0  # an episode is probed if its reward is above this
     file: str | None = None  # a routing file to use instead of probing
 
@@ -250,10 +251,12 @@ class Config(Section):
             raise ValueError("weight decay would move units outside the partitions; set optim.weight_decay=0")
         if self.budget.context > self.memory.pool_tokens:
             raise ValueError("one context must fit in the KV pool; raise memory.pool_tokens")
-        if self.eval.judge and "judge" not in self.roles:
+        if self.eval.judge and not self.roles.get("judge", Role()).url:
             raise ValueError("eval.judge needs roles.judge.url and roles.judge.model")
         if self.eval.every and not (self.data.valid or self.data.split.valid):
             raise ValueError("eval.every needs data.valid or data.split.valid")
+        if self.kind == "sft" and self.demonstrations.rounds > self.steps:
+            raise ValueError("each round of demonstrations needs a step; raise steps")
         if self.critic and self.kind == "sft":
             raise ValueError("a critic belongs under an rl stage")
         return self

@@ -56,6 +56,17 @@ class Reply:
 
 
 @dataclass
+class Turn:
+    """What a harness asked of the policy, as a teacher sees it when it writes the reply instead."""
+
+    role: str
+    messages: list[Message]
+    tools: list[dict[str, Any]]  # OpenAI tool schemas
+    actions: list[str]  # tag names
+    stop: list[str]
+
+
+@dataclass
 class Call:
     """One request to a model, with the exact ids that it saw and sampled (none from an endpoint)."""
 
@@ -98,6 +109,7 @@ class Episode:
     calls: list[Call] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)
     passages_cut: int = 0  # by the observation budget
+    overlapped: bool = False  # two policy calls were in flight at once, so its tokens have no one order
     notes: dict[str, Any] = field(default_factory=dict)
 
     @property

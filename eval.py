@@ -1,0 +1,222 @@
+"""Evaluate: generate predictions, score them, compare runs.
+
+    [python | torchrun ...] eval.py --config FILE [key.sub=value ...] [--stage NAME] [--out DIR]
+    python eval.py --questions Q --predictions P --out DIR [--judge-url URL --judge-model NAME]
+    python eval.py --compare DIR... --against DIR...
+    python eval.py --table DIR...
+
+Generation is greedy, and goes on where it stopped. The metrics are in rewards.py and scoring.py.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from rewards import span_match
+from scoring import score_predictions
+from support import scores
+from support.config import Config, Role
+from support.data import load_data
+from support.errors import ServiceError, UserError, run_command
+from support.files import read_table
+from support.layouts import read_tasks
+from support.records import Episode, Task, write_episodes
+from support.stages import SAVED_SETTINGS, load_settings, load_stages
+from support.storage import digest, read_json, read_rows, write_json, write_rows
+
+if TYPE_CHECKING:  # what needs torch is imported on use, so that scoring starts at once
+    from runtime import Runtime
+
+# The settings that decide a prediction.
+GENERATION = {"model", "template", "data", "retriever", "roles", "budget", "harness", "precision", "seed"}
+
+
+def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | None = None) -> dict[str, Any]:
+    """Predict and score. With `out`, predictions are saved batch by batch, and those already there are kept."""
+    from rollout import rollout
+    from support import ranks
+
+    config = runtime.config
+    rows = ranks.on_main(lambda: _earlier_predictions(out, config)) if out else {}
+    todo = [task for task in tasks if rows.get(task.id, {"status": "void"})["status"] == "void"]
+    size = config.memory.episodes * ranks.world_size()
+
+    def save(episodes: list[Episode], folder: Path) -> None:
+        write_episodes(folder / "episodes" / f"batch-{digest([e.task_id for e in episodes])}.jsonl", episodes)
+        write_rows(folder / "predictions.jsonl", rows.values())
+
+    with tqdm(
+        desc="eval", total=len(todo), leave=False, disable=None if ranks.is_main() else True
+    ) as progress:
+        for batch in (todo[start : start + size] for start in range(0, len(todo), size)):
+            episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=True, score=False)
+            rows |= {task.id: prediction_row(task, episode) for task, episode in zip(batch, episodes)}
+            if out and ranks.is_main():
+                save(episodes, out)
+            progress.update(len(batch))
+
+    def score() -> dict[str, Any]:
+        predictions = [rows[task.id] for task in tasks]
+        searched = any(row["searches"] for row in predictions)
+        setup = config.model_dump(mode="json", include={"harness", "budget"})
+        setup["retriever"] = runtime.retriever.identity if searched else None
+        judge = config.roles["judge"] if config.eval.judge else None
+        return score_predictions(list(tasks), predictions, out, judge, setup)
+
+    return ranks.on_main(score)
+
+
+def _earlier_predictions(out: Path, config: Config) -> dict[str, dict[str, Any]]:
+    settings = config.model_dump(mode="json", include=GENERATION)
+    settings["roles"].pop("judge", None)
+    weights = sorted(Path(config.model).glob("*.safetensors"))  # a folder may be trained again, or moved
+    settings["model"] = [_file_digest(file) for file in weights] or config.model
+    if (out / "generation.json").exists():
+        if read_json(out / "generation.json") != settings:
+            raise UserError(
+                f"{out} holds predictions made with other settings or weights; choose another --out"
+            )
+    elif (out / "predictions.jsonl").exists():
+        raise UserError(f"{out} holds predictions from elsewhere; choose another --out")
+    write_json(out / "generation.json", settings)
+    return {row["id"]: row for row in read_rows(out / "predictions.jsonl")}
+
+
+def _file_digest(file: Path) -> str:
+    """Of 256 small blocks spread over the file, which may be many gigabytes."""
+    blocks = []
+    with file.open("rb") as stream:
+        for block in range(256):
+            stream.seek(file.stat().st_size * block // 256)
+            blocks.append(stream.read(4096).hex())
+    return digest(blocks)
+
+
+def prediction_row(task: Task, episode: Episode) -> dict[str, Any]:
+    passages = [passage for search in episode.searches for passage in search.passages]
+    gold = set(task.supporting_ids or task.supporting_titles)
+    found = {passage.id if task.supporting_ids else passage.title for passage in passages}
+    return {
+        "id": task.id,
+        "prediction": episode.answer,
+        "status": episode.status,
+        "searches": len(episode.searches),
+        "tokens": sum(call.reply_tokens for call in episode.calls),
+        "retrieval_recall": len(gold & found) / len(gold) if gold else None,
+        "answer_retrieved": int(any(span_match(f"{p.title} {p.text}", task.answers) for p in passages)),
+    }
+
+
+def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Config, Path]:
+    """The settings to run, and the folder that results belong in.
+
+    The model is the one that `model=` names, else the stage's trained one, else the stage's starting one.
+    A trained model runs with the roles, harness and budgets saved beside it; overrides still win.
+    """
+    stages = load_stages(file, overrides)
+    name = stage or next(reversed(stages))
+    if name not in stages:
+        raise UserError(f"there is no stage {name}; choose from {', '.join(stages)}")
+    config, folder = stages[name], Path(stages[name].out) / name
+    named = [override.removeprefix("model=") for override in overrides if override.startswith("model=")]
+    if named:
+        model = (
+            Path(config.out) / named[-1][6:] / "model" if named[-1].startswith("stage:") else Path(named[-1])
+        )
+        config = config.model_copy(update={"model": named[-1]})
+    elif not (model := folder / "model").exists():
+        if config.model.startswith("stage:"):
+            raise UserError(f"{model} does not exist; train it, or name a model with model=NAME")
+        model = Path(config.model)
+    if not (model / SAVED_SETTINGS).exists():
+        return config, folder
+
+    plain = [override.removeprefix(f"stages.{name}.") for override in overrides]
+    saved = load_settings(model, [override for override in plain if not override.startswith("stages.")])
+    update = {key: getattr(saved, key) for key in ("model", "out", "harness", "budget", "template")}
+    judge = {"judge": config.roles["judge"]} if "judge" in config.roles else {}
+    return config.model_copy(update=update | {"roles": saved.roles | judge}), folder
+
+
+def generate(args: argparse.Namespace) -> None:
+    from runtime import Runtime
+    from support import models, ranks
+
+    config, folder = resolve(args.config, args.overrides, args.stage)
+    tasks = load_data(config.data).test
+    if not tasks:
+        raise UserError("there are no test questions; set data.test")
+    out = args.out or folder / f"eval-{digest(config.model_dump(include=GENERATION))[:8]}"
+    models.reuse_freed_memory()
+    with ranks.joined(config.device):
+        summary = evaluate(Runtime(config), tasks, out)
+        if ranks.is_main():
+            print(f"model: {config.model}")
+            _print_summary(summary, out)
+
+
+def score_file(args: argparse.Namespace) -> None:
+    if not (args.questions and args.out):
+        raise UserError("--predictions needs --questions and --out")
+    if bool(args.judge_url) != bool(args.judge_model):
+        raise UserError("a judge needs both --judge-url and --judge-model")
+    judge = args.judge_url and Role(
+        url=args.judge_url, model=args.judge_model, api_key_env=args.judge_key_env
+    )
+    predictions = [row for _, row in read_table(args.predictions)]
+    _print_summary(
+        score_predictions(read_tasks(args.questions), predictions, args.out, judge or None), args.out
+    )
+
+
+def _print_summary(summary: dict[str, Any], out: Path) -> None:
+    print(scores.format_table({out.name: summary}), f"saved in {out}", sep="\n")
+    if summary["em"] is None or (summary["judged_by"] and summary.get("judge") is None):
+        raise ServiceError("a service failed on every question; mend it and run this again")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Generate predictions, score them, or compare runs.")
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument("--config", help="generate and score: a YAML file, or the name of a shipped one")
+    mode.add_argument("--predictions", help="score a file of {id, prediction} rows")
+    mode.add_argument("--compare", nargs="+", type=Path, metavar="DIR", help="runs, one a seed")
+    mode.add_argument("--table", nargs="+", type=Path, metavar="DIR", help="print the scores of runs")
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
+    parser.add_argument("--stage", help="whose model to run (default: the last)")
+    parser.add_argument("--out", type=Path, metavar="DIR")
+    parser.add_argument("--questions")
+    parser.add_argument("--judge-url")
+    parser.add_argument("--judge-model")
+    parser.add_argument("--judge-key-env", metavar="VARIABLE", help="the variable that holds the judge's key")
+    parser.add_argument("--against", nargs="+", type=Path, metavar="DIR", help="the other side of --compare")
+    args = parser.parse_intermixed_args()
+
+    if args.overrides and not args.config:
+        raise UserError(f"{args.overrides[0]} is an override, which needs --config")
+    if args.judge_url and not args.predictions:
+        raise UserError(
+            "--judge-url goes with --predictions; with --config, set roles.judge and eval.judge=true"
+        )
+    if args.config:
+        generate(args)
+    elif args.predictions:
+        score_file(args)
+    elif args.compare:
+        if not args.against:
+            raise UserError("--compare needs --against DIR...")
+        print(scores.format_comparison(scores.compare(args.compare, args.against)))
+    else:
+        found = [(run, *item) for run in args.table for item in scores.find_evaluations(run).items()]
+        unique = len({name for _, name, _ in found}) == len(found)
+        names = {name if unique else f"{run}/{name}": folder for run, name, folder in found}
+        print(
+            scores.format_table({name: read_json(folder / "summary.json") for name, folder in names.items()})
+        )
+
+
+if __name__ == "__main__":
+    run_command(main)

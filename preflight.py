@@ -1,0 +1,98 @@
+"""What can be learned before training: mistakes in a config, the memory it needs, how good retrieval is."""
+
+import os
+import random
+from pathlib import Path
+from statistics import fmean
+
+import harness
+import losses
+from rewards import span_match
+from runtime import Runtime
+from support import models, ranks
+from support.config import Config
+from support.data import Splits, load_data
+from support.errors import UserError, require
+from support.footprint import estimate_memory
+from support.plugins import load_plug
+from support.sources import SOURCES
+from support.stages import Stages, dump_stages
+from support.storage import write_json
+from teacher import load_teacher
+from update import load_loss
+
+
+def check(stages: Stages) -> None:
+    """A mistake in the last stage should not wait until the first has been trained."""
+    for name, config in stages.items():
+        if not config.data.train:
+            raise UserError(f"stage {name} has no questions; set data.train")
+        for path in _paths(config):
+            if not path.startswith(("toy:", "hf://")) and not Path(path).expanduser().exists():
+                raise UserError(f"{path} does not exist; check the paths under data")
+        if config.lora:
+            require("peft", "lora")
+        Runtime(config)
+        load_loss(config)
+        load_teacher(config)
+        load_plug(config.advantage, "advantage", losses.ADVANTAGES, takes=1)
+        load_plug(config.tasks, "tasks", SOURCES, takes=2)
+
+
+def _paths(config: Config) -> list[str]:
+    paths: list[str] = []
+    for value in (config.data.train, config.data.valid, config.data.test, config.data.corpus):
+        paths += (
+            [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value or []
+        )
+    return paths
+
+
+def dry_run(stages: Stages) -> None:
+    """Print the resolved config, then a few comment lines a stage. No weights or data are downloaded."""
+    print(dump_stages(stages))
+    for name, config in stages.items():
+        print(f"# stage {name}: {config.kind}, {config.steps} steps, harness {config.harness.name}")
+        if not any(path.startswith("hf://") for path in _paths(config)):
+            print(f"#   {_counts(load_data(config.data))}")
+        start = config
+        while start.model.startswith("stage:") and start.model[6:] in stages:
+            start = stages[start.model[6:]]
+        path = models.locate(start.model, config)
+        try:
+            models.load_config(path)
+        except UserError as error:
+            print(f"#   memory unknown: {error}")
+            continue
+        print("#   engine {}: {}".format(*models.choose_engine(path, config.engine)))
+        for world in sorted({1, 8, int(os.environ.get("WORLD_SIZE", 1))}):
+            parts = estimate_memory(config, path, world)
+            detail = ", ".join(f"{part} {size:.1f}" for part, size in parts.items() if size >= 0.05)
+            print(f"#   memory on each of {world} ranks: about {sum(parts.values()):.1f} GB ({detail})")
+
+
+def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
+    """Say what is about to be trained, and save which questions are held out."""
+    config, policy = runtime.config, runtime.policy
+    if not ranks.is_main():
+        return
+    dtype = str(models.compute_dtype(config)).removeprefix("torch.")
+    print(
+        f"stage {folder.name}: {config.kind} from {config.model} in {dtype}; engine {policy.engine} ({policy.why})"
+    )
+    print(_counts(data))
+    held_out = {"valid": [task.id for task in data.valid], "test": [task.id for task in data.test]}
+    write_json(folder / "questions.json", held_out, indent=None)
+
+    searches = data.corpus or config.retriever.kind == "remote"
+    if searches and getattr(runtime.harness, "func", None) is not harness.direct:
+        tasks = random.Random(0).sample(data.train, min(len(data.train), 200))
+        hits = runtime.retriever.search([task.question for task in tasks], 5)
+        found = [any(span_match(f"{p.title} {p.text}", t.answers) for p in ps) for t, ps in zip(tasks, hits)]
+        print(
+            f"retrieval: the top 5 for the question hold the answer for {fmean(found):.0%} of {len(tasks)} tried"
+        )
+
+
+def _counts(data: Splits) -> str:
+    return f"questions: {len(data.train)} train, {len(data.valid)} valid, {len(data.test)} test"

@@ -1,0 +1,117 @@
+"""Who serves each role in a stage: the policy, frozen models, endpoints, the retriever and the tools.
+
+Everything is loaded on first use, so a run pays only for what its harness asks.
+"""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import harness
+import rewards
+from retriever import Retriever, open_retriever
+from sampler import HFSampler, Request, TreeSampler
+from support import models, ranks
+from support.chat import ChatFormat
+from support.config import Config, Role
+from support.errors import UserError
+from support.plugins import load_plug
+from support.records import Passage
+
+REWARDS = {name: getattr(rewards, name) for name in ("em", "f1", "recall", "span", "judge")}
+
+
+class LocalModel:
+    """A model in this process: an unsharded copy in the compute dtype, with a sampler of its own."""
+
+    def __init__(self, name: str, config: Config, adapters: bool = False) -> None:
+        self.path, self.config, self.adapters = models.locate(name, config), config, adapters
+        self.engine, self.why = models.choose_engine(self.path, config.engine)
+        self.chat: ChatFormat = models.load_chat(self.path, config)
+        limit = getattr(models.load_config(self.path), "max_position_embeddings", None)
+        self.context = min(config.budget.context, limit or config.budget.context)
+        self.weights: Callable[[], Any] = contextlib.nullcontext  # entered around every use of `model`
+
+    @functools.cached_property
+    def model(self) -> Any:
+        dtype = models.compute_dtype(self.config)
+        model = models.load_model(self.path, self.engine, dtype)
+        if self.adapters and self.config.lora:
+            models.add_adapters(model, self.config.lora, self.config)
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(dtype)
+        return model.requires_grad_(False).to(ranks.pick_device(self.config.device))
+
+    @functools.cached_property
+    def sampler(self) -> TreeSampler | HFSampler:
+        return (TreeSampler if self.engine == "tree" else HFSampler)(self.model, self.config.memory)
+
+    def generate(self, requests: list[Request]) -> None:
+        with self.weights():
+            self.sampler.generate(requests)
+
+    def clear(self) -> None:
+        if "sampler" in vars(self):
+            self.sampler.clear()
+
+
+@dataclass
+class Query:
+    text: str
+    k: int
+    passages: list[Passage] = field(default_factory=list)
+
+
+class Runtime:
+    def __init__(self, config: Config, training: bool = False) -> None:
+        self.config, self.training = config, training
+        self.harness = load_plug(config.harness, "harness", harness.HARNESSES, takes=2)
+        self.reward = load_plug(config.reward, "reward", REWARDS, takes=3)
+        self.tools = {
+            name: [load_plug(tool, f"roles.{name}.tools", {}, takes=0) for tool in role.tools]
+            for name, role in config.roles.items()
+        }
+        self.recent_errors: deque[str] = deque(maxlen=64)  # one an episode; empty unless it was void
+        self._frozen: dict[str, LocalModel] = {}
+
+    def role(self, name: str) -> Role:
+        if name not in self.config.roles:
+            raise UserError(f"nobody serves role {name!r}; set roles.{name} to policy, frozen or an endpoint")
+        return self.config.roles[name]
+
+    @functools.cached_property
+    def policy(self) -> LocalModel:
+        return LocalModel(self.config.model, self.config, adapters=self.training)
+
+    @property
+    def has_policy(self) -> bool:
+        """An evaluation served wholly by endpoints never loads one."""
+        return "policy" in vars(self)
+
+    def frozen(self, name: str | None = None) -> LocalModel:
+        """By default the stage's starting weights, which are also the KL reference."""
+        name = name or self.config.model
+        if name not in self._frozen:
+            frozen = self._frozen[name] = LocalModel(name, self.config)
+            if name == self.config.model and (self.config.lora or not self.training):  # no second copy
+                frozen.model = self.policy.model
+                frozen.weights = functools.partial(models.without_adapters, frozen.model)
+        return self._frozen[name]
+
+    @functools.cached_property
+    def retriever(self) -> Retriever:
+        return open_retriever(self.config.retriever, self.config.data)
+
+    def search(self, queries: list[Query]) -> None:
+        """One request for a whole batch. A group's members often ask the same thing."""
+        texts = list(dict.fromkeys(query.text for query in queries))
+        hits = dict(zip(texts, self.retriever.search(texts, max(query.k for query in queries))))
+        for query in queries:
+            query.passages = hits[query.text][: query.k]
+
+    def clear_caches(self) -> None:
+        for model in [*self._frozen.values(), *([self.policy] if self.has_policy else [])]:
+            model.clear()

@@ -1,0 +1,59 @@
+"""An estimate of a rank's peak memory, from a model's shape alone."""
+
+import torch
+import transformers
+
+from support import models
+from support.config import Config
+
+GB = 1e9
+
+
+def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
+    """Gigabytes by part. Frozen roles with a model of their own, and a dense retriever, come on top."""
+    shape = models.load_config(path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(shape)
+    shape, memory = shape.get_text_config(), config.memory
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    total, layers, hidden = sum(sizes.values()), shape.num_hidden_layers, shape.hidden_size
+    compute = models.compute_dtype(config).itemsize
+
+    # A trained weight costs 4 bytes, its gradient 4 (one a route with CAPO), and Adam's moments 8.
+    mlp_only = config.capo.mode in ("units", "random")
+    blocks = models.decoder_layers(model).named_modules()
+    linear = [m for name, m in blocks if isinstance(m, torch.nn.Linear) and ("mlp" in name or not mlp_only)]
+    if config.lora:
+        trained, fixed = sum(config.lora.rank * (m.in_features + m.out_features) for m in linear), total
+    else:
+        trained = sum(m.weight.numel() for m in linear) if mlp_only else total
+        fixed = total - trained
+    trainer = (
+        trained * (16 if config.capo.mode == "off" else 20)
+        + fixed * compute
+        + bool(config.critic) * total * 16
+    )
+
+    frozen = config.kind == "rl" and (config.loss.model_extra or {}).get("kl") and not config.lora
+    copies = total * compute * (1 + bool(frozen or (config.critic and config.critic.kl)))
+
+    # Kept for the backward pass, per node and layer: the MLP's four wide tensors, a dozen narrow ones, and
+    # the gathered keys and values. Per predicting position: log-probs, probabilities and two gradients in fp32.
+    nodes, heads = max(memory.pack_nodes, config.budget.context), shape.num_attention_heads
+    kv = (
+        2
+        * getattr(shape, "num_key_value_heads", heads)
+        * (getattr(shape, "head_dim", None) or hidden // heads)
+    )
+    wide = getattr(shape, "intermediate_size", 4 * hidden)
+    layer = (nodes * (4 * wide + 12 * hidden) + min(memory.pack_keys, 4 * nodes) * kv) * compute
+    kept = layers * nodes * hidden * 4 + layer if config.optim.activation_checkpointing else layers * layer
+    update = kept + max(memory.pack_positions, config.budget.reply) * shape.vocab_size * 16
+    rollout = (layers * memory.pool_tokens + memory.decode_keys) * kv * compute
+
+    return {
+        "trainer": trainer / world / GB,
+        "sampler and reference": copies / GB,
+        "activations or KV pool": max(update, rollout) / GB,  # the pool is freed before each update
+        "libraries": 0.7,
+    }

@@ -1,0 +1,75 @@
+"""The doors: a config names a function, built in or `my_file.py:function`, and gives it keyword arguments."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
+
+from support.config import Plug
+from support.errors import UserError
+from support.storage import digest
+
+HOME = Path(__file__).resolve().parent.parent
+
+
+def load_plug(
+    plug: Plug, door: str, built_in: Mapping[str, Callable[..., Any]], takes: int
+) -> Callable[..., Any]:
+    """The function with its arguments checked and bound. The loop will pass it `takes` more."""
+    if plug.name in built_in:
+        function = built_in[plug.name]
+    elif ":" in plug.name:
+        function = load_function(plug.name)
+    else:
+        choices = ", ".join([*built_in, "my_file.py:function"])
+        raise UserError(f"{door} {plug.name!r} is unknown; choose from {choices}")
+
+    signature, arguments = inspect.signature(function, eval_str=True), dict(plug.model_extra or {})
+    try:
+        (signature.bind if takes else signature.bind_partial)(*[None] * takes, **arguments)
+    except TypeError as error:
+        names = ", ".join(list(signature.parameters)[takes:]) or "none"
+        raise UserError(f"{door} {plug.name}: {error}; its settings are: {names}") from None
+    for key, parameter in signature.parameters.items():
+        if key in arguments and parameter.annotation is not parameter.empty:
+            try:
+                arguments[key] = TypeAdapter(parameter.annotation).validate_python(arguments[key])
+            except ValidationError as error:
+                raise UserError(f"{door}.{key}: {error.errors()[0]['msg']}; mend it in the config") from None
+            except PydanticSchemaGenerationError:
+                pass  # a type of the user's own: theirs to check
+
+    bound: Any = functools.partial(function, **arguments)
+    bound.__name__, bound.__doc__ = function.__name__, function.__doc__  # a tool is known by these
+    return bound
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    """`file.py:function`. The file is looked for from the working folder, then among nanocapo's own."""
+    file, _, attribute = name.rpartition(":")
+    path = next((path for path in (Path(file), HOME / file) if path.is_file() and path.suffix == ".py"), None)
+    if path is None:
+        raise UserError(f"{name}: there is no Python file {file}; give its path from the working folder")
+    function = getattr(_import(path.resolve()), attribute, None)
+    if not callable(function):
+        raise UserError(f"{file} has no function {attribute!r}; check the name")
+    return function
+
+
+@functools.cache
+def _import(path: Path) -> ModuleType:
+    if path.parent == HOME:
+        return importlib.import_module(path.stem)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # its neighbours can be imported, and cannot shadow ours
+    spec: Any = importlib.util.spec_from_file_location(f"{path.stem}_{digest(path)}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,180 @@
+"""The run folder: starting, resuming and branching a run, its metrics log and its checkpoints."""
+
+import contextlib
+import itertools
+import shutil
+import signal
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from filelock import FileLock, Timeout
+
+from support import ranks
+from support.errors import UserError
+from support.stages import SAVED_SETTINGS, Stages, dump_stages, load_settings, load_stages
+from support.storage import read_json, read_rows, remove, replacing, write_json, write_rows, write_text
+
+MAY_CHANGE = ("out", "device", "steps", "max_void_rate", "memory", "eval", "checkpoints", "wandb")
+
+
+@contextlib.contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """One run at a time writes to a folder. The system drops the lock if the run is killed."""
+    run.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(run / ".lock", timeout=0)
+    try:
+        ranks.on_main(lambda: bool(lock.acquire()))
+    except Timeout:
+        raise UserError(f"another run is writing to {run}; wait for it, or choose another out") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def start(run: Path, stages: Stages) -> None:
+    if any(not path.name.startswith(".") for path in run.iterdir()):
+        raise UserError(f"{run} is not empty; pass --resume to go on with it, or choose another out")
+    write_text(run / "config.yaml", dump_stages(stages))
+
+
+def resume(run: Path, stages: Stages) -> None:
+    """Accept a change only where it cannot make what is already trained untrue."""
+    if not (run / "config.yaml").exists():
+        return start(run, stages)
+    saved = load_stages(run / "config.yaml")
+    begun = [name for name in saved if has_trained(run, name)]
+    if list(stages)[: len(begun)] != begun:
+        raise UserError(f"{run} has trained stages {begun}; keep them first, or choose another out")
+    for name in begun:
+        old, new = saved[name].model_dump(), stages[name].model_dump()
+        if changed := next((key for key in old if old[key] != new[key] and key not in MAY_CHANGE), None):
+            raise UserError(
+                f"stage {name} was trained with {_difference(changed, old[changed], new[changed])}; "
+                f"undo the change, or pass --from-stage {name} to train it again"
+            )
+        done = max(checkpoint_steps(run / name), default=0)
+        if old["steps"] != new["steps"] and (name != begun[-1] or new["steps"] < done):
+            raise UserError(f"stage {name} is past that number of steps; pass --from-stage {name} to redo it")
+    write_text(run / "config.yaml", dump_stages(stages))
+
+
+def _difference(key: str, old: Any, new: Any) -> str:
+    if isinstance(old, dict) and isinstance(new, dict):
+        inner = next(k for k in old | new if old.get(k, ...) != new.get(k, ...))
+        return _difference(f"{key}.{inner}", old.get(inner), new.get(inner))
+    return f"{key}={old}, not {new}"
+
+
+def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
+    """Reuse the stages of run `source` that come before `first`. What `run` held from there on is set aside."""
+    if first not in stages:
+        raise UserError(f"there is no stage {first}; choose from {', '.join(stages)}")
+    reused = list(stages)[: list(stages).index(first)]
+    for name in reused:
+        if not (source / name / "model" / SAVED_SETTINGS).exists():
+            raise UserError(f"{source} has no finished stage {name}; train it, or name a run with --from-run")
+    saved = load_stages(source / "config.yaml", [f"out='{run}'"]) if (source / "config.yaml").exists() else {}
+    stages = stages | {name: saved[name] for name in reused}  # record how they really were trained
+    rows = [row for row in read_rows(source / "metrics.jsonl") if row["stage"] in reused]
+
+    if source.resolve() == run.resolve() and saved:
+        aside = next(path for n in itertools.count(1) if not (path := run / f"replaced.{n}").exists())
+        aside.mkdir()
+        for name in ["config.yaml", "metrics.jsonl", *(name for name in saved if name not in reused)]:
+            if (run / name).exists():
+                (run / name).rename(aside / name)
+        write_text(run / "config.yaml", dump_stages(stages))
+    else:
+        start(run, stages)
+        for name in reused:
+            with replacing(run / name) as copy:
+                shutil.copytree(
+                    source / name, copy, ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
+                )
+    write_rows(run / "metrics.jsonl", rows)
+    return stages
+
+
+def has_trained(run: Path, name: str) -> bool:
+    """False for a stage that failed before it stored anything: its settings may still be mended."""
+    return any((run / name).glob("episodes/*.jsonl")) or bool(checkpoint_steps(run / name))
+
+
+def is_finished(folder: Path, steps: int) -> bool:
+    return (folder / "model" / SAVED_SETTINGS).exists() and load_settings(folder / "model").steps == steps
+
+
+def rewind(folder: Path, step: int) -> None:
+    """Forget what a stage logged after `step`: it is about to be done again."""
+    log = folder.parent / "metrics.jsonl"
+    write_rows(log, [row for row in read_rows(log) if row["stage"] != folder.name or row["step"] <= step])
+    for path in folder.glob("episodes/step-*.jsonl"):
+        if int(path.stem.removeprefix("step-")) > step:
+            path.unlink()
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/step-*"))
+
+
+def save_checkpoint(folder: Path, step: int, state: dict[str, Any], keep: int) -> None:
+    """It gets its name when every rank has written its shard. Only then is an older one removed."""
+    final = folder / "checkpoints" / f"step-{step:06d}"
+    partial = final.with_name(".partial")
+    ranks.on_main(lambda: remove(partial))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # it warns that one process is not distributed
+            dcp.save(state, checkpoint_id=partial)
+    except dcp.CheckpointException as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise UserError(f"could not save {final} ({_cause(error)}); free some disk, then resume") from None
+
+    def publish() -> None:
+        write_json(partial / "checkpoint.json", {"step": step})
+        partial.rename(final)
+        for old in checkpoint_steps(folder)[:-keep]:
+            remove(final.with_name(f"step-{old:06d}"))
+
+    ranks.on_main(publish)
+
+
+def load_checkpoint(folder: Path, state: dict[str, Any]) -> int:
+    """Load the latest checkpoint into `state`, whatever world size saved it. Returns its step, or 0."""
+    if not (steps := checkpoint_steps(folder)):
+        return 0
+    path = folder / "checkpoints" / f"step-{steps[-1]:06d}"
+    step = read_json(path / "checkpoint.json")["step"]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(state, checkpoint_id=path)
+    except dcp.CheckpointException as error:
+        raise UserError(f"could not load {path} ({_cause(error)}); delete it to go back further") from None
+    return step
+
+
+def _cause(error: dcp.CheckpointException) -> str:
+    failure, _ = next(iter(error.failures.values()))
+    return (str(failure).splitlines() or [type(failure).__name__])[0]
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Collect a first SIGTERM or Ctrl-C, so that the step in hand can end and be saved. A second acts at once."""
+    received: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        # torchrun passes on a Ctrl-C that its workers have already had from the terminal.
+        if received and ranks.world_size() == 1:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,169 @@
+"""From a YAML file and dotted overrides to one checked `Config` a stage."""
+
+import copy
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from support.config import Config
+from support.errors import UserError
+from support.plugins import HOME
+from support.storage import VERSION, write_text
+
+Stages = dict[str, Config]
+PLUGS = ("harness", "reward", "tasks", "advantage", "loss", "teacher")
+SAVED_SETTINGS = "nanocapo.yaml"  # in a stage's model folder
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML in which 1e-5 is a number and a repeated key is a mistake."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
+
+
+def load_stages(file: str | Path, overrides: Sequence[str] = ()) -> Stages:
+    """A file without `stages` is one stage, named after its kind."""
+    settings = read_settings(file)
+    base = {key: value for key, value in settings.items() if key != "stages"}
+    stages = settings.get("stages") or {}
+    if not isinstance(stages, dict) or not all(isinstance(own, dict) for own in stages.values()):
+        raise UserError(f"{file}: stages must map each stage's name to its settings")
+
+    merged, previous = {}, None
+    for name, own in (stages or {None: {}}).items():
+        if name is not None and not re.fullmatch(r"[A-Za-z0-9][\w-]*", str(name)):
+            raise UserError(f"stage name {name!r} will name a folder; use letters, digits, - and _")
+        merged[name] = _merge(base, {"model": f"stage:{previous}", **own} if previous else own)
+        previous = name
+
+    for override in overrides:
+        keys, value = _parse_override(override)
+        targets = list(merged)
+        if keys[0] == "stages":
+            if len(keys) < 3 or keys[1] not in merged:
+                raise UserError(f"{override}: write stages.NAME.key=value, with NAME among {list(stages)}")
+            targets, keys = [keys[1]], keys[2:]
+        elif keys == ["model"] and len(merged) > 1:  # a stage that starts from another still does
+            targets = [name for name in merged if not str(merged[name].get("model")).startswith("stage:")]
+        for key in reversed(keys):
+            value = {key: value}
+        merged |= {name: _merge(merged[name], value) for name in targets}
+
+    configs = {name: _validate(own, file, name) for name, own in merged.items()}
+    return _check_order({str(name or config.kind): config for name, config in configs.items()})
+
+
+def read_settings(file: str | Path) -> dict[str, Any]:
+    path = next((path for path in (Path(file), HOME / "configs" / f"{file}.yaml") if path.is_file()), None)
+    if path is None:
+        shipped = ", ".join(sorted(path.stem for path in (HOME / "configs").glob("*.yaml")))
+        raise UserError(f"there is no config {file}; give a YAML file, or one of: {shipped}")
+    settings = _parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} holds no settings; write lines such as `model: tiny`")
+    if (version := settings.pop("version", VERSION)) != VERSION:
+        raise UserError(f"{path} has format version {version}, not {VERSION}; upgrade nanocapo")
+    return settings
+
+
+def dump_stages(stages: Stages) -> str:
+    """Every setting spelled out, as a file that `load_stages` reads back."""
+    spelled = {name: config.model_dump(mode="json") for name, config in stages.items()}
+    return yaml.safe_dump({"version": VERSION, "stages": spelled}, sort_keys=False, allow_unicode=True)
+
+
+def save_settings(config: Config, model_folder: Path) -> None:
+    """Beside a trained model, the settings that run it. Frozen roles keep the weights that they had."""
+    settings = config.model_dump(mode="json")
+    for role in settings["roles"].values():
+        if role["served_by"] == "frozen":
+            role["model"] = role["model"] or config.model
+    write_text(
+        model_folder / SAVED_SETTINGS, yaml.safe_dump({"version": VERSION, **settings}, sort_keys=False)
+    )
+
+
+def load_settings(model_folder: Path, overrides: Sequence[str] = ()) -> Config:
+    """The settings saved beside a model, wherever its run folder now is."""
+    [config] = load_stages(model_folder / SAVED_SETTINGS, overrides).values()
+    return config.model_copy(
+        update={"model": str(model_folder), "out": str(model_folder.resolve().parents[1])}
+    )
+
+
+def _parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise UserError(f"{where}{f':{mark.line + 1}' if mark else ''}: {cause}; mend the YAML") from None
+
+
+def _parse_override(override: str) -> tuple[list[str], Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"{override!r} is not an override; write key.sub=value")
+    return key.split("."), _parse_yaml(text, override)
+
+
+def _merge(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:
+    merged = copy.deepcopy(base)
+    for key, new in update.items():
+        old = merged.get(key)
+        if key in PLUGS and new is not None:
+            default = Config.model_fields[key].default.name if key != "teacher" else "scripted"
+            old = {"name": old} if isinstance(old, str) else old or {"name": default}
+            new = {"name": new} if isinstance(new, str) else new
+            if isinstance(new, dict) and isinstance(old, dict):
+                old = {"name": default} | old
+                old = (
+                    old if new.get("name", old["name"]) == old["name"] else {}
+                )  # another function's arguments
+        merged[key] = (
+            _merge(old or {}, new) if isinstance(new, dict) and isinstance(old, dict | None) else new
+        )
+    return merged
+
+
+def _validate(settings: dict[str, Any], file: str | Path, stage: str | None) -> Config:
+    try:
+        return Config.model_validate(_merge({}, settings))
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key, cause = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+        if error["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(key, _keys(Config(model="").model_dump()), 1)
+            cause = f"no such setting; {f'did you mean {close[0]}?' if close else 'see docs/config.md'}"
+        raise UserError(
+            ": ".join(filter(None, [str(file), stage and f"stage {stage}", key, cause]))
+        ) from None
+
+
+def _keys(settings: dict[str, Any], prefix: str = "") -> list[str]:
+    nested = [_keys(value, f"{prefix}{key}.") for key, value in settings.items() if isinstance(value, dict)]
+    return [prefix + key for key in settings] + [key for keys in nested for key in keys]
+
+
+def _check_order(stages: Stages) -> Stages:
+    names = list(stages)
+    if len({(config.out, config.device) for config in stages.values()}) > 1:
+        raise UserError("out and device belong to the whole run; set them once, outside the stages")
+    for index, (name, config) in enumerate(stages.items()):
+        for model in [config.model, *(role.model or "" for role in config.roles.values())]:
+            if len(names) > 1 and model.startswith("stage:") and model[6:] not in names[:index]:
+                raise UserError(f"stage {name} uses {model}, which is not an earlier stage; mend the name")
+    return stages

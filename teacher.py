@@ -1,0 +1,223 @@
+"""Demonstrations for SFT. A teacher writes the policy's replies, and the real harness does the rest.
+
+A teacher is `async (task, episode, turn, env) -> text`. `scripted` works from gold evidence, `model` asks
+another model, and `team` is MaskSearch's planner, rewriter and observer. With none, the policy is sampled.
+"""
+
+import random
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from harness import conversation
+from rewards import span_match
+from rollout import Teacher, rollout
+from runtime import Runtime
+from support import ranks
+from support.actions import defuse, tool_call
+from support.config import Config, Share
+from support.errors import PolicyFailure, UserError
+from support.plugins import load_plug
+from support.records import Env, Episode, Passage, Task, Turn, read_episodes, write_episodes
+
+PLANNER_PROMPT = (
+    "Plan in two sentences how to answer by searching. On a last line, write the first search query."
+)
+REWRITER_PROMPT = "Rewrite this search query in up to three different ways, one a line. Write nothing else."
+OBSERVER_PROMPT = (
+    "Say in two sentences what the search results show. On a last line, write either "
+    "'Search: ' and a query for what is still missing, or 'Answer: ' and the answer alone."
+)
+
+
+async def scripted(
+    task: Task,
+    episode: Episode,
+    turn: Turn,
+    env: Env,
+    queries: Sequence[Literal["title", "question"]] = ("title", "question"),
+    k: PositiveInt = 1,
+    stop_early: Share = 0.0,
+) -> str:
+    """Search until the gold evidence is found, then give the gold answer, in the syntax that the turn asks for.
+
+    A query is the question, or the title of missing evidence that the agent has already seen named: the first
+    kind in `queries` that finds some in its top `k`. On a share `stop_early` of questions it gives up after
+    one search and answers with the next title, which leaves RL something to learn.
+    """
+    tools = {tool["function"]["name"] for tool in turn.tools}
+    if turn.role in ("researcher", "reporter"):
+        if "search" in tools and len(turn.messages) == 2:
+            return tool_call("search", query=turn.messages[1]["content"].removeprefix("Task: "))
+        return _report(task, turn.messages[-1]["content"])
+    if "delegate" not in tools and "search" not in turn.actions:
+        return task.answers[0]
+
+    seen = [passage for search in episode.searches for passage in search.passages]
+    missing, answer = missing_evidence(task, seen), task.answers[0]
+    if seen and missing and random.Random(task.id).random() < stop_early:
+        answer = missing[0][1] or answer
+    elif query := await next_query(task, seen, env, queries, k):
+        return (
+            tool_call("delegate", agent="researcher", task=query)
+            if "delegate" in tools
+            else f"<search>{query}</search>"
+        )
+    elif missing and not any(span_match(passage.text, task.answers) for passage in seen):
+        raise PolicyFailure("no_evidence")  # an answer from nowhere would teach the model to guess
+    return tool_call("finish", answer=answer) if "delegate" in tools else f"<answer>{answer}</answer>"
+
+
+def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[tuple[str, str]]:
+    """(id, title) of the gold passages not among `seen`. A file may give ids, titles or both."""
+    ids, titles = task.supporting_ids, task.supporting_titles
+    if not ids and not titles:
+        raise UserError(
+            f"question {task.id} has no gold evidence for the scripted teacher; "
+            "set demonstrations.teacher to model, or to null to sample the policy"
+        )
+    if not ids:
+        return [("", title) for title in titles if all(p.title != title for p in seen)]
+    pairs = zip(ids, titles if len(titles) == len(ids) else [""] * len(ids))
+    return [(id, title) for id, title in pairs if all(p.id != id for p in seen)]
+
+
+async def next_query(
+    task: Task, seen: Sequence[Passage], env: Env, kinds: Sequence[str], k: int
+) -> str | None:
+    missing = missing_evidence(task, seen)
+    known = " ".join([task.question, *(passage.text for passage in seen)])
+    names = [
+        re.sub(r" \(.*\)$", "", title) for _, title in missing
+    ]  # "Mercury (planet)" is seen as "Mercury"
+    options = {
+        "question": [task.question],
+        "title": [name for name in names if name and span_match(known, [name])],
+    }
+    for query in [query for kind in kinds for query in options[kind]] if missing else []:
+        if len(missing_evidence(task, [*seen, *await env.search(query, k)])) < len(missing):
+            return query
+    return None
+
+
+def _report(task: Task, sources: str) -> str:
+    """The sentences that hold the answer or name other evidence."""
+    sentences = re.split(r"(?<=[.!?])\s+|\n+", sources.partition("\nTask: ")[0])
+    wanted = [*task.answers, *task.supporting_titles[1:]]
+    return " ".join([s for s in sentences if span_match(s, wanted)][:2]) or "The sources do not say."
+
+
+async def model(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "teacher") -> str:
+    """Whatever serves `role`, often a larger model at an endpoint, answers in the policy's place."""
+    return (
+        await env.chat(turn.messages, role=role, tools=turn.tools, actions=turn.actions, stop=turn.stop)
+    ).text
+
+
+async def team(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "teacher") -> str:
+    """Three specialists whose work is written down as one agent's turn in the `search` harness.
+
+    Each is served by `roles.planner`, `roles.rewriter` or `roles.observer` if that is set, and else by `role`.
+    """
+    if "search" not in turn.actions:
+        raise UserError("the team teacher writes for the search harness; set harness=search")
+
+    async def ask(name: str, prompt: str, text: str) -> list[str]:
+        reply = await env.chat(conversation(prompt, text), role=name if name in env.roles else role)
+        return [defuse(line.strip()) for line in reply.text.splitlines() if line.strip()] or [""]
+
+    transcript = "\n\n".join(message["content"] for message in turn.messages[1:])
+    first = len(turn.messages) == 2
+    *thought, decision = await ask(
+        *(("planner", PLANNER_PROMPT) if first else ("observer", OBSERVER_PROMPT)), transcript
+    )
+    think = f"<think>{' '.join(thought)}</think>" if thought else ""
+    label, colon, rest = decision.partition(":")
+    if not first and label.strip("* ").lower() != "search":
+        return f"{think}<answer>{(rest if colon and 'answer' in label.lower() else decision).strip('* ')}</answer>"
+    query = (rest if colon and re.search("search|query", label.lower()) else decision).strip('*" ')
+    rewrites = [
+        re.sub(r"^(\d+[.)]|[-*]) +", "", line) for line in await ask("rewriter", REWRITER_PROMPT, query)
+    ]
+    return "{}<search>{}</search>".format(think, "\n".join(dict.fromkeys([query, *rewrites[:3]])).strip())
+
+
+TEACHERS: dict[str, Callable[..., Any]] = {"scripted": scripted, "model": model, "team": team}
+
+
+def load_teacher(config: Config) -> Teacher | None:
+    plug = config.demonstrations.teacher
+    return load_plug(plug, "demonstrations.teacher", TEACHERS, takes=4) if plug else None
+
+
+class Demonstrations:
+    """An SFT stage's batches. Its steps are cut into rounds: generate, filter, then train on all kept so far.
+
+    The configured teacher writes the first round, and the model in training each later one.
+    """
+
+    def __init__(self, runtime: Runtime, draw: Callable[[int, int], list[Task]], folder: Path) -> None:
+        self.runtime, self.config, self.draw, self.folder = runtime, runtime.config, draw, folder
+        self.rounds: list[list[Episode]] = []
+
+    def batch(self, step: int) -> list[Episode]:
+        config, rounds = self.config, self.config.demonstrations.rounds
+        steps_of = [
+            [s for s in range(1, config.steps + 1) if (s - 1) * rounds // config.steps == r]
+            for r in range(rounds)
+        ]
+        current = (step - 1) * rounds // config.steps
+        while len(self.rounds) <= current:
+            self.rounds.append(self._round(len(self.rounds), steps_of[len(self.rounds)]))
+        pool = self.kept(current + 1)
+
+        # The first pass keeps the order in which tasks were drawn, and so a curriculum. Later ones shuffle.
+        first, batch = steps_of[current].index(step) * config.batch_size, []
+        for epoch, place in (divmod(i, len(pool)) for i in range(first, first + config.batch_size)):
+            shuffle = random.Random(f"{config.seed} {current} {epoch}").sample
+            batch.append((shuffle(pool, len(pool)) if epoch or current else pool)[place])
+        return batch
+
+    def kept(self, rounds: int) -> list[Episode]:
+        return [episode for episodes in self.rounds[:rounds] for episode in episodes]
+
+    def _round(self, number: int, steps: list[int]) -> list[Episode]:
+        settings, path = (
+            self.config.demonstrations,
+            self.folder / "episodes" / f"demonstrations-{number + 1}.jsonl",
+        )
+        if ranks.on_main(path.exists):
+            return read_episodes(path)
+        if settings.file and number == 0:
+            episodes = read_episodes(Path(settings.file))
+            self.runtime.policy.chat.check(episodes, settings.file)
+        else:
+            teacher = load_teacher(self.config) if number == 0 else None
+            tasks, key = self._tasks(steps), (self.folder.name, "demonstrations", number)
+            episodes = rollout(
+                self.runtime, tasks, key, settings.samples, teacher=teacher, label="demonstrations"
+            )
+
+        kept = [e for e in episodes if e.status == "ok" and e.trained_calls]
+        kept = [e for e in kept if settings.min_reward is None or (e.reward or 0.0) >= settings.min_reward]
+        if not kept and number == 0:
+            raise UserError(
+                f"none of {len(episodes)} demonstrations finished with enough reward; "
+                "use a better teacher, raise demonstrations.samples or lower demonstrations.min_reward"
+            )
+        for call in [call for episode in kept for call in episode.calls]:
+            call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
+        if ranks.is_main():
+            print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
+        ranks.on_main(lambda: write_episodes(path, kept))
+        return kept
+
+    def _tasks(self, steps: list[int]) -> list[Task]:
+        """What the task source gives for these steps. For more, it is asked again; fewer are spread over them."""
+        count = self.config.demonstrations.tasks or len(steps) * self.config.batch_size
+        draws = -(-count // (len(steps) * self.config.batch_size))
+        tasks = [task for step in steps for attempt in range(draws) for task in self.draw(step, attempt)]
+        return [tasks[i * len(tasks) // count] for i in range(count)] if len(tasks) > count else tasks
