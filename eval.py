@@ -150,7 +150,7 @@ def generate(args: argparse.Namespace) -> None:
     if not tasks:
         raise UserError("there are no test questions; set data.test")
     out = args.out or folder / f"eval-{digest(config.model_dump(include=GENERATION))[:8]}"
-    models.reuse_freed_memory()
+    models.tune_cpu_memory()
     with ranks.joined(config.device):
         summary = evaluate(Runtime(config), tasks, out)
         if ranks.is_main():

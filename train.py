@@ -212,7 +212,7 @@ def main() -> None:
 
     first = next(iter(stages.values()))
     run = Path(first.out)
-    models.reuse_freed_memory()
+    models.tune_cpu_memory()
     with ranks.joined(first.device), runs.locked(run):
         if args.from_stage:
             stages = ranks.on_main(lambda: runs.branch(run, stages, args.from_stage, args.from_run or run))

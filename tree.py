@@ -150,10 +150,14 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Ten
 
 def _decode(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
     """One query a run, as a padded batch. The query heads that share a KV head act as its rows."""
-    paths, real = layout.padded  # [B, L]
-    k, v = (x.index_select(0, paths.flatten()).unflatten(0, paths.shape).transpose(1, 2) for x in (k, v))
-    folded = q.unflatten(1, (k.shape[1], -1))  # [B, Hkv, H / Hkv, d]
-    return F.scaled_dot_product_attention(folded, k, v, real[:, None, None], scale=scale).flatten(1, 2)
+    (paths, real), (_, kv_heads, d) = layout.padded, k.shape  # [B, L]
+    rows = paths[:, None] * kv_heads + torch.arange(kv_heads, device=q.device)[:, None]
+    k, v = (x.reshape(-1, d).index_select(0, rows.flatten()).view(*rows.shape, d) for x in (k, v))
+    folded = q.unflatten(1, (kv_heads, -1))  # [B, Hkv, H / Hkv, d] against keys [B, Hkv, L, d]
+    if not q.is_cpu:
+        return F.scaled_dot_product_attention(folded, k, v, real[:, None, None], scale=scale).flatten(1, 2)
+    scores = (folded * scale @ k.mT).masked_fill_(~real[:, None, None], -torch.inf)
+    return (scores.softmax(-1) @ v).flatten(1, 2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

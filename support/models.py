@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -197,9 +198,10 @@ def fingerprint(model: Any) -> str:
     return hashed.hexdigest()[:16]
 
 
-def reuse_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the page faults to get it again slow a CPU run."""
+def tune_cpu_memory() -> None:
+    """Large tensors come and go all the time, and on Linux each would be faulted in afresh, 4 kB at a time."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**28)
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
+        trim_threshold, mmap_max = -1, -4
+        libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed
+        libc.mallopt(mmap_max, 0)
