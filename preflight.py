@@ -11,7 +11,7 @@ from rewards import span_match
 from runtime import Runtime
 from support import models, ranks
 from support.config import Config
-from support.data import Splits, load_data
+from support.data import Splits, is_function, load_data
 from support.errors import UserError, require
 from support.footprint import estimate_memory
 from support.plugins import load_plug
@@ -28,7 +28,8 @@ def check(stages: Stages) -> None:
         if not config.data.train:
             raise UserError(f"stage {name} has no questions; set data.train")
         for path in _paths(config):
-            if not path.startswith(("toy:", "hf://")) and not Path(path).expanduser().exists():
+            is_file = not (path.startswith(("toy:", "hf://")) or is_function(path))
+            if is_file and not Path(path).expanduser().exists():
                 raise UserError(f"{path} does not exist; check the paths under data")
         if config.lora:
             require("peft", "lora")

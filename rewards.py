@@ -173,14 +173,19 @@ async def span(task: Task, episode: Episode, env: Env) -> dict[str, float]:
 
 
 async def judge(task: Task, episode: Episode, env: Env) -> dict[str, float]:
+    return _parts(task, episode, total="judge", judge=float(await judged(task, episode.answer, env)))
+
+
+async def judged(task: Task, answer: str, env: Env) -> bool:
+    """The verdict of whatever serves `roles.judge`."""
+
     async def ask(messages: list[Message], schema: dict[str, Any] | None) -> str:
         try:
             return (await env.chat(messages, role="judge", schema=schema)).text
         except PolicyFailure as failure:  # the judge's limit must not count against the policy
             raise ServiceError(f"the judge could not reply ({failure.status}); raise its context") from None
 
-    passed = float(await verdict(ask, task.question, task.answers, episode.answer))
-    return _parts(task, episode, total="judge", judge=passed)
+    return await verdict(ask, task.question, task.answers, answer)
 
 
 def _parts(task: Task, episode: Episode, total: str, **parts: float) -> dict[str, float]:

@@ -46,6 +46,7 @@ class EpisodeEnv:
     seed: int
     temperature: float
     episode: Episode
+    hidden: Sequence[str] = ()  # ids of passages that no search returns
     teach: Callable[[Turn], Awaitable[str]] | None = None  # writes the policy's replies in a demonstration
     replies: list[tuple[Call, Reply]] = field(default_factory=list)
 
@@ -66,10 +67,13 @@ class EpisodeEnv:
         return replace(self, episode=scratch, seed=seed, teach=None, replies=[])
 
     async def search(self, query: str, k: int = 3) -> list[Passage]:
-        request = Query(query, k)
+        if k < 1:
+            raise UserError(f"the harness searched with k={k}; ask for 1 passage or more")
+        request = Query(query, k + len(self.hidden))
         await self._watch(self.batcher.submit(self.runtime.search, request, SEARCH, self.job))
-        self.episode.searches.append(Search(query, request.passages))
-        return list(request.passages)
+        passages = [passage for passage in request.passages if passage.id not in self.hidden][:k]
+        self.episode.searches.append(Search(query, passages))
+        return list(passages)
 
     def fit(self, passages: Sequence[Passage]) -> list[Passage]:
         chat, room = self.runtime.policy.chat, self.runtime.config.budget.observation
@@ -126,9 +130,8 @@ class EpisodeEnv:
     ) -> Reply:
         if turn.role not in self.endpoints:
             self.endpoints[turn.role] = Endpoint(self.runtime.role(turn.role))
-        messages = inline_tools(
-            turn.messages, turn.tools
-        )  # works whether or not the server parses tool calls
+        # Tools go in the prompt, which works whether or not the server parses tool calls.
+        messages = inline_tools(turn.messages, turn.tools)
         with self.batcher.remote():
             reply = await self.endpoints[turn.role].chat(
                 messages,
@@ -248,13 +251,10 @@ def map_tasks(
         batcher, endpoints = Batcher(), dict[str, Endpoint]()
 
         async def run_one(job: int, place: int, task: Task) -> T:
-            seed, episode = (
-                seed_of(runtime.config.seed, key, place),
-                Episode(task.id, task.question, task.answers),
-            )
-            result = await work(
-                task, EpisodeEnv(runtime, batcher, endpoints, job, seed, temperature, episode)
-            )
+            seed = seed_of(runtime.config.seed, key, place)
+            episode, hidden = Episode(task.id, task.question, task.answers), task.extra.get("hidden_ids") or ()
+            env = EpisodeEnv(runtime, batcher, endpoints, job, seed, temperature, episode, hidden)
+            result = await work(task, env)
             progress.update()
             return result
 

@@ -34,7 +34,7 @@ from support.report import write_report
 from support.scores import find_evaluations, format_table
 from support.sources import SOURCES, TaskEnv
 from support.stages import Stages, load_settings, load_stages, save_settings
-from support.storage import read_json, remove, replacing
+from support.storage import digest, read_json, remove, replacing
 from teacher import Demonstrations
 from update import Updater, assign_advantages
 
@@ -47,11 +47,14 @@ class Stage:
         self.runtime = Runtime(config, training=True)
         self.advantage = load_plug(config.advantage, "advantage", losses.ADVANTAGES, takes=1)
         self.source = load_plug(config.tasks, "tasks", SOURCES, takes=2)
-        seed, run_tasks = (
-            f"{config.seed} {folder.name}",
-            functools.partial(map_tasks, self.runtime, label="tasks"),
+        self.task_env = TaskEnv(
+            data.train,
+            config.batch_size,
+            config.steps,
+            seed=f"{config.seed} {folder.name}",
+            folder=folder / f"tasks-{digest(config.model_dump(exclude=set(runs.MAY_CHANGE)))[:8]}",
+            map=functools.partial(map_tasks, self.runtime, label="tasks"),
         )
-        self.task_env = TaskEnv(data.train, config.batch_size, config.steps, seed, folder, run_tasks)
         self.demonstrations = Demonstrations(self.runtime, self.draw, folder)
         preflight.describe_stage(self.runtime, folder, data)
 

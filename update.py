@@ -111,7 +111,7 @@ class Updater:
 
         for batch in batches:
             # In a single pass the old log-probs are the new ones, and need no pass of their own.
-            if len(batches) * optim.epochs > 1 or self.critic:
+            if len(batches) * optim.epochs > 1 or (self.config.critic and self.config.critic.kl):
                 batch.fill("old", lambda pack: self._logprobs(pack)[0])
             if self.needs_reference:
                 batch.fill("ref", self._reference_logprobs)
@@ -262,10 +262,9 @@ def assign_gae(samples: Sequence[Sample], episodes: Sequence[Episode], settings:
             raise UserError(
                 "PPO needs an episode's policy calls one after another; use GRPO for parallel calls"
             )
-        values, old = (torch.cat([sample.columns[name] for sample in own]) for name in ("value", "old"))
-        rewards = torch.zeros_like(values)
-        if settings.kl:
-            rewards -= settings.kl * (old - torch.cat([sample.columns["ref"] for sample in own]))
+        column = {name: torch.cat([sample.columns[name] for sample in own]) for name in own[0].columns}
+        values = column["value"]
+        rewards = -settings.kl * (column["old"] - column["ref"]) if settings.kl else torch.zeros_like(values)
         rewards[-1] += episodes[index].reward or 0.0
         advantages = losses.gae(rewards, values, settings.gamma, settings.lam)
         for sample, part in zip(own, advantages.split([len(sample.call.sampled_ids) for sample in own])):

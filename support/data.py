@@ -4,13 +4,16 @@ Splits and samples rank rows by a hash of the seed and the row, so they are the 
 and whatever the order of the file.
 """
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import parse_qsl
 
-from support.config import Data
+from support.config import Data, Plug
 from support.errors import UserError, warn
-from support.layouts import carries_paragraphs, read_tasks, stem
+from support.layouts import carries_paragraphs, read_passages, read_tasks, stem, tasks_from_rows
+from support.plugins import load_plug
 from support.records import Task
 from support.storage import digest
 
@@ -29,13 +32,14 @@ class Splits:
 
 def load_data(config: Data) -> Splits:
     question_files = [path for paths in (config.train, config.valid, config.test) for path in _listed(paths)]
+    question_files = [path for path in question_files if not is_function(path)]
     _refuse_toy_with_real(question_files + _listed(config.corpus))
     carriers = [path for path in dict.fromkeys(question_files) if carries_paragraphs(path, config.columns)]
     corpus = _listed(config.corpus) or carriers
     unindexed = set(carriers) - set(corpus)
 
     train_sets, valid_sets, test_sets = (
-        _read_sets(paths, config, unindexed) for paths in (config.train, config.valid, config.test)
+        _read_sets(paths, config, corpus, unindexed) for paths in (config.train, config.valid, config.test)
     )
     train = _joined(train_sets)
     total = len(train)
@@ -77,16 +81,30 @@ def _refuse_toy_with_real(paths: list[str]) -> None:
         )
 
 
-def _read_sets(paths: _Paths, config: Data, unindexed: set[str]) -> _Sets:
+def _read_sets(paths: _Paths, config: Data, corpus: list[str], unindexed: set[str]) -> _Sets:
     sets = {}
     for name, path in (paths if isinstance(paths, dict) else _named(_listed(paths))).items():
-        sets[name] = read_tasks(path, config.columns, name)
+        sets[name] = _made(path, config, corpus) if is_function(path) else read_tasks(path, config.columns, name)
         for task in sets[name]:
             if isinstance(paths, dict):
                 task.dataset = name
             if path in unindexed:  # its ids name its own paragraphs, which no search will return
                 task.supporting_ids = []
     return sets
+
+
+def is_function(path: str) -> bool:
+    """`file.py:function?key=value` in place of a question file: it makes question rows from the corpus."""
+    return bool(re.fullmatch(r".+\.py:\w+(\?.*)?", path))
+
+
+def _made(path: str, config: Data, corpus: list[str]) -> list[Task]:
+    if not corpus:
+        raise UserError(f"{path} makes questions from passages; set data.corpus")
+    name, _, query = path.partition("?")
+    make = load_plug(Plug.model_validate({**dict(parse_qsl(query)), "name": name}), "data", {}, takes=1)
+    rows = make(read_passages(corpus, config.columns, config.chunk_words))
+    return tasks_from_rows(((f"row {n} of {name}", row) for n, row in enumerate(rows, 1)), path, None, "made")
 
 
 def _named(paths: list[str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -40,11 +40,18 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def read_tasks(path: str, columns: dict[str, str] | None = None, dataset: str = "") -> list[Task]:
     """The questions of one file. Rows that name no data set get `dataset`, or else the file's stem."""
-    names, dataset = _names(columns), dataset or stem(path)
+    return tasks_from_rows(_question_rows(path), path, columns, dataset or stem(path))
+
+
+def tasks_from_rows(
+    rows: Iterable[tuple[str, Row]], path: str, columns: dict[str, str] | None, dataset: str
+) -> list[Task]:
+    """Each row comes with its place, for messages."""
+    names = _names(columns)
     tasks: list[Task] = []
     places: dict[tuple[str, str], str] = {}
     unanswerable = 0
-    for number, (where, row) in enumerate(_question_rows(path)):
+    for number, (where, row) in enumerate(rows):
         if number == 0:
             _warn_of_unused(columns, ["question", "answers", "dataset"], row, where)
         if row.get("is_impossible") is True or row.get("answerable") is False:

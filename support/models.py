@@ -87,14 +87,15 @@ def choose_engine(path: str, setting: str) -> tuple[str, str]:
 
 
 def compute_dtype(config: Config) -> torch.dtype:
-    """bf16 where the hardware has it. Emulated, it is slower than fp32."""
+    """bf16 where it is the faster of the two."""
     if config.precision != "auto":
         return torch.bfloat16 if config.precision == "bf16" else torch.float32
     if ranks.pick_device(config.device).type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
-    return torch.bfloat16 if native else torch.float32
+        faster = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # Intel's cores run AVX-512's bf16 products at half their fp32 rate, and gain only from AMX
+        cpu = torch.cpu.get_capabilities()
+        faster = bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
+    return torch.bfloat16 if faster else torch.float32
 
 
 def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False) -> Any:

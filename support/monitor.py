@@ -1,6 +1,7 @@
 """What a stage says as it runs: metrics rows, the progress bar, and warnings of the usual collapses."""
 
 import contextlib
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -71,7 +72,10 @@ class Monitor:
         self.rows = [row for row in read_rows(self.path) if row["stage"] == self.stage]
         self.times: Row = {}
         self.warned: set[str] = set()
-        self.bar = tqdm(desc=self.stage, total=config.steps, initial=done, disable=not ranks.is_main())
+        pause = 0.1 if sys.stderr.isatty() else 10.0  # in a log file, every redraw stays
+        self.bar = tqdm(
+            desc=self.stage, total=config.steps, initial=done, mininterval=pause, disable=not ranks.is_main()
+        )
         self.wandb = None
         if config.wandb and ranks.is_main():
             name = f"{folder.parent.name}/{self.stage}"

@@ -9,6 +9,7 @@ from typing import Any
 
 from support.errors import UserError
 from support.records import Env, Task
+from support.storage import read_json, write_json
 
 
 @dataclass
@@ -19,11 +20,11 @@ class TaskEnv:
     size: int  # how many to return
     steps: int  # in the stage; `step` counts from 1
     seed: str
-    folder: Path  # the stage's
+    folder: Path  # for what `once` saves; other settings get another
     # Await a function for each task, batched and shared among the ranks, with the env of a harness.
     map: Callable[[Callable[[Task, Env], Awaitable[Any]], Sequence[Task]], list[Any]]
     attempt: int = 0  # above 0 for a further draw within a step
-    cache: dict[str, Any] = field(default_factory=dict)  # for work worth doing once; empty after a resume
+    cache: dict[Any, Any] = field(default_factory=dict)  # lasts from step to step, but not over a resume
 
     def draw(self, tasks: Sequence[Task], step: int) -> list[Task]:
         """This step's part of an endless series of shuffles of `tasks`."""
@@ -31,6 +32,17 @@ class TaskEnv:
             raise UserError("the task source has no tasks to draw from; check data.train and tasks")
         places = [divmod(i, len(tasks)) for i in range((step - 1) * self.size, step * self.size)]
         return [tasks[_shuffle(len(tasks), f"{self.seed} {self.attempt} {epoch}")[i]] for epoch, i in places]
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """The JSON value that `compute` gives, saved so that a resumed run does not pay for it again."""
+        from support import ranks  # it needs torch, which importing a task source should not
+
+        path = self.folder / f"{name}.json"
+        if saved := ranks.on_main(lambda: path.exists() and read_json(path)):
+            return saved["value"]
+        value = compute()
+        ranks.on_main(lambda: write_json(path, {"value": value}, indent=None))
+        return value
 
 
 @functools.lru_cache(maxsize=8)

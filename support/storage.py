@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,18 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     """The complete rows of one of our own JSONL files; none if it does not exist yet."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     return [_parse(line, f"{path}:{number}") for number, line in enumerate(lines, 1)]
+
+
+def last_row(path: Path) -> dict[str, Any] | None:
+    """The last complete row of a log that may be too large to hold; None if it has none yet."""
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        if not b'{"version"'.startswith(file.read(10)):
+            raise UserError(f"{path} was not written by nanocapo; choose another path")
+        file.seek(0)
+        lines = deque((line for line in file if line.endswith(b"\n")), maxlen=1)
+    return _parse(lines[0], str(path)) if lines else None
 
 
 def _line(row: dict[str, Any]) -> str:

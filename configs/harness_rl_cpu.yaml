@@ -1,0 +1,26 @@
+# A central agent sized for real passages on a CPU: SFT, then CAPO. To run it on your own questions, set
+# data.train, data.test and data.corpus. The scripted teacher needs gold evidence in the training file.
+out: runs/harness_rl_cpu
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: {train: toy:train, test: toy:test, corpus: toy:corpus}
+harness: {name: central, actions: [delegate, finish], researcher: lookup, k: 1, turns: 4, retries: 0}
+budget: {context: 1536, reply: 72, observation: 256}
+memory: {pack_positions: 768, episodes: 48}
+
+stages:
+  warm:
+    kind: sft
+    steps: 70
+    batch_size: 4
+    optim: {lr: 2e-4, warmup: 5, decay: linear}
+    demonstrations:
+      teacher: {name: scripted, queries: [question, title]}
+      tasks: 400
+  rl:
+    kind: rl
+    steps: 6
+    batch_size: 6
+    group_size: 4
+    sampling: {temperature: 0.8}
+    optim: {lr: 2e-5, warmup: 2}
+    capo: {mode: units, probe_rollouts: 1}

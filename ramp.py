@@ -1,0 +1,246 @@
+"""RAMP, MaskSearch's pre-training task: mask salient spans of a passage, and fill them with a search tool.
+
+    python ramp.py --corpus C --out FILE [--limit N]    # write tasks; run it again to go on after a stop
+
+A config names the harness `fill`, the task source `curriculum` and `reward`; with `data.train:
+ramp.py:from_corpus` it needs no task file. See configs/masksearch_cpu.yaml and docs/masksearch.md.
+The rules that find spans are in support/spans.py. To mask in another way, start at `make_task`.
+"""
+
+import argparse
+import asyncio
+import math
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+from tqdm import tqdm
+
+from harness import conversation, search
+from rewards import exact_match, judged, normalize, token_recall
+from support.config import Config, Role
+from support.endpoint import Endpoint
+from support.errors import PolicyFailure, UserError, run_command
+from support.layouts import read_passages
+from support.records import Call, Env, Episode, Passage, Task
+from support.sources import TaskEnv
+from support.spans import MASK, find_spans, mask_passage, masked_task, usable_spans
+from support.storage import append_rows, digest, last_row
+
+Target = Literal["spans", "paragraph"]
+Surprise = Callable[[Passage, list[str], list[str]], list[float]]  # (passage, masked, candidates) -> NLL
+
+FILL_PROMPT = (
+    f"Fill each {MASK}. You may reason in <think></think>. To look something up, write "
+    "<search>query</search>, and results come back in <information></information>. End with <answer>{}</answer>."
+)
+ANSWER_FORMS = {"spans": "first span; second span", "paragraph": "the whole text, filled in"}
+EXTRACT_PROMPT = (
+    "List the names, dates, technical terms and numbers in the text that a reader would have to look up. "
+    "Copy each exactly, one a line, and write nothing else."
+)
+CLOZE_PROMPT = f"Write the words that {MASK} stands for."
+
+
+# Training: the harness, the curriculum and the reward.
+
+
+async def fill(
+    question: str, env: Env, turns: PositiveInt = 6, k: PositiveInt = 3, target: Target = "spans"
+) -> str:
+    """The `search` harness under another instruction, so that one action syntax carries over downstream."""
+    return await search(question, env, turns, k, FILL_PROMPT.format(ANSWER_FORMS[target]))
+
+
+def curriculum(step: int, env: TaskEnv, order: Literal["rising", "mixed"] = "rising") -> list[Task]:
+    """Each number of masks in turn, for an equal share of the steps; or all of them mixed."""
+    if order == "mixed":
+        return env.draw(env.tasks, step)
+    if not env.cache:
+        for task in env.tasks:
+            if "masks" not in task.extra:
+                raise UserError(f"question {task.id} has no masks; point data.train at tasks from ramp.py")
+            env.cache.setdefault(len(task.extra["masks"]), []).append(task)
+    counts = sorted(env.cache)
+    return env.draw(env.cache[counts[(step - 1) * len(counts) // env.steps]], step)
+
+
+async def reward(
+    task: Task, episode: Episode, env: Env, answer: Literal["recall", "penalized", "judge"] = "penalized"
+) -> dict[str, float]:
+    """(format + answer) / 2. On a downstream question, the answer is one span with several gold forms."""
+    masks = task.extra.get("masks", [])
+    if task.answers == ["; ".join(masks)]:  # the i-th part of the reply answers the i-th mask
+        said = [*episode.answer.split(";"), *[""] * len(masks)]
+        pairs = [(part, [mask]) for part, mask in zip(said, masks)]
+    else:
+        pairs = [(episode.answer, task.answers)]
+    parts = {
+        "format": float(episode.status == "ok" and bool(episode.answer.strip())),
+        "recall": fmean(token_recall(*pair) for pair in pairs),
+        "spans": fmean(exact_match(*pair) for pair in pairs),
+    }
+    if answer == "judge":
+        parts["answer"] = float(await judged(task, episode.answer, env))
+    else:
+        penalty = length_penalty(episode.answer, task.answers) if answer == "penalized" else 0.0
+        parts["answer"] = parts["recall"] - penalty
+    return parts | {"total": (parts["format"] + parts["answer"]) / 2}
+
+
+def length_penalty(answer: str, gold: Sequence[str]) -> float:
+    """0.2 x clamp(log2(answer length / (8 x gold length)), 0, 4), in words. Recall alone pays for padding."""
+    ratio = len(normalize(answer).split()) / (8 * max(1, *(len(normalize(text).split()) for text in gold)))
+    return 0.2 * min(math.log2(max(ratio, 1.0)), 4.0)
+
+
+# Making tasks.
+
+
+def make_task(
+    passage: Passage,
+    candidates: Iterable[str],
+    seed: int = 0,
+    max_masks: int = 4,
+    surprise: Surprise | None = None,
+    hide_source: bool = False,
+    target: Target = "spans",
+) -> dict[str, Any] | None:
+    """Mask 1 to `max_masks` spans: at random, or greedily the one of highest perplexity. None if it has none."""
+    if not (spans := usable_spans(passage, candidates)):
+        return None
+    rng = random.Random(f"{seed} {passage.id}")
+    chosen = rng.sample(spans, rng.randint(1, min(max_masks, len(spans))))
+    if surprise:
+        count, chosen = len(chosen), []
+        for _ in range(count):
+            scores = surprise(passage, chosen, spans)
+            chosen.append(spans.pop(scores.index(max(scores))))
+    row = masked_task(passage, chosen)
+    row |= {"dataset": f"ramp-k{len(chosen)}"} | ({"answers": [passage.text]} if target == "paragraph" else {})
+    if hide_source:
+        return row | {"hidden_ids": [passage.id]}
+    return row | {"supporting_ids": [passage.id], "supporting_titles": [passage.title]}
+
+
+def from_corpus(
+    passages: Iterable[Passage],
+    limit: PositiveInt | None = None,
+    seed: int = 0,
+    max_masks: PositiveInt = 4,
+    hide_source: bool = False,
+    target: Target = "spans",
+) -> Iterator[dict[str, Any]]:
+    """Rule-based tasks, made as a run starts: `data.train: ramp.py:from_corpus?limit=1000`."""
+    rows = (make_task(p, find_spans(p), seed, max_masks, None, hide_source, target) for p in passages)
+    return islice(filter(None, rows), limit)
+
+
+async def extract(passages: Sequence[Passage], role: Role) -> list[list[str]]:
+    """Candidate spans from an LLM. What it invents or gives away, `usable_spans` drops."""
+    endpoint = Endpoint(role)
+
+    async def ask(passage: Passage) -> list[str]:
+        try:
+            reply = await endpoint.chat(conversation(EXTRACT_PROMPT, passage.text), max_tokens=256)
+        except PolicyFailure:  # too long for its context
+            return []
+        lines = reply.text.rpartition("</think>")[2].splitlines()
+        return [_unlisted(line, passage.text) for line in lines]
+
+    try:
+        return await asyncio.gather(*map(ask, passages))
+    finally:
+        await endpoint.close()
+
+
+def _unlisted(line: str, text: str) -> str:
+    """Without the bullet, number or quotes that models put around an item."""
+    line = line.strip()
+    return line if line in text else re.sub(r"^(\d+[.)]|[-*•]) ", "", line).strip('*", ')
+
+
+def model_surprise(name: str) -> Surprise:
+    """Each candidate's mean NLL under a model, as it reads the passage without it and the spans already masked."""
+    import torch  # here, so that random masking starts at once
+
+    from runtime import LocalModel
+    from tree import pack_calls, token_logprobs
+
+    config = Config(model=name)
+    scorer = LocalModel(name, config)
+
+    def cloze(passage: Passage, masked: list[str], span: str) -> Call:
+        text, _ = mask_passage(passage, [span])
+        for other in masked:
+            text = text.replace(other, "...")
+        prompt = scorer.chat.prompt_ids(conversation(CLOZE_PROMPT, f"{passage.title}\n{text}"))
+        return Call("", "", None, [], prompt_ids=prompt, sampled_ids=scorer.chat.encode(span))
+
+    @torch.no_grad()
+    def surprise(passage: Passage, masked: list[str], candidates: list[str]) -> list[float]:
+        calls, nll = [cloze(passage, masked, span) for span in candidates], {}
+        for pack in pack_calls(calls, config.memory, scorer.engine):
+            logprobs, _ = token_logprobs(scorer.model, pack, scorer.engine)
+            parts = logprobs.split([len(calls[i].sampled_ids) for i in pack.members])
+            nll |= {i: -part.mean().item() for i, part in zip(pack.members, parts)}
+        return [nll[i] for i in range(len(calls))]
+
+    return surprise
+
+
+def write_tasks(args: argparse.Namespace) -> int:
+    """Stream the corpus. Each row says where it came from, so the file itself is what a rerun resumes from."""
+    recipe = digest(args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target)
+    passages, count = enumerate(read_passages(args.corpus)), 0
+    if last := last_row(args.out):
+        found = last.get("recipe") == recipe and next(islice(passages, last["position"], None), None)
+        if not found or found[1].id != last["passage_id"]:
+            raise UserError(f"{args.out} was written from another corpus or options; choose another --out")
+        count = last["number"]
+    llm = args.llm_url and Role(url=args.llm_url, model=args.llm_model, api_key_env=args.llm_key_env)
+    surprise = model_surprise(args.perplexity) if args.perplexity else None
+
+    with tqdm(total=args.limit, initial=count, unit=" tasks", disable=None) as progress:
+        while (room := (args.limit or math.inf) - count) > 0 and (batch := list(islice(passages, min(room, 64)))):
+            texts = [passage for _, passage in batch]
+            found_spans = asyncio.run(extract(texts, llm)) if llm else map(find_spans, texts)
+            for (position, passage), spans in zip(batch, found_spans):
+                row = make_task(passage, spans, args.seed, args.max_masks, surprise, args.hide_source, args.target)
+                if row:
+                    count += 1
+                    append_rows(args.out, [row | {"number": count, "position": position, "recipe": recipe}])
+                    progress.update()
+    return count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Write masked-span tasks from a corpus, one a passage.")
+    parser.add_argument("--corpus", required=True)
+    parser.add_argument("--out", type=Path, required=True, help="a JSONL file; one of ours is continued")
+    parser.add_argument("--limit", type=int, help="stop at this many tasks")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--max-masks", type=int, default=4)
+    parser.add_argument("--llm-url", help="find spans with the model at this endpoint, not by rules")
+    parser.add_argument("--llm-model")
+    parser.add_argument("--llm-key-env", metavar="VARIABLE", help="the variable that holds its key")
+    parser.add_argument("--perplexity", metavar="MODEL", help="mask the spans that surprise this model most")
+    parser.add_argument("--hide-source", action="store_true", help="search never returns a task's own passage")
+    parser.add_argument("--target", choices=list(ANSWER_FORMS), default="spans", help="what an answer holds")
+    args = parser.parse_args()
+    if args.max_masks < 1 or (args.limit is not None and args.limit < 1):
+        raise UserError("--limit and --max-masks must be 1 or more")
+    if bool(args.llm_url) != bool(args.llm_model):
+        raise UserError("finding spans with an LLM needs both --llm-url and --llm-model")
+    if not (count := write_tasks(args)):
+        raise UserError(f"no passage of {args.corpus} has a span to mask; the rules need English prose")
+    print(f"{args.out} holds {count} tasks")
+
+
+if __name__ == "__main__":
+    run_command(main)

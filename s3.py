@@ -1,0 +1,166 @@
+"""s3: only the searcher is trained, and a frozen generator answers from the passages that it selects.
+
+    Gain Beyond RAG = Acc(generator on the searcher's passages) - Acc(generator on naive RAG's)
+
+A config names four functions here: the harness `searcher`, the reward `gain`, the task source `rag_misses`
+and the teacher `scripted`. See configs/s3_cpu.yaml and docs/s3.md. To change the reward, start at `accuracy`.
+"""
+
+import json
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import PositiveInt
+
+import teacher
+from harness import conversation, read, show
+from rewards import judged, normalize, span_match
+from support.config import Share
+from support.errors import PolicyFailure, ServiceError, UserError, warn
+from support.records import Env, Episode, Passage, Task, Turn
+from support.sources import TaskEnv
+
+PROMPT = (
+    "Find passages for another model to answer from. Keep up to {select} of the latest results, as "
+    "<important_info>[1, 2]</important_info>. Then search again with <query>words</query>, or end with "
+    "<search_complete>True</search_complete>."
+)
+TAGS = ("think", "important_info", "search_complete", "query")
+STOP = ("</query>", "True</search_complete>")
+BASELINE = "rag_accuracy"  # the key in a task's `extra`
+
+
+async def searcher(
+    question: str,
+    env: Env,
+    k: PositiveInt = 8,
+    select: PositiveInt = 3,
+    turns: PositiveInt = 3,
+    rag_k: PositiveInt = 3,
+) -> str:
+    """Search, select, stop. "8-3-3" is `k` retrieved a search, `select` kept of them, and `turns` searches.
+
+    The first block is naive RAG's. Selections index the retriever's own results, so none can be forged.
+    """
+    block = await env.search(question, rag_k)
+    messages = conversation(PROMPT.format(select=select), f"Question: {question}\n{_information(block, env)}")
+    kept: dict[str, Passage] = {}
+    for searches_left in range(turns, -1, -1):
+        reply = await env.chat(messages, role="searcher", actions=TAGS, stop=STOP)
+        said = {action.name: action.text for action in reply.actions}
+        for passage in selection(block, said.get("important_info"), select):
+            kept.setdefault(passage.id, passage)
+        if said.get("search_complete", "").lower() == "true" or not searches_left:
+            break
+        if "query" not in said:
+            raise PolicyFailure("length" if reply.finish == "length" else "malformed")
+        block = await env.search(query_text(said["query"]), k)
+        messages.append({"role": "assistant", "content": reply.text})
+        messages.append({"role": "user", "content": _information(block, env)})
+    env.notes["selected"] = list(kept)
+    return await generate(question, list(kept.values()), env)
+
+
+def selection(block: Sequence[Passage], said: str | None, limit: int) -> list[Passage]:
+    """The first `limit` passages named, counting from 1. No selection names all; an empty one, none."""
+    numbers = range(1, len(block) + 1) if said is None else map(int, re.findall(r"-?\b\d{1,9}\b", said))
+    return [block[number - 1] for number in dict.fromkeys(numbers) if 1 <= number <= len(block)][:limit]
+
+
+def query_text(said: str) -> str:
+    """{"query": "..."}, or the text as it stands."""
+    try:
+        query = json.loads(said)["query"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return said
+    return query if isinstance(query, str) else said
+
+
+def _information(block: Sequence[Passage], env: Env) -> str:
+    return f"<information>{show(block, env, numbered=True)}</information>"
+
+
+async def generate(question: str, passages: Sequence[Passage], env: Env) -> str:
+    try:
+        return await read(question, passages, env, role="generator")
+    except PolicyFailure:  # the generator's limit is not the searcher's fault, so it must not be scored
+        raise ServiceError("the passages do not fit the generator's context; lower budget.observation") from None
+
+
+async def accuracy(task: Task, answer: str, env: Env) -> float:
+    """GenAcc: a gold answer occurs as a run of whole tokens; failing that, `roles.judge` decides, if set."""
+    return span_match(answer, task.answers) or float("judge" in env.roles and await judged(task, answer, env))
+
+
+async def gain(task: Task, episode: Episode, env: Env) -> dict[str, float]:
+    """Gain Beyond RAG: -1, 0 or 1."""
+    if BASELINE not in task.extra:
+        raise UserError(f"question {task.id} has no naive-RAG baseline; set tasks=s3.py:rag_misses")
+    own, baseline = await accuracy(task, episode.answer, env), task.extra[BASELINE]
+    return {"accuracy": own, "baseline": baseline, "total": own - baseline}
+
+
+def rag_misses(
+    step: int, env: TaskEnv, rag_k: PositiveInt = 3, limit: PositiveInt | None = None, keep_hits: bool = False
+) -> list[Task]:
+    """The questions that naive RAG gets wrong, among `limit` drawn from those that are not yes or no."""
+    if "pool" not in env.cache:
+        tasks = [task for task in env.tasks if not {"yes", "no"} & set(map(normalize, task.answers))]
+        tasks = random.Random(env.seed).sample(tasks, min(limit or len(tasks), len(tasks)))
+        baseline = env.once("naive-rag", lambda: _naive_rag(tasks, env, rag_k))
+        scored = [replace(t, extra=t.extra | {BASELINE: baseline[t.id]}) for t in tasks if t.id in baseline]
+        env.cache["pool"] = [task for task in scored if keep_hits or not task.extra[BASELINE]]
+        if not env.cache["pool"]:
+            raise UserError("naive RAG misses no question; use harder ones, or set tasks.keep_hits=true")
+    return env.draw(env.cache["pool"], step)
+
+
+def _naive_rag(tasks: Sequence[Task], task_env: TaskEnv, k: int) -> dict[str, float]:
+    """Accuracy by id. Where a service fails, the question is left out: a baseline is never made up."""
+
+    async def score(task: Task, env: Env) -> float | ServiceError:
+        try:
+            answer = await generate(task.question, await env.search(task.question, k), env)
+            return await accuracy(task, answer, env)
+        except ServiceError as error:
+            return error
+
+    results = task_env.map(score, tasks)
+    if errors := [result for result in results if isinstance(result, ServiceError)]:
+        problem = f"{len(errors)} of {len(tasks)} questions have no naive-RAG baseline ({errors[0]})"
+        if 2 * len(errors) > len(tasks):
+            raise ServiceError(problem)
+        warn(f"{problem}, and are left out")
+    return {task.id: result for task, result in zip(tasks, results) if isinstance(result, float)}
+
+
+async def scripted(
+    task: Task,
+    episode: Episode,
+    turn: Turn,
+    env: Env,
+    queries: Sequence[Literal["title", "question"]] = ("title",),
+    k: PositiveInt = 3,
+    stop_early: Share = 0.0,
+) -> str:
+    """Select the gold evidence and search for what is missing, as `teacher.scripted` does.
+
+    On a share `stop_early` of questions it keeps the first block and stops, which is naive RAG. If the policy
+    also serves the generator, it is taught the answer where the passages hold it, and else "unknown".
+    """
+    if turn.role == "generator":
+        passages = turn.messages[-1]["content"].rpartition("Question: ")[0]
+        return next((answer for answer in task.answers if span_match(passages, [answer])), "unknown")
+    done = "<search_complete>True</search_complete>"
+    if random.Random(task.id).random() < stop_early:
+        return done
+
+    *earlier, block = (search.passages for search in episode.searches)
+    seen = [passage for passages in earlier for passage in passages]
+    missing = teacher.missing_evidence(task, seen)
+    numbers = [n for n, p in enumerate(block, 1) if teacher.missing_evidence(task, [*seen, p]) != missing]
+    query = await teacher.next_query(task, [*seen, *block], env, queries, k)
+    return f"<important_info>{numbers}</important_info>" + (f"<query>{query}</query>" if query else done)
