@@ -148,7 +148,7 @@ def _down_projections(model: Any) -> list[Any]:
 def _hooked(
     modules: Sequence[nn.Module], hook: Callable[[int, Tensor, Tensor], Tensor | None]
 ) -> Iterator[None]:
-    """Call `hook(index, input, output)` after each module. What it returns, if anything, is the new output."""
+    """Call `hook(index, input, output)` after each module. A result replaces the output."""
 
     def adapt(index: int) -> Callable[..., Any]:
         def call(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
@@ -202,7 +202,7 @@ def layer_signals(model: Any, engine: str, calls: Sequence[Call]) -> Tensor:
 
 
 def _call_signals(model: Any, engine: str, call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """Sums over each route's tokens: layer outputs [2, layers, hidden], gradient norms, NLL changes [2, layers]."""
+    """Per route, sums of layer outputs [2, layers, hidden], gradient norms and NLL changes [2, layers]."""
     layers, pack = list(models.decoder_layers(model)), Pack()
     pack.add(0, call)
     masks, outputs = _route_masks([call], model.device), []
@@ -229,7 +229,7 @@ def _call_signals(model: Any, engine: str, call: Call) -> tuple[Tensor, Tensor, 
 
 
 def layer_weights(signals: Tensor, token_share: Tensor, strength: float) -> Tensor:
-    """[2, layers]: W = 1 + strength x residual, from signals [3, 2, layers] and each route's share of tokens."""
+    """[2, layers]: W = 1 + strength x residual, from signals [3, 2, layers] and token shares [2]."""
 
     def min_max(x: Tensor) -> Tensor:
         low, high = x.aminmax(dim=-1, keepdim=True)

@@ -35,7 +35,7 @@ GENERATION = {"model", "template", "data", "retriever", "roles", "budget", "harn
 
 
 def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | None = None) -> dict[str, Any]:
-    """Predict and score. With `out`, predictions are saved batch by batch, and those already there are kept."""
+    """Predict and score. `out` gets predictions batch by batch, and keeps those that it has."""
     from rollout import rollout
     from support import ranks
 

@@ -93,7 +93,7 @@ async def central(
     k: PositiveInt = 3,
     retries: NonNegativeInt = 1,
 ) -> str:
-    """Harness-RL's central agent. Each turn its prompt is rendered afresh from the stack, so actions rewrite it.
+    """Harness-RL's central agent. Each prompt is rendered afresh from the stack, so actions rewrite it.
 
     `retries` is how many replies with no readable action are forgiven.
     """
@@ -193,7 +193,7 @@ class Team:
 
 
 async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, turns: int, k: int) -> str:
-    """`agent` searches as it sees fit. `read` reports on one search for the task; `lookup` returns it as it is."""
+    """`agent` searches as it sees fit. `read` reports on one search for the task; `lookup` returns it."""
 
     async def search(query: str) -> str:
         """Search the library."""

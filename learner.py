@@ -65,7 +65,7 @@ class Learner:
         parameters = list(self.parameters.values())
         sums: list[list[Any]] = [[None] * len(parameters) for _ in range(2 if self.routing else 1)]
         for losses in pack_losses:
-            # Every rank runs every pass, even for a route that it has no token of: FSDP's collectives must match.
+            # Every rank runs every pass, even with no token on the route: FSDP's collectives must match.
             for index, loss in enumerate(losses):
                 for parameter, grad in zip(parameters, sums[index]):
                     parameter.grad = grad

@@ -68,7 +68,7 @@ def kl_estimate(logprob: Tensor, ref_logprob: Tensor) -> Tensor:
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """Equation 6, over one episode's sampled tokens [T]. Observations are not steps, so they do not discount."""
+    """Equation 6, over one episode's sampled tokens [T]. Observations are not steps: no discount."""
     deltas = rewards + gamma * torch.cat([values[1:], values.new_zeros(1)]) - values
     advantages = [0.0]
     for delta in reversed(deltas.tolist()):

@@ -79,7 +79,8 @@ def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
         return
     dtype = str(models.compute_dtype(config)).removeprefix("torch.")
     print(
-        f"stage {folder.name}: {config.kind} from {config.model} in {dtype}; engine {policy.engine} ({policy.why})"
+        f"stage {folder.name}: {config.kind} from {config.model} in {dtype};",
+        f"engine {policy.engine} ({policy.why})",
     )
     print(_counts(data))
     held_out = {"valid": [task.id for task in data.valid], "test": [task.id for task in data.test]}
@@ -90,9 +91,7 @@ def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
         tasks = random.Random(0).sample(data.train, min(len(data.train), 200))
         hits = runtime.retriever.search([task.question for task in tasks], 5)
         found = [any(span_match(f"{p.title} {p.text}", t.answers) for p in ps) for t, ps in zip(tasks, hits)]
-        print(
-            f"retrieval: the top 5 for the question hold the answer for {fmean(found):.0%} of {len(tasks)} tried"
-        )
+        print(f"retrieval: the answer is in the top 5 for {fmean(found):.0%} of {len(tasks)} questions")
 
 
 def _counts(data: Splits) -> str:

@@ -37,7 +37,8 @@ Surprise = Callable[[Passage, list[str], list[str]], list[float]]  # (passage, m
 
 FILL_PROMPT = (
     f"Fill each {MASK}. You may reason in <think></think>. To look something up, write "
-    "<search>query</search>, and results come back in <information></information>. End with <answer>{}</answer>."
+    "<search>query</search>, and results come back in <information></information>. "
+    "End with <answer>{}</answer>."
 )
 ANSWER_FORMS = {"spans": "first span; second span", "paragraph": "the whole text, filled in"}
 EXTRACT_PROMPT = (
@@ -111,7 +112,7 @@ def make_task(
     hide_source: bool = False,
     target: Target = "spans",
 ) -> dict[str, Any] | None:
-    """Mask 1 to `max_masks` spans: at random, or greedily the one of highest perplexity. None if it has none."""
+    """Mask 1 to `max_masks` spans: at random, or greedily by perplexity. None if it has no span."""
     if not (spans := usable_spans(passage, candidates)):
         return None
     rng = random.Random(f"{seed} {passage.id}")
@@ -122,7 +123,9 @@ def make_task(
             scores = surprise(passage, chosen, spans)
             chosen.append(spans.pop(scores.index(max(scores))))
     row = masked_task(passage, chosen)
-    row |= {"dataset": f"ramp-k{len(chosen)}"} | ({"answers": [passage.text]} if target == "paragraph" else {})
+    row |= {"dataset": f"ramp-k{len(chosen)}"} | (
+        {"answers": [passage.text]} if target == "paragraph" else {}
+    )
     if hide_source:
         return row | {"hidden_ids": [passage.id]}
     return row | {"supporting_ids": [passage.id], "supporting_titles": [passage.title]}
@@ -166,7 +169,7 @@ def _unlisted(line: str, text: str) -> str:
 
 
 def model_surprise(name: str) -> Surprise:
-    """Each candidate's mean NLL under a model, as it reads the passage without it and the spans already masked."""
+    """Each candidate's mean NLL under a model that sees neither it nor the spans already masked."""
     import torch  # here, so that random masking starts at once
 
     from runtime import LocalModel
@@ -184,7 +187,7 @@ def model_surprise(name: str) -> Surprise:
 
     @torch.no_grad()
     def surprise(passage: Passage, masked: list[str], candidates: list[str]) -> list[float]:
-        calls, nll = [cloze(passage, masked, span) for span in candidates], {}
+        calls, nll = [cloze(passage, masked, span) for span in candidates], dict[int, float]()
         for pack in pack_calls(calls, config.memory, scorer.engine):
             logprobs, _ = token_logprobs(scorer.model, pack, scorer.engine)
             parts = logprobs.split([len(calls[i].sampled_ids) for i in pack.members])
@@ -195,7 +198,7 @@ def model_surprise(name: str) -> Surprise:
 
 
 def write_tasks(args: argparse.Namespace) -> int:
-    """Stream the corpus. Each row says where it came from, so the file itself is what a rerun resumes from."""
+    """Stream the corpus. Each row says where it came from, so a rerun resumes from the file itself."""
     recipe = digest(args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target)
     passages, count = enumerate(read_passages(args.corpus)), 0
     if last := last_row(args.out):
@@ -207,11 +210,13 @@ def write_tasks(args: argparse.Namespace) -> int:
     surprise = model_surprise(args.perplexity) if args.perplexity else None
 
     with tqdm(total=args.limit, initial=count, unit=" tasks", disable=None) as progress:
-        while (room := (args.limit or math.inf) - count) > 0 and (batch := list(islice(passages, min(room, 64)))):
+        while batch := list(islice(passages, min(max(args.limit - count, 0), 64) if args.limit else 64)):
             texts = [passage for _, passage in batch]
             found_spans = asyncio.run(extract(texts, llm)) if llm else map(find_spans, texts)
             for (position, passage), spans in zip(batch, found_spans):
-                row = make_task(passage, spans, args.seed, args.max_masks, surprise, args.hide_source, args.target)
+                row = make_task(
+                    passage, spans, args.seed, args.max_masks, surprise, args.hide_source, args.target
+                )
                 if row:
                     count += 1
                     append_rows(args.out, [row | {"number": count, "position": position, "recipe": recipe}])
@@ -230,7 +235,9 @@ def main() -> None:
     parser.add_argument("--llm-model")
     parser.add_argument("--llm-key-env", metavar="VARIABLE", help="the variable that holds its key")
     parser.add_argument("--perplexity", metavar="MODEL", help="mask the spans that surprise this model most")
-    parser.add_argument("--hide-source", action="store_true", help="search never returns a task's own passage")
+    parser.add_argument(
+        "--hide-source", action="store_true", help="search never returns a task's own passage"
+    )
     parser.add_argument("--target", choices=list(ANSWER_FORMS), default="spans", help="what an answer holds")
     args = parser.parse_args()
     if args.max_masks < 1 or (args.limit is not None and args.limit < 1):

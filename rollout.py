@@ -1,6 +1,6 @@
 """Run harnesses concurrently, and record every call with the exact ids that it saw and sampled.
 
-`EpisodeEnv` is the `env` of a harness. `rollout` turns tasks into scored episodes, the same list on every rank.
+`EpisodeEnv` is the `env` of a harness. `rollout` turns tasks into scored episodes, alike on every rank.
 """
 
 import asyncio
@@ -252,7 +252,10 @@ def map_tasks(
 
         async def run_one(job: int, place: int, task: Task) -> T:
             seed = seed_of(runtime.config.seed, key, place)
-            episode, hidden = Episode(task.id, task.question, task.answers), task.extra.get("hidden_ids") or ()
+            episode, hidden = (
+                Episode(task.id, task.question, task.answers),
+                task.extra.get("hidden_ids") or (),
+            )
             env = EpisodeEnv(runtime, batcher, endpoints, job, seed, temperature, episode, hidden)
             result = await work(task, env)
             progress.update()
@@ -294,6 +297,7 @@ def rollout(
     errors = [error for error in recent if error]
     if len(recent) >= 8 and len(errors) > runtime.config.max_void_rate * len(recent):
         raise ServiceError(
-            f"{len(errors)} of the last {len(recent)} episodes were lost ({errors[-1]}); mend that, then resume"
+            f"{len(errors)} of the last {len(recent)} episodes were lost ({errors[-1]}); "
+            "mend that, then resume"
         )
     return episodes

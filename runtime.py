@@ -17,6 +17,7 @@ from sampler import HFSampler, Request, TreeSampler
 from support import models, ranks
 from support.chat import ChatFormat
 from support.config import Config, Role
+from support.data import corpus_of
 from support.errors import UserError
 from support.plugins import load_plug
 from support.records import Passage
@@ -103,7 +104,8 @@ class Runtime:
 
     @functools.cached_property
     def retriever(self) -> Retriever:
-        return open_retriever(self.config.retriever, self.config.data)
+        data = self.config.data
+        return open_retriever(self.config.retriever, data.model_copy(update={"corpus": corpus_of(data)}))
 
     def search(self, queries: list[Query]) -> None:
         """One request for a whole batch. A group's members often ask the same thing."""

@@ -87,7 +87,9 @@ async def generate(question: str, passages: Sequence[Passage], env: Env) -> str:
     try:
         return await read(question, passages, env, role="generator")
     except PolicyFailure:  # the generator's limit is not the searcher's fault, so it must not be scored
-        raise ServiceError("the passages do not fit the generator's context; lower budget.observation") from None
+        raise ServiceError(
+            "the passages do not fit the generator's context; lower budget.observation"
+        ) from None
 
 
 async def accuracy(task: Task, answer: str, env: Env) -> float:

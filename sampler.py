@@ -82,7 +82,7 @@ class TreeSampler:
         return dict(enumerate(torch.empty(shape, dtype=self.model.dtype, device=self.model.device)))
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """Cut the list so that each batch fits the pool, and the cap on keys, if every reply runs its length."""
+        """Batches that fit the pool, and the cap on keys, even if every reply runs its full length."""
         batch: list[Request] = []
         prompts, slots, longest = Trie(), 0, 0
         for request in requests:

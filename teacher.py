@@ -42,7 +42,7 @@ async def scripted(
     k: PositiveInt = 1,
     stop_early: Share = 0.0,
 ) -> str:
-    """Search until the gold evidence is found, then give the gold answer, in the syntax that the turn asks for.
+    """Search until the gold evidence is found, then give the gold answer, in the turn's own syntax.
 
     A query is the question, or the title of missing evidence that the agent has already seen named: the first
     kind in `queries` that finds some in its top `k`. On a share `stop_early` of questions it gives up after
@@ -120,7 +120,7 @@ async def model(task: Task, episode: Episode, turn: Turn, env: Env, role: str = 
 async def team(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "teacher") -> str:
     """Three specialists whose work is written down as one agent's turn in the `search` harness.
 
-    Each is served by `roles.planner`, `roles.rewriter` or `roles.observer` if that is set, and else by `role`.
+    Each is served by `roles.planner`, `roles.rewriter` or `roles.observer` if set, and else by `role`.
     """
     if "search" not in turn.actions:
         raise UserError("the team teacher writes for the search harness; set harness=search")
@@ -137,7 +137,8 @@ async def team(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "
     think = f"<think>{' '.join(thought)}</think>" if thought else ""
     label, colon, rest = decision.partition(":")
     if not first and label.strip("* ").lower() != "search":
-        return f"{think}<answer>{(rest if colon and 'answer' in label.lower() else decision).strip('* ')}</answer>"
+        answer = rest if colon and "answer" in label.lower() else decision
+        return f"{think}<answer>{answer.strip('* ')}</answer>"
     query = (rest if colon and re.search("search|query", label.lower()) else decision).strip('*" ')
     rewrites = [
         re.sub(r"^(\d+[.)]|[-*]) +", "", line) for line in await ask("rewriter", REWRITER_PROMPT, query)
@@ -216,7 +217,7 @@ class Demonstrations:
         return kept
 
     def _tasks(self, steps: list[int]) -> list[Task]:
-        """What the task source gives for these steps. For more, it is asked again; fewer are spread over them."""
+        """The task source's draws for these steps. For more it is asked again; fewer are spread out."""
         count = self.config.demonstrations.tasks or len(steps) * self.config.batch_size
         draws = -(-count // (len(steps) * self.config.batch_size))
         tasks = [task for step in steps for attempt in range(draws) for task in self.draw(step, attempt)]

@@ -112,7 +112,7 @@ class Stage:
     def explore(self, step: int) -> tuple[list[Episode], list[Episode], Row]:
         """All of a step's episodes, those to train on, and their metrics.
 
-        With `refills` (DAPO's dynamic sampling), groups whose rewards are equal are dropped and more are drawn.
+        With `refills` (DAPO's dynamic sampling), groups of equal rewards are dropped and more are drawn.
         """
         config, groups, varied = self.config, list[list[Episode]](), list[list[Episode]]()
         for attempt in range(config.refills + 1):

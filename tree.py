@@ -184,7 +184,7 @@ def _attend_matmul(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 
 @dataclass
 class Pack:
-    """Whole calls that go through the model together. With none, it is the padding that keeps ranks in step."""
+    """Whole calls that go through the model together. An empty pack is padding that keeps ranks in step."""
 
     members: list[int] = field(default_factory=list)  # indices of its calls
     trie: Trie = field(default_factory=Trie)

@@ -78,7 +78,7 @@ class Minibatch:
     @torch.no_grad()
     def fill(self, name: str, compute: Callable[[Pack], Tensor]) -> None:
         """Add a column, on every rank, from a forward pass over each pack."""
-        mine = {}
+        mine: dict[int, list[float]] = {}
         for pack in self.my_packs():
             lengths = [len(self.samples[i].call.sampled_ids) for i in pack.members]
             mine |= dict(zip(pack.members, (x.tolist() for x in compute(pack).split(lengths or [0]))))
@@ -253,7 +253,7 @@ def _weigh(samples: Sequence[Sample], config: Config) -> None:
 
 
 def assign_gae(samples: Sequence[Sample], episodes: Sequence[Episode], settings: Critic) -> None:
-    """PPO's advantages and returns. An episode is its policy calls in order; the reward comes on the last token."""
+    """PPO's advantages and returns. An episode is its policy calls in order, rewarded on the last token."""
     by_episode = defaultdict(list)
     for sample in samples:
         by_episode[sample.episode].append(sample)

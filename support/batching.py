@@ -41,7 +41,7 @@ class Batcher:
 
     @contextlib.contextmanager
     def remote(self) -> Iterator[None]:
-        """Hold batches back meanwhile: sampling blocks the loop, and would run down the request's deadline."""
+        """Hold batches back meanwhile: sampling blocks the loop, and would use up the request's deadline."""
         self._remote += 1
         try:
             yield

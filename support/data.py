@@ -30,13 +30,15 @@ class Splits:
     corpus: list[str]  # paths for read_passages; empty if the run has no passages of its own
 
 
+def corpus_of(config: Data) -> list[str]:
+    """`data.corpus`, or else the question files that carry their own paragraphs."""
+    return _listed(config.corpus) or _carriers(config)
+
+
 def load_data(config: Data) -> Splits:
-    question_files = [path for paths in (config.train, config.valid, config.test) for path in _listed(paths)]
-    question_files = [path for path in question_files if not is_function(path)]
-    _refuse_toy_with_real(question_files + _listed(config.corpus))
-    carriers = [path for path in dict.fromkeys(question_files) if carries_paragraphs(path, config.columns)]
-    corpus = _listed(config.corpus) or carriers
-    unindexed = set(carriers) - set(corpus)
+    _refuse_toy_with_real(_question_files(config) + _listed(config.corpus))
+    corpus = corpus_of(config)
+    unindexed = set(_carriers(config)) - set(corpus) if config.corpus else set()
 
     train_sets, valid_sets, test_sets = (
         _read_sets(paths, config, corpus, unindexed) for paths in (config.train, config.valid, config.test)
@@ -64,6 +66,15 @@ def load_data(config: Data) -> Splits:
     return Splits(train, valid, test, corpus)
 
 
+def _question_files(config: Data) -> list[str]:
+    paths = [path for paths in (config.train, config.valid, config.test) for path in _listed(paths)]
+    return [path for path in dict.fromkeys(paths) if not is_function(path)]
+
+
+def _carriers(config: Data) -> list[str]:
+    return [path for path in _question_files(config) if carries_paragraphs(path, config.columns)]
+
+
 def _listed(paths: _Paths) -> list[str]:
     if isinstance(paths, str):
         return [paths]
@@ -84,7 +95,9 @@ def _refuse_toy_with_real(paths: list[str]) -> None:
 def _read_sets(paths: _Paths, config: Data, corpus: list[str], unindexed: set[str]) -> _Sets:
     sets = {}
     for name, path in (paths if isinstance(paths, dict) else _named(_listed(paths))).items():
-        sets[name] = _made(path, config, corpus) if is_function(path) else read_tasks(path, config.columns, name)
+        sets[name] = (
+            _made(path, config, corpus) if is_function(path) else read_tasks(path, config.columns, name)
+        )
         for task in sets[name]:
             if isinstance(paths, dict):
                 task.dataset = name

@@ -38,7 +38,7 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
     copies = total * compute * (1 + bool(frozen or (config.critic and config.critic.kl)))
 
     # Kept for the backward pass, per node and layer: the MLP's four wide tensors, a dozen narrow ones, and
-    # the gathered keys and values. Per predicting position: log-probs, probabilities and two gradients in fp32.
+    # the gathered keys and values. Per predicting position: four fp32 rows of the vocabulary.
     nodes, heads = max(memory.pack_nodes, config.budget.context), shape.num_attention_heads
     kv = (
         2

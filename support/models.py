@@ -99,7 +99,7 @@ def compute_dtype(config: Config) -> torch.dtype:
 
 
 def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False) -> Any:
-    """On the CPU, in eval mode for good: dropout would make the trainer's log-probs differ from the sampler's."""
+    """On the CPU, in eval mode for good: dropout would part the trainer's log-probs from the sampler's."""
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "tree" if engine == "tree" else None}
     if not critic:
         return _pretrained(transformers.AutoModelForCausalLM, path, **options).eval()
@@ -200,7 +200,7 @@ def fingerprint(model: Any) -> str:
 
 
 def tune_cpu_memory() -> None:
-    """Large tensors come and go all the time, and on Linux each would be faulted in afresh, 4 kB at a time."""
+    """Large tensors come and go, and on Linux each would be faulted in afresh, 4 kB at a time."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
         trim_threshold, mmap_max = -1, -4

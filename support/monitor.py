@@ -23,7 +23,7 @@ WINDOW = 5  # steps at the start of a stage, and at its present end, that are co
 COLLAPSES: dict[str, tuple[Callable[[float, float], bool], str]] = {
     "groups_with_variance": (
         lambda early, recent: recent == 0,
-        "no reward variance in any group; raise group_size or the temperature, or change the questions' difficulty",
+        "no reward variance in any group; raise group_size or the temperature, or change the questions",
     ),
     "entropy": (
         lambda early, recent: recent < early / 4,

@@ -124,7 +124,9 @@ class Episode:
 class Env(Protocol):
     """All that a harness can reach. It holds text only: no gold answer, token or tensor."""
 
-    notes: dict[str, Any]  # JSON values, saved with the episode
+    @property
+    def notes(self) -> dict[str, Any]:
+        """JSON values, saved with the episode."""
 
     async def chat(
         self,

@@ -70,7 +70,7 @@ def _difference(key: str, old: Any, new: Any) -> str:
 
 
 def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
-    """Reuse the stages of run `source` that come before `first`. What `run` held from there on is set aside."""
+    """Reuse the stages of `source` that come before `first`. What `run` held from there on is set aside."""
     if first not in stages:
         raise UserError(f"there is no stage {first}; choose from {', '.join(stages)}")
     reused = list(stages)[: list(stages).index(first)]
@@ -163,7 +163,7 @@ def _cause(error: dcp.CheckpointException) -> str:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Collect a first SIGTERM or Ctrl-C, so that the step in hand can end and be saved. A second acts at once."""
+    """Collect a first SIGTERM or Ctrl-C, so that the step can end and be saved. A second acts at once."""
     received: list[int] = []
 
     def note(number: int, _: Any) -> None:

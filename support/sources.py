@@ -1,4 +1,4 @@
-"""Task sources: `(step, env) -> tasks`. A source keeps no state, so a resumed run draws what it would have."""
+"""Task sources: `(step, env) -> tasks`. They keep no state, so a resumed run draws what it would have."""
 
 import functools
 import random

@@ -31,7 +31,8 @@ class Relation:
 # fmt: off
 RELATIONS = [
     Relation("person", "town", ("was born in {}", "is a native of {}"),
-             ("Where was {} born?", "In which town was {} born?"), ("the birthplace of {}", "the home town of {}")),
+             ("Where was {} born?", "In which town was {} born?"),
+             ("the birthplace of {}", "the home town of {}")),
     Relation("person", "company", ("works for {}", "is employed by {}"),
              ("Which company employs {}?", "Who does {} work for?"), ("the employer of {}",)),
     Relation("company", "person", ("was founded by {}", "was started by {}"),
@@ -59,7 +60,7 @@ class Entity:
 
 
 def make_world(seed: int = 0, hops: int = 3, size: int = 100) -> tuple[list[Row], dict[str, list[Row]]]:
-    """Passages, and questions by split. A held-out split has `size` entities of each kind, 3 x `size` questions."""
+    """Passages, and questions by split. A held-out split has `size` entities a kind, and a question each."""
     rng = random.Random(seed)
     names = _names(rng)
     passages, questions = [], {}
