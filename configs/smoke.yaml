@@ -7,16 +7,16 @@ data:
   corpus: toy:corpus?size=10
   sample: 8
 harness: {name: central, actions: [delegate, finish], researcher: lookup, k: 1, turns: 3, retries: 0}
-budget: {context: 1024, reply: 48}
+budget: {context: 1024, reply: 24}
 memory: {pool_tokens: 8192}
 
 stages:
   warm:
     kind: sft
-    steps: 40
+    steps: 60
     batch_size: 2
-    optim: {lr: 1e-2, warmup: 4, decay: linear}
-    checkpoints: {every: 20}
+    optim: {lr: 6e-3, warmup: 4, decay: linear}
+    checkpoints: {every: 30}
   rl:
     kind: rl
     steps: 4

@@ -1,11 +1,10 @@
 """`model: tiny`: a two-layer Llama with random weights and its own tokenizer, made offline in a second."""
 
-import string
 from pathlib import Path
 
 import torch
 from filelock import FileLock
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from support.actions import tool_call
@@ -43,14 +42,20 @@ def _tokenizer() -> PreTrainedTokenizerFast:
     """Byte-level BPE, fitted so that the toy world and the action syntax take few tokens."""
     passages, questions = make_world(size=10)
     syntax = [
-        tool_call("delegate", agent="researcher", task="") + tool_call("finish", answer=""),
-        "<think></think><search></search><information></information><answer></answer>",
-        "<query></query><important_info></important_info><search_complete>True</search_complete>",
-        "system\nuser\nassistant\nMemory Question " + string.digits,
+        tool_call("delegate", agent="researcher", task="X"),
+        tool_call("finish", answer="X"),
+        *(f"<{tag}>X</{tag}>" for tag in ("think", "search", "information", "answer", "query")),
+        "<important_info>[1]</important_info>",
+        "<search_complete>True</search_complete>",
+        *["system\n", "user\n", "assistant\n", "Memory Question"],
     ]
     texts = [row["text"] for row in passages] + [row["question"] for row in questions["train"]] + syntax * 50
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    # Only names, digits and actions are split off. The JSON between them becomes single tokens, which a
+    # model this small learns in a second.
+    apart = pre_tokenizers.Split(Regex(r"[A-Z][a-z]*|\d|delegate|finish"), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([apart, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<|im_start|>", "<|im_end|>"]
     fit = trainers.BpeTrainer(

@@ -1,0 +1,152 @@
+"""Both samplers against `model.generate` and the trainer, and the turning of chats into ids and back."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+import torch
+from common import (
+    FAMILIES,
+    TASK,
+    make_call,
+    make_config,
+    save_random_model,
+    stock_logprobs,
+    stock_model,
+    tokenizer,
+    update_gradient,
+)
+
+from rollout import rollout
+from runtime import LocalModel, Runtime
+from sampler import Request, pick
+from support import models
+from support.chat import ChatFormat, ReplyText
+from tree import Trie
+
+ENGINES = ["tree", "hf"]
+
+
+@pytest.fixture(scope="module")
+def chat():
+    return models.load_chat(models.locate("tiny", make_config()), make_config())
+
+
+def ask(model, prompts, max_tokens=8, temperature=0.0):
+    requests = [
+        Request(prompt, ReplyText(model.chat), max_tokens, temperature, rng=random.Random(i))
+        for i, prompt in enumerate(prompts)
+    ]
+    model.generate(requests)
+    return requests
+
+
+@pytest.mark.parametrize(("engine", "pool"), [("tree", 4096), ("tree", 90), ("hf", 4096)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_sampling_equals_generate_across_turns(family, engine, pool, tmp_path, monkeypatch):
+    path, rng, evictions, keep = save_random_model(tmp_path, family), random.Random(0), [], Trie.keep
+    monkeypatch.setattr(Trie, "keep", lambda self, nodes: evictions.append(keep(self, nodes)))
+    config = make_config(engine=engine, memory={"pool_tokens": pool}, budget={"context": 80})
+    ours, stock = LocalModel(path, config), stock_model(path)
+    prompts = [[7] * 10 + rng.choices(range(5, 300), k=rng.randint(0, 9)) for _ in range(5)]
+    prompts += [prompts[0], prompts[1][:4]]
+    for _ in range(3):
+        replies = [request.reply.ids for request in ask(ours, prompts)]
+        for prompt, reply in zip(prompts, replies):
+            expected = stock.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
+            assert reply == expected[0, len(prompt) :].tolist()
+        prompts = [p + r + rng.choices(range(5, 300), k=rng.randint(0, 6)) for p, r in zip(prompts, replies)]
+    assert bool(evictions) == (pool == 90)
+
+
+def test_tokens_are_drawn_from_the_softmax_at_the_temperature(chat):
+    requests = [Request([], ReplyText(chat), 1, 0.5, rng=random.Random(i)) for i in range(4000)]
+    logits = torch.tensor([0, 0, 1, 2, 3, 0]).log().expand(4000, -1)  # at T = 1/2: 1, 4 and 9 in 14
+    pick(logits, requests)
+    counts = Counter(request.reply.ids[0] for request in requests)
+    assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(
+        {2: 1 / 14, 3: 4 / 14, 4: 9 / 14}, abs=0.025
+    )
+
+
+def test_a_character_may_span_tokens(chat):
+    reply = ReplyText(chat)
+    for token in chat.encode("aé中") + [chat.end_of_turn]:
+        reply.push(token)
+    assert reply.text == "aé中"
+    assert reply.spans == [(0, 1), (1, 2), (1, 2), (2, 3), (2, 3), (2, 3), (3, 3)]
+
+
+def test_pitfall_3_a_template_that_writes_bos_gets_one():
+    words = tokenizer()
+    words.bos_token, words.add_bos_token = "<|im_start|>", True
+    words.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert words.encode("Hi")[0] == words.bos_token_id
+    assert (
+        ChatFormat(words, []).prompt_ids([{"role": "user", "content": "Hi"}]).count(words.bos_token_id) == 1
+    )
+
+
+def test_pitfall_4_stop_strings(chat):
+    def kept(pieces, stop):
+        request = Request(chat.encode(f"say {stop}"), ReplyText(chat), 50, stop=[stop])
+        for token in (token for piece in pieces for token in chat.encode(piece)):
+            if not request.finish:
+                request.push(token, 0.0)
+        return request.reply.text, request.finish
+
+    assert kept("abENDcd", "END") == ("abEND", "stop")  # split over tokens, and also in the prompt
+    assert len(chat.encode("</answer>")) == 1
+    assert kept(["x", "</answer>", "y"], "x</ans") == ("x</answer>", "stop")
+    assert kept("abc", "END") == ("abc", "")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_pitfall_5_each_eos_ends_a_reply_and_is_kept(engine, tmp_path):
+    path, prompts = save_random_model(tmp_path), [[5, 6, 7], [9, 10]]
+    free = [request.reply.ids for request in ask(LocalModel(path, make_config()), prompts)]
+    ends = [free[0][2], free[1][1]]
+    (tmp_path / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": ends, "pad_token_id": ends[0]})
+    )
+    requests = ask(LocalModel(path, make_config(engine=engine)), prompts)
+    assert [(r.reply.ids, r.finish) for r in requests] == [(free[0][:3], "eos"), (free[1][:2], "eos")]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_pitfall_6_the_models_own_sampling_settings_are_ignored(engine, tmp_path):
+    path, prompts = save_random_model(tmp_path), [list(range(2, 400))] * 4
+    plain = [request.reply.ids for request in ask(LocalModel(path, make_config()), prompts, temperature=1)]
+    settings = {"do_sample": True, "top_k": 1, "repetition_penalty": 50.0, "temperature": 0.01}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    requests = ask(LocalModel(path, make_config(engine=engine)), prompts, temperature=1)
+    assert [request.reply.ids for request in requests] == plain and len(set(map(tuple, plain))) == 4
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_pitfall_7_sampler_and_trainer_agree(engine, tmp_path):
+    async def three_turns(question, env):
+        messages = []
+        for _ in range(3):
+            messages.append({"role": "user", "content": question})
+            messages.append({"role": "assistant", "content": (await env.chat(messages, max_tokens=9)).text})
+
+    path = save_random_model(tmp_path, attention_dropout=0.5)
+    config = make_config(model=path, engine=engine, sampling={"temperature": 0.7})
+    runtime = Runtime(config)
+    runtime.harness = three_turns
+    episodes, stock = rollout(runtime, [TASK], "key", samples=3), stock_model(path)
+    for call in (call for episode in episodes for call in episode.calls):
+        assert call.logprobs == pytest.approx(stock_logprobs(stock, call, 0.7).tolist(), abs=1e-4)
+        call.advantage = 1.0
+    assert update_gradient(config, episodes)[1]["sampler_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_pitfall_8_ids_beyond_the_tokenizer(engine, tmp_path):
+    path = save_random_model(tmp_path, vocab_size=3000)
+    [request] = ask(LocalModel(path, make_config(engine=engine)), [[5, 6]], max_tokens=40, temperature=1)
+    assert max(request.reply.ids) >= len(tokenizer()) and len(request.reply.pieces()) == 40
+    expected = stock_logprobs(stock_model(path), make_call([5, 6], request.reply.ids))
+    assert request.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

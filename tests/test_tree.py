@@ -1,0 +1,109 @@
+"""The trie against separate sequences through stock attention."""
+
+import random
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from common import (
+    FAMILIES,
+    gradients,
+    make_call,
+    random_calls,
+    relative_error,
+    save_random_model,
+    stock_logprobs,
+    stock_model,
+)
+
+import tree
+from support import models
+from support.config import Memory
+from support.errors import UserError
+
+SMALL_PACKS = Memory(pack_nodes=25, pack_positions=12, pack_keys=60)
+
+
+def compare(path, calls, limits, engine="tree"):
+    ours, stock = models.load_model(path, engine, torch.float32), stock_model(path)
+    found = {}
+    for pack in tree.pack_calls(calls, limits, engine):
+        logprobs, _ = tree.token_logprobs(ours, pack, engine, temperature=0.7)
+        found |= zip(pack.members, logprobs.split([len(calls[i].sampled_ids) for i in pack.members]))
+    found = [found[i] for i in range(len(calls))]
+    expected = [stock_logprobs(stock, call, 0.7) for call in calls]
+    torch.testing.assert_close(torch.cat(found), torch.cat(expected), atol=1e-5, rtol=0)
+
+    def gradient(model, logprobs):
+        return gradients(model, sum(call.advantage * x.sum() for call, x in zip(calls, logprobs)))
+
+    assert relative_error(gradient(ours, found), gradient(stock, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_log_probs_and_gradients_equal_separate_sequences(family, seed, tmp_path):
+    calls = random_calls(random.Random(seed), 14)
+    compare(save_random_model(tmp_path, family, seed), calls, SMALL_PACKS if seed % 2 else Memory())
+
+
+@pytest.mark.parametrize("family", [family for family in models.TREE_FAMILIES if family not in FAMILIES])
+def test_every_family_that_auto_gives_the_tree_engine(family, tmp_path):
+    path = save_random_model(tmp_path, family, sliding_window=None)
+    assert models.choose_engine(path, "auto")[0] == "tree"
+    compare(path, random_calls(random.Random(0), 10), Memory())
+
+
+def test_a_sliding_window_gets_the_hf_engine(tmp_path):
+    path = save_random_model(tmp_path, "mistral", sliding_window=4)
+    assert models.choose_engine(path, "auto") == ("hf", "it has sliding-window or recurrent layers")
+    with pytest.raises(UserError, match="set engine=hf"):
+        models.choose_engine(path, "tree")
+    compare(path, random_calls(random.Random(0), 10), Memory(), engine="hf")
+
+
+def test_the_sdpa_kernel_that_cuda_uses(tmp_path, monkeypatch):
+    monkeypatch.setattr(tree, "_attend", tree._attend_sdpa)
+    compare(save_random_model(tmp_path), random_calls(random.Random(1), 14), Memory())
+
+
+def test_what_surrounds_the_flash_kernel(tmp_path, monkeypatch):
+    """The stand-in follows flash-attn's documented contract: int32 offsets, grouped heads, bottom-right mask."""
+    used = []
+
+    def varlen(q, k, v, starts_q, starts_k, longest_q, longest_k, softmax_scale, causal):
+        assert starts_q.dtype == starts_k.dtype == torch.int32 and causal
+        assert (starts_q.diff().max(), starts_k.diff().max()) == (longest_q, longest_k)
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        rows = []
+        for q0, q1, k0, k1 in zip(starts_q, starts_q[1:], starts_k, starts_k[1:]):
+            for i in range(q0, q1):
+                seen = slice(k0, k1 - (q1 - 1 - i))
+                scores = torch.einsum("hd,khd->hk", q[i], k[seen]) * softmax_scale
+                rows.append(torch.einsum("hk,khd->hd", scores.softmax(-1), v[seen]))
+        used.append(len(rows))
+        return torch.stack(rows)
+
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=varlen))
+    monkeypatch.setattr(tree, "use_flash", lambda q: True)
+    compare(save_random_model(tmp_path), random_calls(random.Random(2), 8), Memory())
+    assert len(used) == 3  # one kernel call a layer
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packs_hold_each_call_once_and_keep_their_caps(seed):
+    calls = random_calls(random.Random(seed), 30)
+    packs = tree.pack_calls(calls, SMALL_PACKS)
+    assert sorted(i for pack in packs for i in pack.members) == list(range(30))
+    for pack in packs:
+        sequences = [calls[i].prompt_ids + calls[i].sampled_ids for i in pack.members]
+        assert len(pack.trie) == len({tuple(s[:n]) for s in sequences for n in range(1, len(s))})
+        if len(pack.members) > 1:
+            assert len(pack.trie) <= 25 and len(set(pack.predictors)) <= 12
+            assert sum(len(run.path) for run in pack.runs) <= 60
+
+
+def test_calls_that_belong_together_are_never_parted():
+    calls = [make_call([n] * 20, [1]) for n in range(4)]
+    assert [p.members for p in tree.pack_calls(calls, SMALL_PACKS, together=[0, 1, 0, 1])] == [[0, 2], [1, 3]]

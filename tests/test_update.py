@@ -1,0 +1,252 @@
+"""Whole updates and CAPO, against gradients of separate sequences through a stock model."""
+
+import random
+
+import pytest
+import torch
+from common import (
+    FAMILIES,
+    episode_of,
+    gradients,
+    make_call,
+    make_config,
+    make_updater,
+    random_calls,
+    relative_error,
+    save_random_model,
+    stock_logprobs,
+    stock_model,
+    update_gradient,
+    weights,
+)
+from pytest import approx
+
+import capo
+from support import models
+from support.records import ACTION, ARGS
+
+SMALL_PACKS = {"pack_nodes": 30}
+
+
+def random_episodes(seed=0):
+    calls = random_calls(random.Random(seed), 12)
+    return [episode_of(*calls[i : i + 3]) for i in range(0, 12, 3)]
+
+
+def probed(config, episodes):
+    return capo.probe(models.load_model(config.model, "tree", torch.float32), "tree", episodes, config)
+
+
+def route_gradient(path, episodes, routes, own_count=False):
+    """-A log p over the tokens of some routes, with a forward and a backward pass of its own."""
+    model, calls = stock_model(path), [call for episode in episodes for call in episode.calls]
+    terms = torch.cat([-call.advantage * stock_logprobs(model, call) for call in calls])
+    chosen = torch.tensor([route in routes for call in calls for route in call.routes])
+    return gradients(model, terms[chosen].sum() / (chosen.sum() if own_count else len(terms)))
+
+
+def unit_mask(name, parameter, units):
+    mask = torch.zeros_like(parameter)
+    if ".mlp." in name:
+        (mask.T if "down_proj" in name else mask)[units[int(name.split(".")[2])]] = 1
+    return mask
+
+
+def test_the_routing_example():
+    action, args, *weights = map(torch.tensor, ([2.0, 4, 6, 8], [1.0] * 4, [1.0, 1, 0, 0], [0.0, 1, 1, 0]))
+    assert capo.route(action, args, *weights).tolist() == [2, 5, 1, 0]
+
+
+@pytest.mark.parametrize("engine", ["tree", "hf"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_grpo_gradient(engine, checkpointing, tmp_path):
+    path, episodes = save_random_model(tmp_path), random_episodes()
+    optim = {"activation_checkpointing": checkpointing}
+    found, _ = update_gradient(
+        make_config(model=path, engine=engine, memory=SMALL_PACKS, optim=optim), episodes
+    )
+    assert relative_error(found, route_gradient(path, episodes, (ACTION, ARGS))) < 1e-5
+
+
+@pytest.mark.parametrize(("seed", "denominator"), [(0, "shared"), (1, "shared"), (2, "route")])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_routed_gradient_equals_two_independent_passes(family, seed, denominator, tmp_path):
+    path, episodes = save_random_model(tmp_path, family), random_episodes(seed)
+    config = make_config(model=path, capo={"mode": "units", "denominator": denominator}, memory=SMALL_PACKS)
+    config.optim.activation_checkpointing = seed == 1
+    routing = probed(config, episodes)
+    assert routing.units["action"] != routing.units["args"]
+    found, metrics = update_gradient(config, episodes, routing)
+
+    action, args = (route_gradient(path, episodes, [r], denominator == "route") for r in (ACTION, ARGS))
+    expected = {
+        name: action[name] * unit_mask(name, action[name], routing.units["action"])
+        + args[name] * unit_mask(name, args[name], routing.units["args"])
+        for name in action
+        if ".mlp." in name
+    }
+    assert relative_error(found, expected) < 1e-5
+    action, args = (torch.cat([side[name].flatten() for name in expected]) for side in (action, args))
+    assert metrics["grad_norm_action"] == approx(action.norm().item(), rel=1e-4)
+    assert metrics["grad_norm_args"] == approx(args.norm().item(), rel=1e-4)
+    assert metrics["route_cosine"] == approx(torch.cosine_similarity(action, args, 0).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_weights_of_one_are_plain_grpo(family, tmp_path):
+    path, episodes = save_random_model(tmp_path, family), random_episodes()
+    loss = {"name": "clipped", "kl": 0.1, "entropy": 0.05}
+    ones = capo.Routing("layers", path, "", 0, weights={"action": [1.0] * 3, "args": [1.0] * 3})
+    routed, _ = update_gradient(make_config(model=path, loss=loss, capo={"mode": "layers"}), episodes, ones)
+    assert relative_error(routed, update_gradient(make_config(model=path, loss=loss), episodes)[0]) < 1e-5
+
+
+def test_layers_routing_scales_each_layer_and_leaves_the_rest(tmp_path):
+    path, episodes = save_random_model(tmp_path), random_episodes()
+    config = make_config(model=path, capo={"mode": "layers"})
+    routing = probed(config, episodes)
+    action, args = (route_gradient(path, episodes, [route]) for route in (ACTION, ARGS))
+
+    def scale(route, name):
+        return routing.weights[route][int(name.split(".")[2])] if ".layers." in name else 1
+
+    expected = {
+        name: scale("action", name) * action[name] + scale("args", name) * args[name] for name in args
+    }
+    assert relative_error(update_gradient(config, episodes, routing)[0], expected) < 1e-5
+
+
+@pytest.mark.parametrize(("mode", "lora"), [("units", None), ("random", None), ("units", {"rank": 2})])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_nothing_outside_both_partitions_moves(family, mode, lora, tmp_path):
+    path, episodes = save_random_model(tmp_path / "start", family), random_episodes()
+    config = make_config(model=path, capo={"mode": mode}, lora=lora, optim={"lr": 0.01, "epochs": 3})
+    routing = probed(config, episodes)
+    updater = make_updater(config, routing)
+    updater.update(episodes, step=1)
+    models.save_model(updater.policy.gather_weights(), config, tmp_path / "end")
+
+    before, after = weights(path), weights(tmp_path / "end")
+    union = [action + args for action, args in zip(routing.units["action"], routing.units["args"])]
+    for name in before:
+        inside, moved = unit_mask(name, before[name], union).bool(), before[name] != after[name]
+        assert not moved[~inside].any()
+        assert not inside.any() or moved[inside].float().mean() > 0.99
+
+
+def test_units_are_those_most_active_where_a_route_is_predicted(tmp_path):
+    path, episodes = save_random_model(tmp_path), random_episodes()
+    model, seen, sums = stock_model(path), [], torch.zeros(2, 44)
+    model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0][0].detach()))
+    for call in (call for episode in episodes for call in episode.calls):
+        stock_logprobs(model, call)
+        for position, route in enumerate(call.routes, len(call.prompt_ids) - 1):
+            sums[route] += seen[-1][position].relu()
+    routing = probed(make_config(model=path, capo={"mode": "units"}), episodes)
+    assert routing.units["action"][1] == sorted(sums[ACTION].topk(11).indices.tolist())
+    assert routing.units["args"][1] == sorted(sums[ARGS].topk(11).indices.tolist())
+
+
+def test_layer_signals(tmp_path):
+    path, call = save_random_model(tmp_path), make_call([5, 6, 7], [8, 9, 10], routes=[ARGS, ACTION, ARGS])
+    found = capo.layer_signals(models.load_model(path, "tree", torch.float32), "tree", [call])[:, ACTION, 1]
+
+    model, outputs = stock_model(path), []
+    hook = model.model.layers[1].register_forward_hook(lambda _, __, output: outputs.append(output))
+    nll = -stock_logprobs(model, call)[1]  # the action token, which position 3 predicts
+    hook.remove()
+    states, scale = outputs[0][0], torch.tensor([1, 1, 1, 0.9, 1, 1])[:, None]
+    separation = (states[3] - (states[2] + states[4]) / 2).norm() / 32**0.5
+    gradient = torch.autograd.grad(nll, outputs[0])[0][0, 3].norm()
+    model.model.layers[1].register_forward_hook(lambda _, __, output: output * scale)
+    damping = (-stock_logprobs(model, call)[1] - nll).abs()
+    assert found.tolist() == approx([separation.item(), gradient.item(), damping.item()], abs=1e-4)
+
+
+def test_layer_weights():
+    # Scores: args [0, 1], action [1, 0]. In layer 0 their mean is 0.1, so the residuals are -0.1 and 0.9.
+    signals = torch.tensor([[2.0, 5.0], [7.0, 1.0]]).expand(3, 2, 2)
+    found = capo.layer_weights(signals, torch.tensor([0.9, 0.1]), strength=0.2)
+    assert found.flatten().tolist() == approx([1 - 0.2 / 9, 1 + 0.2 / 9, 1.2, 0.8])
+
+
+def test_pitfall_15_a_non_finite_step_is_skipped_and_counted():
+    updater = make_updater(make_config())
+    before = updater.policy.gather_weights()
+    before = {name: weight.clone() for name, weight in before.items()}
+    assert updater.update([episode_of(make_call([5], [6], float("nan")))], 1)["nonfinite_steps"] == 1
+    assert relative_error(updater.policy.gather_weights(), before) == 0
+    assert updater.update([episode_of(make_call([5], [6]))], 2)["nonfinite_steps"] == 0
+
+
+@pytest.mark.parametrize("pack_nodes", [1, 100])
+@pytest.mark.parametrize(("average", "expected"), [("token", 0.1), ("episode", 0.5)])
+def test_pitfall_16_the_mean_is_over_the_whole_batch(pack_nodes, average, expected):
+    episodes = [episode_of(make_call([5], [6], -1.0)), episode_of(make_call([7], [8] * 9, 0.0))]
+    loss = {"name": "clipped", "kl": 1.0}  # 0 as yet, but it keeps the second reply in the batch
+    config = make_config(memory={"pack_nodes": pack_nodes}, optim={"average": average})
+    assert update_gradient(config, episodes)[1]["loss"] == approx(expected)
+    config = make_config(memory={"pack_nodes": pack_nodes}, optim={"average": average}, loss=loss)
+    assert update_gradient(config, episodes)[1]["loss"] == approx(expected, abs=1e-6)
+
+
+def test_pitfall_17_equal_calls_both_count():
+    def norm(*advantages):
+        episodes = [episode_of(make_call([5, 6], [7, 8], advantage)) for advantage in advantages]
+        return update_gradient(make_config(), episodes)[1]["grad_norm"]
+
+    assert norm(1.0, -1.0) == 0
+    assert norm(3.0, -1.0) == approx(norm(1.0)) and norm(1.0) > 0
+
+
+def test_pitfall_19_small_steps_add_up_under_bf16():
+    learner = make_updater(make_config(precision="bf16")).policy
+    weight = learner.parameters["model.norm.weight"]
+    for _ in range(100):
+        learner.step([[weight[0] * 1.0]], lr=1e-6)
+    assert weight[0].item() == approx(0.9999, abs=5e-6)
+
+
+def test_old_log_probs_stay_those_from_before_the_first_update(tmp_path):
+    config = make_config(model=save_random_model(tmp_path), optim={"lr": 0.01, "epochs": 2, "minibatches": 2})
+    updater = make_updater(config)
+    assert updater.update(random_episodes(), 1)["clip_fraction"] > 0.1
+    assert {state["step"].item() for state in updater.policy.optimizer.state.values()} == {4}
+
+
+def test_the_reference_stays_the_starting_model(tmp_path):
+    path, episodes = save_random_model(tmp_path / "start"), random_episodes()
+    config = make_config(model=path, loss={"name": "clipped", "kl": 0.1}, optim={"lr": 0.003})
+    updater = make_updater(config)
+    assert updater.update(episodes, 1)["kl"] == approx(0, abs=1e-6)
+    models.save_model(updater.policy.gather_weights(), config, tmp_path / "end")
+    start, end, calls = (
+        stock_model(path),
+        stock_model(tmp_path / "end"),
+        [c for e in episodes for c in e.calls],
+    )
+    d = torch.cat([stock_logprobs(start, call) - stock_logprobs(end, call) for call in calls])
+    assert updater.update(episodes, 2)["kl"] == approx((d.exp() - d - 1).mean().item(), rel=1e-3)
+
+
+def test_the_gradient_is_clipped_once_as_a_whole():
+    learner = make_updater(make_config(optim={"clip": 1.0})).policy
+    weight = learner.parameters["model.norm.weight"]
+    assert learner.step([[3 * weight[0]], [4 * weight[1]]], lr=1e-3)["grad_norm"] == 5
+    assert learner.optimizer.state[weight]["exp_avg"][:2].tolist() == approx([0.06, 0.08])  # (1 - beta) g / 5
+
+
+def test_without_any_advantage_the_update_is_skipped():
+    assert make_updater(make_config()).update([episode_of(make_call([5], [6], 0.0))], 1) == {"skipped": 1.0}
+
+
+def test_the_critic_learns_the_return_where_a_token_is_predicted(tmp_path):
+    config = make_config(model=save_random_model(tmp_path), critic={"lr": 0.01})
+    updater = make_updater(config)
+    episodes = [
+        episode_of(make_call([5, 6], [7]), reward=1.0),
+        episode_of(make_call([5, 6], [8]), reward=0.0),
+    ]
+    found = [updater.update(episodes, step)["value_loss"] for step in range(1, 41)]
+    # V = 0 gives (1/2 + 0) / 2. Blind to the sampled token, the best V is 1/2, which gives 1/8.
+    assert found[0] == approx(0.25) and min(found) >= 0.125 - 1e-6 and found[-1] < 0.135
