@@ -72,7 +72,7 @@ class EpisodeEnv:
         request = Query(query, k + len(self.hidden))
         await self._watch(self.batcher.submit(self.runtime.search, request, SEARCH, self.job))
         passages = [passage for passage in request.passages if passage.id not in self.hidden][:k]
-        self.episode.searches.append(Search(query, passages))
+        self.episode.searches.append(Search(query, passages, len(self.episode.calls)))
         return list(passages)
 
     def fit(self, passages: Sequence[Passage]) -> list[Passage]:
@@ -107,10 +107,7 @@ class EpisodeEnv:
         max_tokens = min(max_tokens or budget, budget)
 
         index = len(calls)
-        parent = max(
-            (i for i, call in enumerate(calls) if call.session == session), default=_latest_call.get()
-        )
-        call = Call(role, session, parent, turn.messages, trained=settings.served_by == "policy")
+        call = Call(role, session, _parent(calls, session), turn.messages, settings.served_by == "policy")
         self.episode.overlapped |= call.trained and any(c.trained and not c.finish for c in calls)
         calls.append(call)
         _latest_call.set(index)
@@ -176,6 +173,14 @@ class EpisodeEnv:
         except ServiceError as error:
             self.episode.error = str(error)
             raise
+
+
+def _parent(calls: Sequence[Call], session: str) -> int | None:
+    """The session's last call; else this coroutine's; else, for a request from outside, the last answered."""
+    in_session = [i for i, call in enumerate(calls) if call.session == session]
+    latest = _latest_call.get()
+    own = [latest] if latest is not None and latest < len(calls) else []
+    return max(in_session or own or [i for i, call in enumerate(calls) if call.finish], default=None)
 
 
 def _actions(text: str, turn: Turn) -> list[Action]:

@@ -117,11 +117,13 @@ def _describe(tool: dict[str, Any]) -> str:
     """One line a tool: a small model reads this better than a JSON schema, in a third of the tokens."""
     function = tool["function"]
     parameters = function.get("parameters") or {}
-    if "$defs" in parameters:
+    properties = parameters.get("properties", {})
+    plain = isinstance(properties, dict) and all(isinstance(schema, dict) for schema in properties.values())
+    if "$defs" in parameters or not plain:
         return json.dumps(function)
     arguments = [
-        f"{name}: {schema['type'] if schema.keys() == {'type'} else json.dumps(schema)}"
-        for name, schema in parameters.get("properties", {}).items()
+        f"{name}: {schema['type'] if schema.keys() - {'title'} == {'type'} else json.dumps(schema)}"
+        for name, schema in properties.items()
     ]
     return f"{function['name']}({', '.join(arguments)}): {function.get('description') or ''}"
 

@@ -6,6 +6,7 @@ and whatever the order of the file.
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -14,7 +15,7 @@ from support.config import Data, Plug
 from support.errors import UserError, warn
 from support.layouts import carries_paragraphs, read_passages, read_tasks, stem, tasks_from_rows
 from support.plugins import load_plug
-from support.records import Task
+from support.records import Passage, Task
 from support.storage import digest
 
 _Paths = str | list[str] | dict[str, str] | None
@@ -112,11 +113,14 @@ def is_function(path: str) -> bool:
 
 
 def _made(path: str, config: Data, corpus: list[str]) -> list[Task]:
-    if not corpus:
-        raise UserError(f"{path} makes questions from passages; set data.corpus")
+    def passages() -> Iterator[Passage]:
+        if not corpus:
+            raise UserError(f"{path} makes questions from passages; set data.corpus")
+        yield from read_passages(corpus, config.columns, config.chunk_words)
+
     name, _, query = path.partition("?")
     make = load_plug(Plug.model_validate({**dict(parse_qsl(query)), "name": name}), "data", {}, takes=1)
-    rows = make(read_passages(corpus, config.columns, config.chunk_words))
+    rows = make(passages())
     return tasks_from_rows(((f"row {n} of {name}", row) for n, row in enumerate(rows, 1)), path, None, "made")
 
 

@@ -51,15 +51,20 @@ def load_plug(
     return bound
 
 
-def load_function(name: str) -> Callable[..., Any]:
+def find_function(name: str) -> tuple[Path, str]:
     """`file.py:function`. The file is looked for from the working folder, then among nanocapo's own."""
     file, _, attribute = name.rpartition(":")
     path = next((path for path in (Path(file), HOME / file) if path.is_file() and path.suffix == ".py"), None)
     if path is None:
-        raise UserError(f"{name}: there is no Python file {file}; give its path from the working folder")
-    function = getattr(_import(path.resolve()), attribute, None)
+        raise UserError(f"{name}: there is no such Python file; write path/from/here.py:function")
+    return path.resolve(), attribute
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    path, attribute = find_function(name)
+    function = getattr(_import(path), attribute, None)
     if not callable(function):
-        raise UserError(f"{file} has no function {attribute!r}; check the name")
+        raise UserError(f"{path.name} has no function {attribute!r}; check the name")
     return function
 
 

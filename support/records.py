@@ -93,6 +93,7 @@ class Call:
 class Search:
     query: str
     passages: list[Passage]
+    after: int = 0  # how many calls the episode had begun by then
 
 
 @dataclass
@@ -178,5 +179,5 @@ def read_episodes(path: Path) -> list[Episode]:
 
 def _episode(row: dict[str, Any]) -> Episode:
     calls = [Call(**call) for call in row["calls"]]
-    searches = [Search(s["query"], [Passage(**p) for p in s["passages"]]) for s in row["searches"]]
+    searches = [Search(**s | {"passages": [Passage(**p) for p in s["passages"]]}) for s in row["searches"]]
     return Episode(**{**row, "calls": calls, "searches": searches})

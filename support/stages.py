@@ -67,7 +67,10 @@ def load_stages(file: str | Path, overrides: Sequence[str] = ()) -> Stages:
 
 
 def read_settings(file: str | Path) -> dict[str, Any]:
-    path = next((path for path in (Path(file), HOME / "configs" / f"{file}.yaml") if path.is_file()), None)
+    path = next(
+        (path for path in (Path(file), HOME / file, HOME / "configs" / f"{file}.yaml") if path.is_file()),
+        None,
+    )
     if path is None:
         shipped = ", ".join(sorted(path.stem for path in (HOME / "configs").glob("*.yaml")))
         raise UserError(f"there is no config {file}; give a YAML file, or one of: {shipped}")
@@ -94,6 +97,15 @@ def save_settings(config: Config, model_folder: Path) -> None:
     write_text(
         model_folder / SAVED_SETTINGS, yaml.safe_dump({"version": VERSION, **settings}, sort_keys=False)
     )
+
+
+def find_model(path: Path) -> Path:
+    """A trained model's folder, given that, its stage's folder, or its run's (for the last stage)."""
+    stages = list(load_stages(path / "config.yaml")) if (path / "config.yaml").is_file() else []
+    for folder in [path, path / "model", *(path / name / "model" for name in stages[-1:])]:
+        if (folder / SAVED_SETTINGS).exists():
+            return folder
+    raise UserError(f"{path} holds no trained model; name the folder of a finished run or stage")
 
 
 def load_settings(model_folder: Path, overrides: Sequence[str] = ()) -> Config:

@@ -1,0 +1,46 @@
+"""Ask a trained agent a question, in the harness that it was trained in, and print its steps.
+
+python ask.py runs/quickstart "Who governs the birthplace of Gulend?" [key.sub=value ...]
+"""
+
+import argparse
+import re
+import textwrap
+from pathlib import Path
+
+from rollout import rollout
+from runtime import Runtime
+from support.errors import ServiceError, UserError, run_command
+from support.records import Episode, Task
+from support.stages import find_model, load_settings
+
+
+def transcript(episode: Episode) -> str:
+    lines = []
+    for number in range(len(episode.calls) + 1):
+        for search in (search for search in episode.searches if search.after == number):
+            lines.append(f"    search: {search.query}")
+            lines += [f"      {textwrap.shorten(f'{p.title}: {p.text}', 160)}" for p in search.passages]
+        lines += [f"{call.session}: {call.text.strip()}" for call in episode.calls[number : number + 1]]
+    lines.append(f"answer: {episode.answer}" if episode.status == "ok" else f"no answer: {episode.status}")
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))  # no escape reaches the terminal
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Ask a trained agent a question, and print its steps.")
+    parser.add_argument("model", type=Path, help="the folder of a run, a stage or its model")
+    parser.add_argument("question")
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
+    args = parser.parse_args()
+    if not args.question.strip():
+        raise UserError("the question is empty; put it in quotes after the model's folder")
+
+    runtime = Runtime(load_settings(find_model(args.model), args.overrides))
+    [episode] = rollout(runtime, [Task("asked", args.question, [])], "ask", greedy=True, score=False)
+    if episode.void:
+        raise ServiceError(episode.error)
+    print(transcript(episode))
+
+
+if __name__ == "__main__":
+    run_command(main)

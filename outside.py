@@ -1,0 +1,174 @@
+"""Train an agent that has never heard of nanocapo: it gets a base URL and a key, and returns its answer.
+
+    harness: {name: outside.py:agent, function: my_agent.py:answer}     # answer(question, base_url, api_key)
+    harness: {name: outside.py:agent, command: [node, agent.js]}        # question on stdin, answer on stdout
+
+Its requests become `env.chat` calls, so they join the same batches, tries and CAPO labels as any other.
+See docs/agents.md. The endpoint is support/chat_server.py; the agent runs under support/agent_host.py.
+"""
+
+import asyncio
+import atexit
+import functools
+import json
+import os
+import secrets
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from support.chat_protocol import ChatRequest, SearchRequest
+from support.chat_server import Account, ChatServer
+from support.errors import PolicyFailure, ServiceError, UserError, require, warn
+from support.plugins import HOME, find_function
+from support.records import Env, Message, Passage, Reply
+from support.retrieve_server import listen
+
+TICK = 0.1  # seconds
+
+
+async def agent(
+    question: str,
+    env: Env,
+    function: str | None = None,
+    command: str | list[str] | None = None,
+    actions: Sequence[str] = (),
+    timeout: PositiveFloat = 120.0,
+    max_calls: PositiveInt = 64,
+    on_error: Literal["void", "score"] = "void",
+) -> str:
+    """`actions` are the tag names that CAPO routes; tool names always are. `timeout` counts only the seconds
+    that the agent is not waiting for us. `on_error: score` blames the policy when the agent crashes or hangs.
+    """
+    host, server, key = _host(_spec(function, command)), _server(), secrets.token_urlsafe(24)
+    relay = Relay(env, actions, max_calls)
+    account = server.accounts[key] = Account(relay.chat, relay.search, env.roles)
+    try:
+        job = {"question": question, "base_url": server.url, "api_key": key}
+        outcome = await _run(host, job, account, timeout)
+    finally:
+        del server.accounts[key]
+        for future in account.work:
+            future.cancel()
+    if "answer" in outcome:
+        return outcome["answer"]
+    if relay.failure:
+        raise relay.failure
+    error = "the agent failed: " + " ".join(outcome["error"].replace(key, "[key]").split())[:300]
+    if on_error == "void" or account.refusal or not relay.chats:  # the last two cannot be the policy's doing
+        raise ServiceError(error)
+    _warn_once(outcome["error"].partition(":")[0])
+    env.notes["error"] = error
+    raise PolicyFailure("agent_error")
+
+
+@dataclass
+class Relay:
+    """Passes one episode's requests on to its env."""
+
+    env: Env
+    actions: Sequence[str]
+    max_calls: int
+    chats: list[tuple[str, str, list[Message]]] = field(default_factory=list)  # role, session, messages
+    searches: int = 0
+    failure: PolicyFailure | None = None  # a limit that the agent ran into
+
+    async def chat(self, request: ChatRequest) -> Reply:
+        messages, session = request.chat, self._session(request.model, request.chat)
+        self.chats.append((request.model, session, messages))
+        try:
+            if len(self.chats) > self.max_calls:
+                raise PolicyFailure("out_of_turns")
+            return await self.env.chat(messages, session=session, actions=self.actions, **request.options)
+        except PolicyFailure as failure:
+            self.failure = failure
+            raise
+
+    async def search(self, request: SearchRequest) -> list[Passage]:
+        self.searches += 1
+        if self.searches > 4 * self.max_calls:
+            self.failure = PolicyFailure("out_of_turns")
+            raise self.failure
+        return self.env.fit(await self.env.search(request.query, request.k))
+
+    def _session(self, role: str, messages: list[Message]) -> str:
+        """That of the latest chat which this one goes on from; or a new one, as for a sub-agent."""
+        own = [(session, earlier) for its_role, session, earlier in self.chats if its_role == role]
+        for session, earlier in reversed(own):
+            if len(earlier) < len(messages) and messages[: len(earlier)] == earlier:
+                return session
+        return f"{role}-{len(dict(own)) + 1}" if own else role
+
+
+async def _run(host: str, job: dict[str, str], account: Account, timeout: float) -> dict[str, str]:
+    """{"answer": ...} or {"error": ...}, once every process of the episode is gone."""
+    reader, writer = await asyncio.open_unix_connection(host)
+    writer.write(json.dumps(job).encode() + b"\n")
+    reading, spent = asyncio.ensure_future(reader.read()), 0.0
+    try:
+        # Ticks are counted, not the clock: while a batch blocks this loop, the agent may be waiting on it.
+        while not reading.done() and spent < timeout:
+            await asyncio.wait([reading], timeout=TICK)
+            spent += TICK * all(future.done() for future in account.work)
+        if reading.done():
+            return json.loads(reading.result() or '{"error": "Died: its process ended with no answer"}')
+        writer.write_eof()
+        await reading
+        return {"error": f"Timeout: no answer in {timeout:g} s"}
+    finally:
+        writer.close()
+
+
+def _spec(function: str | None, command: str | list[str] | None) -> str:
+    if function and not command:
+        path, name = find_function(function)
+        return json.dumps({"file": str(path), "function": name})
+    if function or not command:
+        raise UserError(
+            "an outside agent is a function or a command; set harness.function or harness.command"
+        )
+    words = shlex.split(command) if isinstance(command, str) else command
+    if not words or not shutil.which(words[0]):
+        raise UserError(f"there is no program to run in {command!r}; check harness.command")
+    return json.dumps({"command": words})
+
+
+@functools.cache
+def _server() -> ChatServer:
+    return ChatServer(listen("127.0.0.1", 0))
+
+
+@functools.cache
+def _host(spec: str) -> str:
+    """Start the process that runs an agent, and return the path of its socket. It ends when we do."""
+    require("psutil", "serve")
+    folder = tempfile.mkdtemp(prefix="nanocapo-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    ours, theirs = socket.socketpair()
+    atexit.register(ours.close)
+    with socket.create_server(f"{folder}/agent", family=socket.AF_UNIX, backlog=4096) as listener, theirs:
+        shared = listener.fileno(), theirs.fileno()
+        subprocess.Popen(
+            [sys.executable, "-P", HOME / "support" / "agent_host.py", spec, *map(str, shared)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=shared,
+            start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach the agents
+            # A client that the agent makes as it is imported must not fall back on a public service.
+            env=os.environ | {"OPENAI_BASE_URL": _server().url, "OPENAI_API_KEY": "not-an-episode-key"},
+        )
+    if (status := ours.makefile().readline().strip()) != "ready":
+        raise UserError(f"the agent could not be loaded ({status or 'it died'}); check harness.function")
+    return f"{folder}/agent"
+
+
+@functools.cache
+def _warn_once(kind: str) -> None:
+    warn(f"the agent failed ({kind}); such episodes are scored, with status agent_error")

@@ -1,0 +1,69 @@
+"""Serve a trained model at an OpenAI-compatible endpoint: the one that outside agents train through.
+
+    python serve.py runs/quickstart [--port 8000] [key.sub=value ...]
+
+A request's model name picks a role, such as `central`. Replies are greedy unless it sets a temperature.
+"""
+
+import argparse
+import asyncio
+import ipaddress
+import os
+import secrets
+import sys
+from pathlib import Path
+
+from rollout import EpisodeEnv
+from runtime import Runtime
+from support.batching import Batcher
+from support.chat_protocol import ChatRequest, SearchRequest
+from support.chat_server import ANY_KEY, Account, ChatServer
+from support.endpoint import Endpoint
+from support.errors import UserError, run_command
+from support.records import Episode, Passage, Reply
+from support.retrieve_server import listen
+from support.stages import find_model, load_settings
+
+
+async def serve(runtime: Runtime, server: ChatServer, key: str) -> None:
+    batcher, endpoints = Batcher(), dict[str, Endpoint]()
+
+    def env(seed: int | None = None, temperature: float | None = None) -> EpisodeEnv:
+        seed = secrets.randbits(60) if seed is None else seed
+        return EpisodeEnv(runtime, batcher, endpoints, 0, seed, temperature or 0.0, Episode("", ""))
+
+    async def chat(request: ChatRequest) -> Reply:
+        return await env(request.seed, request.temperature).chat(request.chat, **request.options)
+
+    async def search(request: SearchRequest) -> list[Passage]:
+        return env().fit(await env().search(request.query, request.k))
+
+    server.accounts[key] = Account(chat, search, env().roles, recording=False)
+    print(f"serving {server.url}", file=sys.stderr, flush=True)
+    await batcher.run([asyncio.Event().wait], 1)  # all requests belong to one job, which never ends
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Serve a trained model at an OpenAI-compatible endpoint.")
+    parser.add_argument("model", type=Path, help="the folder of a run, a stage or its model")
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument(
+        "--api-key-env", metavar="VARIABLE", help="the variable that holds the key to ask for"
+    )
+    args = parser.parse_intermixed_args()
+
+    runtime = Runtime(load_settings(find_model(args.model), args.overrides))
+    key = os.environ.get(args.api_key_env, "") if args.api_key_env else ANY_KEY
+    if not key:
+        raise UserError("the variable that --api-key-env names is not set; export it")
+    listener = listen(args.host, args.port)
+    if key == ANY_KEY and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        raise UserError(f"{args.host} is open to other machines; pass --api-key-env")
+    _ = runtime.policy.sampler  # loaded now, so that a mistake shows before the first request
+    asyncio.run(serve(runtime, ChatServer(listener), key))
+
+
+if __name__ == "__main__":
+    run_command(main)
