@@ -5,7 +5,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: toy:train, test: toy:test, corpus: toy:corpus}
 harness: {name: central, actions: [delegate, finish], researcher: lookup, k: 1, turns: 4, retries: 0}
 budget: {context: 1536, reply: 72, observation: 256}
-memory: {pack_positions: 768, episodes: 48}
+memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 48}
 
 stages:
   warm:

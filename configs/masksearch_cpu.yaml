@@ -3,7 +3,7 @@ out: runs/masksearch_cpu
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {corpus: toy:corpus, sample: 100}
 budget: {context: 1024, reply: 40, observation: 300}
-memory: {pack_positions: 768, episodes: 100}
+memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 reward: ramp.py:reward
 
 stages:

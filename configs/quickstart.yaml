@@ -8,22 +8,23 @@ data:
   sample: 200
 harness: {name: central, actions: [delegate, finish], researcher: lookup, k: 1, turns: 3, retries: 0}
 budget: {context: 1024, reply: 48, observation: 300}
-memory: {pack_positions: 768, episodes: 100}
+memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 
 stages:
   warm:
     kind: sft
-    steps: 45
-    batch_size: 5
+    steps: 56
+    batch_size: 4
     optim: {lr: 2e-4, warmup: 5, decay: linear}
     demonstrations:
-      # Imperfect on purpose: most multi-hop demonstrations give up after one search, which RL must unlearn.
-      teacher: {name: scripted, stop_early: 0.6}
+      # Imperfect on purpose: half the two-hop demonstrations give up after one search, which RL must unlearn.
+      teacher: {name: scripted, stop_early: 0.5}
       min_reward: null
   rl:
     kind: rl
-    steps: 14
+    steps: 10
     batch_size: 8
-    group_size: 4
-    optim: {lr: 3e-5, warmup: 2}
+    group_size: 6
+    sampling: {temperature: 0.8}
+    optim: {lr: 3e-5, warmup: 2, decay: linear}
     capo: {mode: units, probe_rollouts: 1}

@@ -8,7 +8,7 @@ data:
   sample: 200
 harness: {name: s3.py:searcher, k: 2, select: 2, turns: 1, rag_k: 2}
 budget: {context: 1024, reply: 32, observation: 400}
-memory: {pack_positions: 768, episodes: 100}
+memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 
 stages:
   warm:

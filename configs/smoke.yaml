@@ -1,6 +1,7 @@
 # SFT, CAPO, checkpoints and evaluation on a tiny random model: offline, in seconds. It learns the format only.
 out: runs/smoke
 model: tiny
+precision: fp32
 data:
   train: toy:train?size=10&hops=2
   test: toy:test?size=10&hops=2

@@ -66,7 +66,8 @@ def load_stages(file: str | Path, overrides: Sequence[str] = ()) -> Stages:
     return _check_order({str(name or config.kind): config for name, config in configs.items()})
 
 
-def read_settings(file: str | Path) -> dict[str, Any]:
+def read_settings(file: str | Path, heirs: Sequence[Path] = ()) -> dict[str, Any]:
+    """`extends: FILE` starts from the settings of another file: one beside this one, or a shipped one."""
     path = next(
         (path for path in (Path(file), HOME / file, HOME / "configs" / f"{file}.yaml") if path.is_file()),
         None,
@@ -79,6 +80,13 @@ def read_settings(file: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} holds no settings; write lines such as `model: tiny`")
     if (version := settings.pop("version", VERSION)) != VERSION:
         raise UserError(f"{path} has format version {version}, not {VERSION}; upgrade nanocapo")
+    if path.resolve() in heirs:
+        raise UserError(f"{path} extends itself; remove one `extends`")
+    if parent := str(settings.pop("extends", None) or ""):
+        beside = path.parent / parent
+        return _merge(
+            read_settings(beside if beside.is_file() else parent, [*heirs, path.resolve()]), settings
+        )
     return settings
 
 

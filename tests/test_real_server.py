@@ -3,12 +3,17 @@
 import asyncio
 
 import pytest
+from common import TASK, FixedRetriever, make_config, play_script
 from servers import SERVED_MODEL, transformers_serve
 
+import teacher
+from rollout import rollout
+from runtime import Runtime
 from scoring import score_predictions
+from support.actions import tool_call
 from support.config import Role
 from support.endpoint import Endpoint
-from support.records import Task
+from support.records import Passage, Task
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +50,28 @@ def test_a_reply_ends_on_its_stop_string_or_its_limit(served):
     assert (whole.finish, whole.reply_tokens) == ("length", 4)
     assert whole.text.startswith(stopped.text.rstrip())
     assert 0 < len(stopped.text) < len(whole.text)
+
+
+def test_a_frozen_specialist_reports_to_the_central_agent(served):
+    roles = {"researcher": {"url": served, "model": SERVED_MODEL, "max_tokens": 16}}
+    config = make_config(harness={"name": "central", "researcher": "read", "k": 1}, roles=roles)
+    replies = [tool_call("delegate", agent="researcher", task="Oz"), tool_call("finish", answer="Ozma")]
+    episode = play_script(config, replies, retriever=FixedRetriever([Passage("1", "Oz", "Ozma governs Oz.")]))
+    _, specialist, last = episode.calls
+    assert episode.status == "ok" and not specialist.trained and specialist.reply_tokens > 0
+    assert specialist.text.split()[0] in last.messages[1]["content"]
+
+
+def test_the_teachers_three_roles(served, monkeypatch):
+    asked, real = [], Endpoint.chat
+
+    async def chat(self, messages, **options):
+        asked.append(messages[0]["content"])
+        return await real(self, messages, **options)
+
+    monkeypatch.setattr(Endpoint, "chat", chat)
+    roles = {"teacher": {"url": served, "model": SERVED_MODEL, "max_tokens": 16}}
+    runtime = Runtime(make_config(harness={"name": "search", "k": 1, "turns": 2}, roles=roles))
+    [episode] = rollout(runtime, [TASK], "key", teacher=teacher.team)
+    assert asked[:3] == [teacher.PLANNER_PROMPT, teacher.REWRITER_PROMPT, teacher.OBSERVER_PROMPT]
+    assert episode.calls[0].actions[-1] == "search" and episode.searches and not episode.void

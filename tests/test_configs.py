@@ -1,0 +1,148 @@
+"""Reading configs, and running every config and example that ships."""
+
+import os
+import re
+
+import pytest
+import torch
+from common import HOME, make_config, metrics, run_script, train
+from pydantic import BaseModel
+from servers import openai_mock
+
+import losses
+from support.config import Config
+from support.errors import UserError
+from support.plugins import load_function
+from support.records import read_episodes
+from support.stages import dump_stages, load_stages
+
+SHIPPED = sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("examples/*.yaml")])
+PAPER_SIZED = ["harness_rl_central", "harness_rl_capo", "harness_rl_joint", "s3_833", "masksearch"]
+
+
+def test_stages_override_the_base_and_the_command_line_overrides_both():
+    warm, rl = load_stages("smoke", ["optim.clip=2", "stages.rl.optim.lr=1e-6", "model=x"]).values()
+    assert (warm.optim.clip, rl.optim.clip, rl.optim.lr, warm.optim.lr) == (2, 2, 1e-6, 6e-3)
+    assert (warm.model, rl.model) == ("x", "stage:warm")
+
+
+def test_a_config_may_extend_another(tmp_path):
+    (tmp_path / "a.yaml").write_text("extends: smoke\nstages: {rl: {loss: {clip_high: 0.28}}}")
+    (tmp_path / "b.yaml").write_text("extends: a.yaml\nseed: 3")
+    rl = load_stages(tmp_path / "b.yaml")["rl"]
+    assert (rl.seed, rl.steps, rl.loss.model_extra) == (3, 4, {"kl": 0.01, "clip_high": 0.28})
+    (tmp_path / "a.yaml").write_text("extends: b.yaml")
+    with pytest.raises(UserError, match="extends itself"):
+        load_stages(tmp_path / "b.yaml")
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("optim.lrr=1", "did you mean optim.lr"),
+        ("steps=2.5", "steps: Input should be a valid integer"),
+        ("sampling.top_p=0.9", "would make the trained log-probs wrong"),
+        ("sampling.temperature=0", "RL needs sampling.temperature above 0"),
+        ("optim.weight_decay=0.1", "weight decay would move units"),
+        ("harness.turn=2", "its settings are: turns"),
+        ("harness.actions=[fly]", "harness.actions"),
+        ("reward=missing.py:f", "no such Python file"),
+        ("roles.judge={served_by: endpoint}", "needs both url and model"),
+        ("data.train=missing.jsonl", "does not exist"),
+        ("stages.late.steps=1", "NAME among"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(override, words, tmp_path):
+    with pytest.raises(UserError, match=re.escape(words)):
+        train("smoke", f"out={tmp_path / 'run'}", override)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_mistake_ends_in_one_line():
+    errors = run_script("train.py", "--config=smoke", "optim.lrr=1", fails=True).stderr
+    assert errors == "error: smoke: stage warm: optim.lrr: no such setting; did you mean optim.lr?\n"
+
+
+@pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.stem)
+def test_every_shipped_config_dry_runs_offline_and_prints_itself(file, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    train(file, "--dry-run")
+    assert os.listdir() == []
+    (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+    assert dump_stages(load_stages("printed.yaml")) == dump_stages(load_stages(file))
+
+
+def test_the_memory_estimate_counts_16_bytes_a_trained_weight():
+    from support import footprint, models
+
+    path = models.locate("tiny", make_config())
+    count = models.load_model(path, "hf", torch.float32).num_parameters()
+    estimate = footprint.estimate_memory(make_config(), path, world=4)
+    assert estimate["trainer"] * 1e9 == pytest.approx(count * 16 / 4)
+    assert (
+        footprint.estimate_memory(make_config(lora={"rank": 1}), path, 4)["trainer"] < estimate["trainer"] / 3
+    )
+
+
+@pytest.mark.parametrize("name", PAPER_SIZED)
+def test_a_paper_sized_config_runs_a_step_with_a_tiny_model(name, warm_model, tmp_path):
+    def serve(request):
+        return '{"verdict": "correct"}' if "candidate" in request["messages"][-1]["content"] else "Answer: Oz"
+
+    small = [f"model={warm_model}", f"out={tmp_path}", "steps=1", "batch_size=4", "budget.reply=12"]
+    small += ["retriever={kind: bm25, url: null}", "data={corpus: 'toy:corpus?size=10', sample: 2}"]
+    small += ["memory.pool_tokens=16384", "capo={probe_reward: -1, probe_rollouts: 1}"]
+    toy = "data={train: 'toy:train?size=10', test: 'toy:test?size=10'}"
+    with openai_mock(serve) as mock:
+        if name == "masksearch":
+            small += [f"stages.qa_rl.{toy}", "demonstrations.rounds=1", "stages.ramp_sft.budget.reply=200"]
+            small += [f"roles.{role}.url={mock.url}" for role in ("teacher", "judge")]
+        elif name == "s3_833":
+            small += [toy, "tasks={limit: 8, keep_hits: true}"]
+            small += [f"roles.{role}.url={mock.url}" for role in ("generator", "judge")]
+        else:  # the tiny model knows the prompt with these two actions only
+            small += [toy, "harness={actions: [delegate, finish], turns: 2, researcher_turns: 1}"]
+        train(name, *small)
+    assert [row["stage"] for row in metrics(tmp_path)] == list(load_stages(name))
+    assert "grad_norm" in metrics(tmp_path)[0]
+    assert all((tmp_path / stage / "eval/summary.json").exists() for stage in load_stages(name))
+
+
+def test_the_calculator_example(tmp_path):
+    small = ["model=tiny", "data.sample=2", "stages.warm.steps=2", "stages.rl.steps=1", "capo.mode=off"]
+    train("examples/calculator.yaml", f"out={tmp_path}", *small, "budget.reply=80")
+    episode = read_episodes(tmp_path / "warm/episodes")[0]
+    assert [call.actions for call in episode.calls] == [["multiply"], ["answer"]]
+    assert episode.calls[1].messages[-1]["content"] == f"<information>{episode.answers[0]}</information>"
+    assert len(metrics(tmp_path)) == 3
+
+
+def test_the_harness_and_reward_example(tmp_path):
+    train("examples/two_queries.yaml", f"out={tmp_path}", "model=tiny", "data.sample=2", "steps=1")
+    for episode in read_episodes(tmp_path / "rl/episodes"):
+        assert episode.reward == pytest.approx(-0.02 * len(episode.answer.split()))
+    assert metrics(tmp_path)[0]["grad_norm"] > 0
+
+
+def test_the_gspo_example():
+    logprob = torch.tensor([4.0, 1.0, 3.0]).log().requires_grad_()  # ratios: sqrt(4 x 1) = 2, and 3
+    zeros, call = torch.zeros(3), torch.tensor([7, 7, 2])
+    tokens = losses.Tokens(logprob, zeros, zeros, zeros, torch.ones(3), zeros, call, call)
+    terms, _ = load_function("examples/gspo.py:gspo")(tokens, clip_high=1.5)
+    terms.sum().backward()
+    assert terms.tolist() == pytest.approx([-2, -2, -2.5]) and logprob.grad.tolist() == pytest.approx(
+        [-2, -2, 0]
+    )
+
+
+def test_the_config_reference_names_every_setting():
+    def keys(model):
+        for name, field in model.model_fields.items():
+            yield name
+            for kind in [field.annotation, *getattr(field.annotation, "__args__", [])]:
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    yield from keys(kind)
+
+    pages = "".join((HOME / "docs" / f"{page}.md").read_text() for page in ("config", "data", "retrieval"))
+    assert [key for key in keys(Config) if not re.search(rf"[`.]{key}\b", pages)] == []

@@ -1,0 +1,131 @@
+"""Agents outside the process, trained through the recording endpoint."""
+
+import json
+import sys
+
+import psutil
+import pytest
+from common import HOME, TASK, make_config, metrics, relative_error, train, update_gradient
+
+from rollout import rollout
+from runtime import Runtime
+from support import chat_server
+from support.errors import ServiceError, UserError
+from support.records import ACTION, Task, read_episodes
+
+AGENTS = HOME / "tests" / "outside_agents.py"
+
+
+def outside(function, **options):
+    return {"name": "outside.py:agent", "function": f"{AGENTS}:{function}", **options}
+
+
+def play(harness, questions, teacher=None, **settings):
+    runtime = Runtime(make_config(**{"harness": harness, "budget": {"reply": 6}} | settings))
+    return rollout(runtime, [Task(q, q, ["Ozma"]) for q in questions], "key", teacher=teacher)
+
+
+def test_the_search_harness_is_the_same_over_http(tmp_path):
+    train("smoke", f"out={tmp_path}", "harness={name: search, k: 1}", "stages.rl.steps=1", "data.test=null")
+    settings = {"model": str(tmp_path / "warm" / "model"), "budget": {"reply": 16}, "kind": "rl"}
+    over_http = outside("search_harness", actions=["think", "search", "answer"])
+    questions = [f"Who governs {name}?" for name in ("Oz", "Ev", "Ix", "Mo")] * 3
+    sides = [play(harness, questions, **settings) for harness in ({"name": "search", "k": 1}, over_http)]
+
+    def record(episodes):
+        return [
+            [(c.session, c.parent, c.prompt_ids, c.sampled_ids, c.routes) for c in e.calls] for e in episodes
+        ]
+
+    assert record(sides[0]) == record(sides[1])
+    assert max(len(episode.calls) for episode in sides[0]) > 1
+    assert any(ACTION in call.routes for episode in sides[1] for call in episode.calls)
+    for episodes in sides:
+        for number, episode in enumerate(episodes):
+            for call in episode.calls:
+                call.advantage = number - 5.5
+    inside, through = (update_gradient(make_config(**settings), episodes)[0] for episodes in sides)
+    assert relative_error(through, inside) < 1e-5
+
+
+def test_the_openai_client_completes_training_steps(tmp_path, capfd):
+    chat_server._warn_overridden.cache_clear()
+    settings = [f"harness={json.dumps(outside('two_calls'))}", f"reward={AGENTS}:by_length", "capo.mode=off"]
+    train("smoke", f"out={tmp_path}", *settings, "kind=rl", "steps=2", "data.test=null")
+    assert all(row["grad_norm"] > 0 and row["status/ok"] == 1 for row in metrics(tmp_path))
+    assert "temperature is overridden" in capfd.readouterr().err
+
+
+def test_the_agents_sdk_and_its_sub_agent_complete_training_steps(tmp_path):
+    small = ["model=tiny", "data.sample=2", "optim.lr=3e-3", "stages.warm.steps=3", "stages.rl.steps=2"]
+    train(
+        "examples/agents_sdk.yaml",
+        f"out={tmp_path}",
+        *small,
+        "stages.rl.capo.mode=random",
+        f"stages.rl.reward={AGENTS}:by_length",
+    )
+    shown = read_episodes(tmp_path / "warm" / "episodes")[0]
+    assert [(call.session, call.parent, call.actions) for call in shown.trained_calls] == [
+        *[
+            ("central", None, ["research"]),
+            ("researcher", 0, ["search"]),
+            ("researcher", 1, []),
+            ("central", 0, []),
+        ]
+    ]
+    assert [ACTION in call.routes for call in shown.calls] == [True, True, False, False]
+    assert [row["grad_norm"] > 0 for row in metrics(tmp_path)] == [True] * 5
+
+
+def test_64_concurrent_episodes_lose_and_mix_no_calls():
+    questions = [f"question {number}" for number in range(64)]
+    for question, episode in zip(questions, play(outside("parallel_calls"), questions), strict=True):
+        asked = {call.messages[0]["content"]: call.text for call in episode.trained_calls}
+        assert len(episode.calls) == 3 and sorted(asked) == [f"{question}, part {n}" for n in range(3)]
+        assert json.loads(episode.answer) == asked
+
+
+def test_a_crash_or_a_hang_costs_one_episode_and_leaves_no_process(tmp_path):
+    kinds = ["raise", "kill", "hang", "fine"]
+    episodes = play(outside("misbehave", timeout=3), [f"{kind} {tmp_path / kind}" for kind in kinds])
+    assert [episode.status for episode in episodes] == ["void", "void", "void", "ok"]
+    assert ["KeyError" in episodes[0].error, "Died" in episodes[1].error, "Timeout" in episodes[2].error] == [
+        True
+    ] * 3
+    assert "[key]" in episodes[0].error
+    started = [int(pid) for kind in kinds for pid in (tmp_path / kind).read_text().split()]
+    assert len(started) == 8 and not any(map(psutil.pid_exists, started))
+
+
+def test_a_crash_can_be_blamed_on_the_policy(tmp_path):
+    [episode] = play(outside("misbehave", on_error="score"), [f"raise {tmp_path / 'pids'}"])
+    assert (episode.status, episode.reward, len(episode.trained_calls)) == ("agent_error", 0.0, 1)
+
+
+def test_limits_end_an_episode_as_the_policys_failure():
+    [endless] = play(outside("parallel_calls", max_calls=2), ["q"])
+    [wordy] = play(outside("two_calls"), ["7" * 100], budget={"context": 50})
+    assert (endless.status, endless.reward, wordy.status, wordy.reward) == (
+        "out_of_turns",
+        0.0,
+        "length",
+        0.0,
+    )
+
+
+def test_a_command_reads_its_question_and_prints_its_answer():
+    [episode] = play({"name": "outside.py:agent", "command": [sys.executable, str(AGENTS)]}, ["$(oops); é"])
+    assert episode.calls[0].messages[0]["content"] == "$(oops); é" and len(episode.trained_calls) == 2
+    assert episode.answer == episode.calls[1].text.strip()
+
+
+def test_an_agent_that_cannot_be_loaded_is_the_users_mistake(tmp_path):
+    (tmp_path / "agent.py").write_text("import no_such_library")
+    with pytest.raises(UserError, match="no_such_library"):
+        play({"name": "outside.py:agent", "function": f"{tmp_path}/agent.py:answer"}, ["q"])
+
+
+def test_when_every_agent_fails_the_run_stops_and_says_why():
+    with pytest.raises(ServiceError, match="ended with status 1"):
+        play({"name": "outside.py:agent", "command": "false", "on_error": "score"}, [TASK.question] * 8)

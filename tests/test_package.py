@@ -1,0 +1,52 @@
+"""nanocapo installed outside the checkout, from a wheel and from a git URL."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from common import HOME, metrics
+
+
+def run(*words, cwd):
+    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_command_trains(source, tmp_path):
+    copy, venv = tmp_path / "copy", tmp_path / "venv"
+    shutil.copytree(HOME, copy, ignore=shutil.ignore_patterns(".*", "runs", "dist", "__pycache__"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=copy)
+        [package] = copy.glob("dist/*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "copy"]):
+            run("git", *step, cwd=copy)
+        package = f"git+file://{copy}"
+
+    # The new venv borrows this one's dependencies, which are gigabytes.
+    run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=tmp_path)
+    [site] = venv.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(
+        venv / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        package,
+        cwd=tmp_path,
+    )
+    shutil.rmtree(copy)
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"nanocapo", "borrowed.pth"}
+
+    torchrun = [venv / "bin/python", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = (
+        [venv / "bin/nanocapo"] if source == "wheel" else [*torchrun, "--nproc-per-node=2", "-m", "nanocapo"]
+    )
+    run(*launcher, "train", "--config", "smoke", cwd=tmp_path)
+    assert len(metrics(tmp_path / "runs/smoke", "rl")) == 4

@@ -1,0 +1,169 @@
+"""RAMP's tasks, reward and curriculum, and DAPO's dynamic sampling."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+from common import (
+    FixedRetriever,
+    call_main,
+    make_call,
+    make_config,
+    metrics,
+    play_script,
+    save_random_model,
+    stock_logprobs,
+    stock_model,
+    train,
+)
+from servers import openai_mock
+
+import ramp
+from harness import conversation
+from runtime import LocalModel
+from support.errors import UserError
+from support.records import Episode, Passage, Task, read_episodes
+from support.storage import read_rows
+
+TEXT = (
+    "Tolmar Bridge was built by Edwin Carrow in 1887. It crosses the Aldwen River near the town of Brisket."
+)
+BRIDGE = Passage("b", "Tolmar Bridge", TEXT)
+SPANS = ["Edwin Carrow", "1887", "Aldwen River", "Brisket"]
+
+
+def score(answer, status="ok", **options):
+    task = Task("t", "?", ["Edwin Carrow; 1887"], extra={"masks": ["Edwin Carrow", "1887"]})
+    return asyncio.run(ramp.reward(task, Episode("t", "?", status=status, answer=answer), None, **options))
+
+
+@pytest.mark.parametrize(
+    ("words", "penalty"), [(0, 0), (16, 0), (32, 0.2), (64, 0.4), (256, 0.8), (999, 0.8)]
+)
+def test_the_length_penalty(words, penalty):
+    assert ramp.length_penalty("word " * words, ["two words"]) == pytest.approx(penalty)
+
+
+def test_the_reward_is_half_format_and_half_answer():
+    assert score("Edwin Carrow; 1887")["total"] == 1
+    assert score("Carrow; 1887") == {
+        "format": 1,
+        "recall": 0.75,
+        "spans": 0.5,
+        "answer": 0.75,
+        "total": 0.875,
+    }
+    assert score("1887; Edwin Carrow")["total"] == 0.5  # spans are scored in order
+    assert score("", "malformed")["total"] == 0
+    padded = "Edwin Carrow; 1887" + " word" * 45  # 48 words against 3: twice the free length
+    assert score(padded)["total"] == pytest.approx(0.9)
+    assert asyncio.run(_recall(padded)) == 1
+
+
+async def _recall(answer):
+    task = Task("t", "?", ["Edwin Carrow"])  # a downstream question
+    return (await ramp.reward(task, Episode("t", "?", answer=answer), None, answer="recall"))["total"]
+
+
+def test_a_task_hides_its_spans_and_restores_to_its_passage():
+    counts = set()
+    for seed in range(40):
+        row = ramp.make_task(BRIDGE, [*SPANS, "1887", "Tolmar", "not in the text"], seed)
+        assert len(set(row["masks"])) == row["question"].count("[mask]") == int(row["dataset"][-1])
+        assert not any(mask in row["question"] for mask in row["masks"])
+        assert row["question"].replace("[mask]", "{}").format(*row["masks"]).endswith(TEXT)
+        counts.add(len(row["masks"]))
+    assert counts == {1, 2, 3, 4}
+
+
+def test_perplexity_masking_takes_the_most_surprising_span(tmp_path):
+    path = save_random_model(tmp_path)
+    chat, model, expected = LocalModel(path, make_config()).chat, stock_model(path), []
+    for span in SPANS:
+        prompt = conversation(ramp.CLOZE_PROMPT, f"{BRIDGE.title}\n{TEXT.replace(span, '[mask]')}")
+        expected.append(-stock_logprobs(model, make_call(chat.prompt_ids(prompt), chat.encode(span))).mean())
+    surprise = ramp.model_surprise(path)
+    assert surprise(BRIDGE, [], SPANS) == pytest.approx(torch.stack(expected).tolist(), abs=0.1)  # maybe bf16
+    by_length = ramp.make_task(
+        BRIDGE, SPANS[1:], max_masks=1, surprise=lambda _, __, spans: [*map(len, spans)]
+    )
+    assert by_length["masks"] == ["Aldwen River"]
+
+
+def test_generation_resumes_where_it_was_cut(tmp_path):
+    whole, cut = tmp_path / "whole.jsonl", tmp_path / "cut.jsonl"
+    call_main(ramp, "--corpus=toy:corpus?size=10", "--out", whole, "--limit=90")
+    cut.write_bytes(whole.read_bytes()[:5000])
+    call_main(ramp, "--corpus=toy:corpus?size=10", "--out", cut, "--limit=90")
+    assert cut.read_bytes() == whole.read_bytes() and len(read_rows(whole)) == 90
+    with pytest.raises(UserError, match="another corpus or options"):
+        call_main(ramp, "--corpus=toy:corpus?size=10", "--out", cut, "--seed=1")
+    assert cut.read_bytes() == whole.read_bytes()
+
+
+def test_spans_from_an_llm_are_checked_against_the_passage(tmp_path):
+    corpus, out = tmp_path / "c.jsonl", tmp_path / "t.jsonl"
+    corpus.write_text(json.dumps({"id": "b", "title": BRIDGE.title, "text": TEXT}))
+    with openai_mock("1. **Brisket**\n2. Paris\n- Tolmar\n__import__('os')") as llm:
+        call_main(
+            ramp, "--corpus", corpus, "--out", out, "--llm-url", llm.url, "--llm-model=m", "--hide-source"
+        )
+    [row] = read_rows(out)
+    assert (row["masks"], row["hidden_ids"]) == (["Brisket"], ["b"])
+
+
+@pytest.fixture
+def ramp_config(tmp_path):
+    (tmp_path / "ramp.yaml").write_text(
+        "model: tiny\ndata: {corpus: 'toy:corpus?size=10', train: 'ramp.py:from_corpus'}\nbudget: {reply: 4}\n"
+        "harness: ramp.py:fill\ntasks: ramp.py:curriculum\nreward: ramp.py:reward\nbatch_size: 3\ngroup_size: 2\n"
+    )
+    return tmp_path / "ramp.yaml"
+
+
+def test_the_curriculum_rises_and_survives_a_resume(ramp_config, tmp_path, monkeypatch):
+    def masks(run):
+        files = sorted((tmp_path / run / "rl" / "episodes").iterdir())
+        return [sorted({e.question.count("[mask]") for e in read_episodes(file)}) for file in files]
+
+    def dies_at_step_4(step, env, real=ramp.curriculum):
+        if step == 4:
+            raise KeyboardInterrupt
+        return real(step, env)
+
+    settings = ["steps=6", "checkpoints.every=2"]
+    train(ramp_config, *settings, f"out={tmp_path / 'a'}")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ramp, "curriculum", dies_at_step_4)
+        train(ramp_config, *settings, f"out={tmp_path / 'b'}")
+    train(ramp_config, *settings, f"out={tmp_path / 'b'}", "--resume")
+    assert masks("a") == [[1], [1], [1], [2], [2], [2]]  # a toy passage has two facts
+    assert read_episodes(tmp_path / "a/rl/episodes") == read_episodes(tmp_path / "b/rl/episodes")
+    train(ramp_config, *settings, f"out={tmp_path / 'c'}", "tasks.order=mixed")
+    assert [1, 2] in masks("c")
+
+
+def test_a_hidden_source_is_never_returned():
+    replies = ["<search>x</search>", "<answer>a</answer>"]
+    library = FixedRetriever([Passage(name, "", name) for name in "abcd"])
+    task = Task("t", "?", ["a"], extra={"hidden_ids": ["b"]})
+    episode = play_script(make_config(harness="ramp.py:fill"), replies, task, retriever=library)
+    assert [passage.id for passage in episode.searches[0].passages] == ["a", "c", "d"]
+
+
+def test_pitfall_14_refills_are_bounded_then_the_step_is_skipped(ramp_config, tmp_path):
+    dapo = ["refills=2", "overlong={limit: 5, buffer: 4}", "steps=1"]
+    train(ramp_config, *dapo, f"out={tmp_path / 'run'}")
+    [row] = metrics(tmp_path / "run")
+    assert (row["refills"], row["skipped"], row["reward/overlong"]) == (2, 1, -0.75)
+    assert len(read_episodes(tmp_path / "run/rl/episodes")) == 3 * 3 * 2
+
+
+def test_dynamic_sampling_trains_on_a_full_batch_of_varied_groups(ramp_config, tmp_path):
+    (tmp_path / "coin.py").write_text(
+        "async def toss(task, episode, env):\n    return episode.calls[0].sampled_ids[0] % 2"
+    )
+    train(ramp_config, "refills=9", "steps=1", f"reward={tmp_path}/coin.py:toss", f"out={tmp_path / 'run'}")
+    episodes = read_episodes(tmp_path / "run/rl/episodes")
+    assert len(episodes) > 6 and sum(e.calls[0].advantage != 0 for e in episodes) == 6

@@ -1,0 +1,97 @@
+"""Demonstrations: scripted, from another model, from MaskSearch's team, and from the model in training."""
+
+import pytest
+from common import TASK, make_config, metrics, train
+from servers import openai_mock
+
+from rollout import rollout
+from runtime import Runtime
+from support.data import load_data
+from support.errors import UserError
+from support.records import read_episodes
+from teacher import load_teacher
+
+
+def demonstrate(tasks=None, teacher="scripted", **settings):
+    config = make_config(demonstrations={"teacher": teacher}, **settings)
+    tasks = tasks or load_data(config.data).train[:12]
+    return tasks, rollout(Runtime(config), tasks, "key", teacher=load_teacher(config))
+
+
+@pytest.mark.parametrize(
+    "harness",
+    [{"name": "search"}, *({"name": "central", "researcher": mode} for mode in ("agent", "read", "lookup"))],
+)
+def test_scripted_demonstrations_follow_the_evidence_through_the_real_harness(harness):
+    tasks, episodes = demonstrate(harness=harness | {"k": 1}, roles={"researcher": "policy"})
+    assert {len(task.supporting_ids) for task in tasks} == {1, 2, 3}
+    for task, episode in zip(tasks, episodes):
+        assert [search.passages[0].id for search in episode.searches] == task.supporting_ids
+        assert episode.reward == 1
+
+
+def test_an_imperfect_teacher_stops_early_on_multi_hop_questions_only():
+    tasks, episodes = demonstrate(
+        teacher={"name": "scripted", "stop_early": 1}, harness={"name": "search", "k": 1}
+    )
+    assert [episode.reward for episode in episodes] == [len(task.supporting_ids) == 1 for task in tasks]
+
+
+def test_the_scripted_teacher_needs_evidence():
+    with pytest.raises(UserError, match="no gold evidence"):
+        demonstrate([TASK], harness="search")
+
+
+def test_the_team_is_written_down_as_one_agent():
+    script = [
+        "I need the ruler.\nQuery: Oz",
+        "1. ruler of Oz\n2. Oz",
+        "Not yet.\nSearch: Ev",
+        "Ev",
+        "Found.\nAnswer: Ozma",
+    ]
+    with openai_mock(*script) as mock:
+        roles = {name: {"url": mock.url, "model": name} for name in ("planner", "rewriter", "observer")}
+        _, [episode] = demonstrate([TASK], "team", harness="search", roles=roles)
+    assert [request["model"] for request in mock.requests] == ["planner", *["rewriter", "observer"] * 2]
+    assert [call.text for call in episode.calls] == [
+        "<think>I need the ruler.</think><search>Oz\nruler of Oz</search>",
+        "<think>Not yet.</think><search>Ev</search>",
+        "<think>Found.</think><answer>Ozma</answer>",
+    ]
+
+
+def test_markdown_and_a_two_column_csv_train_in_one_command(tmp_path, capsys):
+    """With no gold evidence, an endpoint writes the episodes, and only the right ones are kept."""
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "ports.md").write_text("# Ports\n\nBilling uses port 8443. Search uses port 9200.")
+    (tmp_path / "q.csv").write_text("Question,Answer\nBilling's port?,8443\nSearch's port?,9200\n")
+
+    def teach(request):
+        return "<search>port</search>" if len(request["messages"]) == 2 else "<answer>8443</answer>"
+
+    data = f"data={{train: {tmp_path}/q.csv, corpus: {tmp_path}/notes, test: null}}"
+    with openai_mock(teach) as mock:
+        teacher = ["demonstrations.teacher=model", f"roles.teacher={{url: '{mock.url}', model: m}}"]
+        train("smoke", f"out={tmp_path / 'run'}", data, "harness=search", *teacher, "demonstrations.tasks=4")
+    kept = read_episodes(tmp_path / "run/warm/episodes")
+    assert [episode.question for episode in kept] == ["Billing's port?"] * 2
+    assert "Billing uses port 8443" in kept[0].calls[1].messages[-1]["content"]
+    assert "in the top 5 for 100% of 2 questions" in capsys.readouterr().out
+    assert metrics(tmp_path / "run", "rl")[-1]["reward"] > 0
+
+
+def test_in_later_rounds_the_model_in_training_is_the_teacher(tmp_path):
+    (tmp_path / "q.csv").write_text("question,answer\nWho?,Ozma\nWhat?,Ozma\nWhy?,Toto\n")
+    (tmp_path / "c.yaml").write_text(
+        f"{{model: tiny, out: {tmp_path}/run, data: {{train: {tmp_path}/q.csv}}, harness: direct, kind: sft,\n"
+        "steps: 90, batch_size: 2, optim: {lr: 5e-3}, demonstrations: {teacher: model, rounds: 3, tasks: 6}}"
+    )
+    with openai_mock("Ozma") as mock:
+        train(tmp_path / "c.yaml", f"roles.teacher={{url: '{mock.url}', model: m}}", "budget.reply=6")
+    rounds = [read_episodes(file) for file in sorted((tmp_path / "run/sft/episodes").iterdir())]
+    assert len(mock.requests) == 6 and len(rounds) == 3 and all(rounds)
+    assert {(e.question, e.answer) for episodes in rounds for e in episodes} == {
+        ("Who?", "Ozma"),
+        ("What?", "Ozma"),
+    }

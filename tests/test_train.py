@@ -1,0 +1,127 @@
+"""The real scripts, end to end on the tiny model."""
+
+import json
+import shutil
+
+import pytest
+from common import HOME, call_main, metrics, run_script, same_weights, train
+from servers import openai_mock
+
+import capo
+import eval as eval_script
+from support.errors import UserError
+from support.records import read_episodes
+from support.storage import read_json
+
+
+def branch(smoke_run, out, *overrides):
+    train("smoke", f"out={out}", "--from-stage=rl", f"--from-run={smoke_run}", *overrides)
+
+
+def test_a_run_folder(smoke_run):
+    assert {path.name for path in smoke_run.glob("[!.]*")} == {
+        "config.yaml",
+        "metrics.jsonl",
+        "report.html",
+        "warm",
+        "rl",
+    }
+    assert {"episodes", "checkpoints", "eval", "routing.json", "model"} <= {
+        p.name for p in (smoke_run / "rl").iterdir()
+    }
+    assert read_json(smoke_run / "rl/eval/summary.json")["n"] == 8
+    warm, rl = metrics(smoke_run, "warm"), metrics(smoke_run, "rl")
+    assert warm[-1]["loss"] < warm[0]["loss"] / 2
+    assert all(row["sampler_gap"] < 0.05 and abs(row["route_cosine"]) < 1 and "kl" in row for row in rl)
+    assert not same_weights(smoke_run / "warm/model", smoke_run / "rl/model")
+
+
+def test_pitfall_33_the_smoke_config_runs_on_the_hf_engine_too(smoke_run, tmp_path):
+    done = run_script("train.py", "--config", HOME / "configs/smoke.yaml", f"out={tmp_path}", "engine=hf")
+    assert "engine hf" in done.stdout and len(metrics(tmp_path)) == len(metrics(smoke_run))
+    assert metrics(tmp_path)[1]["loss"] == pytest.approx(metrics(smoke_run)[1]["loss"], rel=1e-4)
+
+
+def test_both_engines_take_the_same_rl_steps(smoke_run, tmp_path):
+    branch(smoke_run, tmp_path, "engine=hf")
+    for name in ("entropy", "grad_norm_action", "grad_norm_args"):
+        found, expected = ([row[name] for row in metrics(run, "rl")] for run in (tmp_path, smoke_run))
+        assert found == pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["capo.mode=layers", "roles={researcher: policy}", "harness.researcher=read"],
+        ["lora.rank=4", "harness.researcher=read", "precision=bf16"],
+        ["optim={minibatches: 2, epochs: 2}", "stages.rl.loss=examples/gspo.py:gspo", "capo.mode=random"],
+    ],
+)
+def test_variants_train(smoke_run, tmp_path, overrides):
+    branch(smoke_run, tmp_path, "stages.rl.steps=2", *overrides)
+    assert all(row["grad_norm"] > 0 and row["sampler_gap"] < 0.05 for row in metrics(tmp_path, "rl"))
+    assert not same_weights(tmp_path / "warm/model", tmp_path / "rl/model")
+
+
+def test_periodic_evaluation_uses_the_validation_set(smoke_run, tmp_path):
+    branch(smoke_run, tmp_path, "data.valid=toy:valid?size=10", "eval.every=2")
+    assert ["valid/em" in row for row in metrics(tmp_path, "rl")] == [False, True, False, True]
+    assert same_weights(tmp_path / "rl/model", smoke_run / "rl/model")
+
+
+def test_a_routing_file_is_used_on_its_own_model_only(smoke_run, tmp_path):
+    file = tmp_path / "routing.json"
+    call_main(
+        capo, "--config=smoke", f"out={smoke_run}", "--episodes", smoke_run / "warm/episodes", "--out", file
+    )
+    branch(smoke_run, tmp_path / "a", f"capo.file={file}", "stages.rl.steps=1")
+    assert (
+        read_json(tmp_path / "a/rl/routing.json")
+        == read_json(file)
+        != read_json(smoke_run / "rl/routing.json")
+    )
+    with pytest.raises(UserError, match="probed on other weights"):
+        branch(smoke_run, tmp_path / "b", f"capo.file={file}", "stages.rl.model=tiny")
+
+
+def test_with_too_few_successes_the_probe_stops_and_says_so(smoke_run, tmp_path):
+    with pytest.raises(UserError, match="needs 4 episodes with reward above 5"):
+        branch(smoke_run, tmp_path, "capo.probe_reward=5")
+
+
+def test_evaluation_of_an_endpoint_goes_on_where_it_failed(tmp_path):
+    def run(*script):
+        mock.script[:], mock.requests[:] = script, []
+        role = f"roles.agent={{url: '{mock.url}', model: m, retries: 0, concurrency: 1}}"
+        call_main(
+            eval_script,
+            "--config=smoke",
+            "--stage=warm",
+            f"out={tmp_path}",
+            "harness=rag",
+            role,
+            "--out",
+            tmp_path,
+        )
+        return read_json(tmp_path / "summary.json")["unscored"]["void"], len(mock.requests)
+
+    with openai_mock("") as mock:
+        assert run(500, 500, "Ozma") == (2, 8)
+        assert run("Ozma") == (0, 2)
+
+
+def test_question_files_that_carry_paragraphs_supply_the_corpus(tmp_path):
+    row = {"_id": "1", "question": "Who governs Oz?", "answer": "Ozma", "supporting_facts": [["Oz", 0]]}
+    row["context"] = [["Ev", ["Ev is dry."]], ["Oz", ["Ozma governs Oz."]]]
+    (tmp_path / "hotpot.json").write_text(json.dumps([row]))
+    data = f"data={{train: {tmp_path}/hotpot.json, corpus: null, test: null}}"
+    train("smoke", f"out={tmp_path / 'run'}", data, "stages.rl.steps=1")
+    assert read_episodes(tmp_path / "run/warm/episodes")[0].searches[0].passages[0].text == "Ozma governs Oz."
+
+
+def test_a_moved_run_still_evaluates(smoke_run, tmp_path):
+    shutil.copytree(smoke_run, tmp_path / "moved")
+    call_main(eval_script, "--config=smoke", f"out={tmp_path / 'moved'}", "--out", tmp_path / "eval")
+    assert (tmp_path / "eval/predictions.jsonl").read_text() == (
+        smoke_run / "rl/eval/predictions.jsonl"
+    ).read_text()
