@@ -10,13 +10,15 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from support.config import Config
+from support.config import Config, Plug
 from support.errors import UserError
 from support.plugins import HOME
 from support.storage import VERSION, write_text
 
 Stages = dict[str, Config]
-PLUGS = ("harness", "reward", "tasks", "advantage", "loss", "teacher")
+# Where a function is named, with stages left out of the path, and what it is by default.
+PLUGS = {key: field.default.name for key, field in Config.model_fields.items() if field.annotation is Plug}
+PLUGS["demonstrations.teacher"] = "scripted"
 SAVED_SETTINGS = "nanocapo.yaml"  # in a stage's model folder
 
 
@@ -140,22 +142,17 @@ def _parse_override(override: str) -> tuple[list[str], Any]:
     return key.split("."), _parse_yaml(text, override)
 
 
-def _merge(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:
+def _merge(base: dict[str, Any], update: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     merged = copy.deepcopy(base)
     for key, new in update.items():
-        old = merged.get(key)
-        if key in PLUGS and new is not None:
-            default = Config.model_fields[key].default.name if key != "teacher" else "scripted"
-            old = {"name": old} if isinstance(old, str) else old or {"name": default}
-            new = {"name": new} if isinstance(new, str) else new
-            if isinstance(new, dict) and isinstance(old, dict):
-                old = {"name": default} | old
-                old = (
-                    old if new.get("name", old["name"]) == old["name"] else {}
-                )  # another function's arguments
-        merged[key] = (
-            _merge(old or {}, new) if isinstance(new, dict) and isinstance(old, dict | None) else new
-        )
+        old, path = merged.get(key), re.sub(r"^stages\.[^.]+\.", "", f"{prefix}{key}")
+        if path in PLUGS and isinstance(new, str | dict) and isinstance(old, str | dict | None):
+            old, new = ({"name": plug} if isinstance(plug, str) else plug or {} for plug in (old, new))
+            old = {"name": PLUGS[path]} | old
+            if new.get("name", old["name"]) != old["name"]:
+                old = {}  # they were another function's arguments
+        nested = isinstance(new, dict) and isinstance(old, dict | None)
+        merged[key] = _merge(old or {}, new, f"{path}.") if nested else new
     return merged
 
 

@@ -112,7 +112,7 @@ def update_gradient(config, episodes, routing=None):
 
 
 def play_script(config, replies, task=TASK, **runtime_parts):
-    """One episode through the real harness. `replies` are the policy's, in order, or a function of the turn."""
+    """One episode through the real harness. `replies` are the policy's, or a function of the turn."""
     runtime, queue = Runtime(config), [] if callable(replies) else list(replies)
     vars(runtime).update(runtime_parts)
 

@@ -116,8 +116,9 @@ def test_spans_from_an_llm_are_checked_against_the_passage(tmp_path):
 @pytest.fixture
 def ramp_config(tmp_path):
     (tmp_path / "ramp.yaml").write_text(
-        "model: tiny\ndata: {corpus: 'toy:corpus?size=10', train: 'ramp.py:from_corpus'}\nbudget: {reply: 4}\n"
-        "harness: ramp.py:fill\ntasks: ramp.py:curriculum\nreward: ramp.py:reward\nbatch_size: 3\ngroup_size: 2\n"
+        "model: tiny\ndata: {corpus: 'toy:corpus?size=10', train: 'ramp.py:from_corpus'}\n"
+        "harness: ramp.py:fill\ntasks: ramp.py:curriculum\nreward: ramp.py:reward\n"
+        "budget: {reply: 4}\nbatch_size: 3\ngroup_size: 2\n"
     )
     return tmp_path / "ramp.yaml"
 
@@ -156,8 +157,9 @@ def test_pitfall_14_refills_are_bounded_then_the_step_is_skipped(ramp_config, tm
     dapo = ["refills=2", "overlong={limit: 5, buffer: 4}", "steps=1"]
     train(ramp_config, *dapo, f"out={tmp_path / 'run'}")
     [row] = metrics(tmp_path / "run")
-    assert (row["refills"], row["skipped"], row["reward/overlong"]) == (2, 1, -0.75)
-    assert len(read_episodes(tmp_path / "run/rl/episodes")) == 3 * 3 * 2
+    episodes = read_episodes(tmp_path / "run/rl/episodes")
+    assert (row["refills"], row["skipped"], len(episodes)) == (2, 1, 3 * 3 * 2)
+    assert [e.reward for e in episodes] == [-(len(e.calls[0].sampled_ids) - 1) / 4 for e in episodes]
 
 
 def test_dynamic_sampling_trains_on_a_full_batch_of_varied_groups(ramp_config, tmp_path):

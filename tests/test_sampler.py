@@ -72,7 +72,7 @@ def test_tokens_are_drawn_from_the_softmax_at_the_temperature(chat):
 
 def test_a_character_may_span_tokens(chat):
     reply = ReplyText(chat)
-    for token in chat.encode("aé中") + [chat.end_of_turn]:
+    for token in [*chat.encode("aé中"), chat.end_of_turn]:
         reply.push(token)
     assert reply.text == "aé中"
     assert reply.spans == [(0, 1), (1, 2), (1, 2), (2, 3), (2, 3), (2, 3), (3, 3)]

@@ -84,8 +84,9 @@ def test_markdown_and_a_two_column_csv_train_in_one_command(tmp_path, capsys):
 def test_in_later_rounds_the_model_in_training_is_the_teacher(tmp_path):
     (tmp_path / "q.csv").write_text("question,answer\nWho?,Ozma\nWhat?,Ozma\nWhy?,Toto\n")
     (tmp_path / "c.yaml").write_text(
-        f"{{model: tiny, out: {tmp_path}/run, data: {{train: {tmp_path}/q.csv}}, harness: direct, kind: sft,\n"
-        "steps: 90, batch_size: 2, optim: {lr: 5e-3}, demonstrations: {teacher: model, rounds: 3, tasks: 6}}"
+        f"{{model: tiny, out: {tmp_path}/run, data: {{train: {tmp_path}/q.csv}}, harness: direct,\n"
+        "kind: sft, steps: 90, batch_size: 2, optim: {lr: 5e-3},\n"
+        "demonstrations: {teacher: model, rounds: 3, tasks: 6}}"
     )
     with openai_mock("Ozma") as mock:
         train(tmp_path / "c.yaml", f"roles.teacher={{url: '{mock.url}', model: m}}", "budget.reply=6")

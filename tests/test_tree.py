@@ -69,7 +69,7 @@ def test_the_sdpa_kernel_that_cuda_uses(tmp_path, monkeypatch):
 
 
 def test_what_surrounds_the_flash_kernel(tmp_path, monkeypatch):
-    """The stand-in follows flash-attn's documented contract: int32 offsets, grouped heads, bottom-right mask."""
+    """The stand-in follows flash-attn's contract: int32 offsets, grouped heads, bottom-right mask."""
     used = []
 
     def varlen(q, k, v, starts_q, starts_k, longest_q, longest_k, softmax_scale, causal):
