@@ -13,18 +13,18 @@ memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 stages:
   warm:
     kind: sft
-    steps: 56
+    steps: 40
     batch_size: 4
-    optim: {lr: 2e-4, warmup: 5, decay: linear}
+    optim: {lr: 2e-4, warmup: 4, decay: linear}
     demonstrations:
-      # Imperfect on purpose: half the two-hop demonstrations give up after one search, which RL must unlearn.
-      teacher: {name: scripted, stop_early: 0.5}
+      # Imperfect on purpose: on most two-hop questions it repeats its first search, and so answers wrongly.
+      teacher: {name: scripted, repeat: 0.65}
       min_reward: null
   rl:
     kind: rl
-    steps: 10
+    steps: 6
     batch_size: 8
-    group_size: 6
+    group_size: 4
     sampling: {temperature: 0.8}
-    optim: {lr: 3e-5, warmup: 2, decay: linear}
+    optim: {lr: 3e-5}
     capo: {mode: units, probe_rollouts: 1}
