@@ -16,6 +16,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: .venv/installed
+	$(BIN)/pip install -q trl==1.20.0
+	$(BIN)/python benchmarks/speed.py $(if $(OUT),--out "$(OUT)")
+
 gpu-check: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: there is no CUDA device')"
 	$(BIN)/python -m pytest -q -s tests/test_gpu.py

@@ -44,7 +44,7 @@ def show(passages: Sequence[Passage], env: Env, numbered: bool = False) -> str:
 
 
 async def direct(question: str, env: Env, role: str = "agent") -> str:
-    return (await env.chat(conversation(DIRECT_PROMPT, question), role=role)).text.strip()
+    return (await env.chat(conversation(DIRECT_PROMPT, question), role=role)).conclusion
 
 
 async def rag(question: str, env: Env, k: PositiveInt = 3, role: str = "agent") -> str:
@@ -53,7 +53,7 @@ async def rag(question: str, env: Env, k: PositiveInt = 3, role: str = "agent") 
 
 async def read(question: str, passages: Sequence[Passage], env: Env, role: str) -> str:
     messages = conversation(RAG_PROMPT, f"{show(passages, env)}\n\nQuestion: {question}")
-    return (await env.chat(messages, role=role)).text.strip()
+    return (await env.chat(messages, role=role)).conclusion
 
 
 async def search(
@@ -207,7 +207,7 @@ async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, tu
     for _ in range(turns):
         reply = await env.chat(messages, role="researcher", session=session, tools=tools)
         if not reply.actions:
-            return reply.text.strip()
+            return reply.conclusion
         results = await asyncio.gather(*(run_tool(action, tools) for action in reply.actions))
         messages.append({"role": "assistant", "content": reply.text})
         messages += [{"role": "tool", "content": defuse(result or "Done.")} for result in results]
@@ -216,7 +216,7 @@ async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, tu
 
 async def reporter(task: str, evidence: str, env: Env, session: str) -> str:
     messages = conversation(REPORTER_PROMPT, f"Evidence:\n{evidence}\nTask: {task}")
-    return (await env.chat(messages, role="reporter", session=session)).text.strip()
+    return (await env.chat(messages, role="reporter", session=session)).conclusion
 
 
 HARNESSES: dict[str, Callable[..., Any]] = {

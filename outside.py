@@ -20,11 +20,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from support.actions import defuse
 from support.chat_protocol import ChatRequest, SearchRequest
 from support.chat_server import Account, ChatServer
 from support.errors import PolicyFailure, ServiceError, UserError, require, warn
@@ -97,7 +98,8 @@ class Relay:
         if self.searches > 4 * self.max_calls:
             self.failure = PolicyFailure("out_of_turns")
             raise self.failure
-        return self.env.fit(await self.env.search(request.query, request.k))
+        passages = self.env.fit(await self.env.search(request.query, request.k))
+        return [replace(p, title=defuse(p.title), text=defuse(p.text)) for p in passages]
 
     def _session(self, role: str, messages: list[Message]) -> str:
         """That of the latest chat which this one goes on from; or a new one, as for a sub-agent."""

@@ -9,11 +9,11 @@ import harness
 import losses
 from rewards import span_match
 from runtime import Runtime
-from support import models, ranks
+from support import models
 from support.config import Config
 from support.data import Splits, is_function, load_data
 from support.errors import UserError, require
-from support.footprint import estimate_memory
+from support.footprint import estimate_memory, frozen_role_memory
 from support.plugins import load_plug
 from support.sources import SOURCES
 from support.stages import Stages, dump_stages
@@ -70,13 +70,12 @@ def dry_run(stages: Stages) -> None:
             parts = estimate_memory(config, path, world)
             detail = ", ".join(f"{part} {size:.1f}" for part, size in parts.items() if size >= 0.05)
             print(f"#   memory on each of {world} ranks: about {sum(parts.values()):.1f} GB ({detail})")
+        print(f"#   a frozen role in process, of this size, adds {frozen_role_memory(config, path):.1f} GB")
 
 
 def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
     """Say what is about to be trained, and save which questions are held out."""
     config, policy = runtime.config, runtime.policy
-    if not ranks.is_main():
-        return
     dtype = str(models.compute_dtype(config)).removeprefix("torch.")
     print(
         f"stage {folder.name}: {config.kind} from {config.model} in {dtype};",

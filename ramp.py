@@ -153,7 +153,7 @@ async def extract(passages: Sequence[Passage], role: Role) -> list[list[str]]:
             reply = await endpoint.chat(conversation(EXTRACT_PROMPT, passage.text), max_tokens=256)
         except PolicyFailure:  # too long for its context
             return []
-        lines = reply.text.rpartition("</think>")[2].splitlines()
+        lines = reply.conclusion.splitlines()
         return [_unlisted(line, passage.text) for line in lines]
 
     try:

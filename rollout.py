@@ -297,8 +297,8 @@ def rollout(
     for place, episode in enumerate(episodes):
         episode.group = place // samples
 
-    recent = runtime.recent_errors
-    recent.extend(episode.error for episode in episodes)
+    runtime.recent_errors.extend(episode.error for episode in episodes)
+    recent = max(list(runtime.recent_errors), [episode.error for episode in episodes], key=len)
     errors = [error for error in recent if error]
     if len(recent) >= 8 and len(errors) > runtime.config.max_void_rate * len(recent):
         raise ServiceError(

@@ -146,23 +146,22 @@ async def scripted(
     env: Env,
     queries: Sequence[Literal["title", "question"]] = ("title",),
     k: PositiveInt = 3,
-    stop_early: Share = 0.0,
+    repeat: Share = 0.0,
 ) -> str:
     """Select the gold evidence and search for what is missing, as `teacher.scripted` does.
 
-    On a share `stop_early` of questions it keeps the first block and stops, which is naive RAG. If the policy
-    also serves the generator, it is taught the answer where the passages hold it, and else "unknown".
+    On a share `repeat` of questions it searches for the question again, which adds nothing to naive RAG.
+    A generator that the policy serves is taught the answer where the passages hold it, and else "unknown".
     """
     if turn.role == "generator":
         passages = turn.messages[-1]["content"].rpartition("Question: ")[0]
         return next((answer for answer in task.answers if span_match(passages, [answer])), "unknown")
-    done = "<search_complete>True</search_complete>"
-    if random.Random(task.id).random() < stop_early:
-        return done
-
     *earlier, block = (search.passages for search in episode.searches)
     seen = [passage for passages in earlier for passage in passages]
     missing = teacher.missing_evidence(task, seen)
     numbers = [n for n, p in enumerate(block, 1) if teacher.missing_evidence(task, [*seen, p]) != missing]
     query = await teacher.next_query(task, [*seen, *block], env, queries, k)
-    return f"<important_info>{numbers}</important_info>" + (f"<query>{query}</query>" if query else done)
+    if query and random.Random(task.id).random() < repeat:
+        query = None if earlier else task.question
+    step = f"<query>{query}</query>" if query else "<search_complete>True</search_complete>"
+    return f"<important_info>{numbers}</important_info>{step}"

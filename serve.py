@@ -13,6 +13,7 @@ import secrets
 import sys
 from pathlib import Path
 
+from outside import Relay
 from rollout import EpisodeEnv
 from runtime import Runtime
 from support.batching import Batcher
@@ -36,7 +37,7 @@ async def serve(runtime: Runtime, server: ChatServer, key: str) -> None:
         return await env(request.seed, request.temperature).chat(request.chat, **request.options)
 
     async def search(request: SearchRequest) -> list[Passage]:
-        return env().fit(await env().search(request.query, request.k))
+        return await Relay(env(), actions=(), max_calls=1).search(request)
 
     server.accounts[key] = Account(chat, search, env().roles, recording=False)
     print(f"serving {server.url}", file=sys.stderr, flush=True)

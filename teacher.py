@@ -7,21 +7,18 @@ another model, and `team` is MaskSearch's planner, rewriter and observer. With n
 import random
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import PositiveInt
 
 from harness import conversation
 from rewards import span_match
-from rollout import Teacher, rollout
-from runtime import Runtime
-from support import ranks
+from rollout import Teacher
 from support.actions import defuse, tool_call
 from support.config import Config, Share
 from support.errors import PolicyFailure, UserError
 from support.plugins import load_plug
-from support.records import Env, Episode, Passage, Task, Turn, read_episodes, write_episodes
+from support.records import Env, Episode, Passage, Task, Turn
 
 PLANNER_PROMPT = (
     "Plan in two sentences how to answer by searching. On a last line, write the first search query."
@@ -47,8 +44,8 @@ async def scripted(
 
     A query is the question, or the title of missing evidence that the agent has already seen named: the first
     kind in `queries` that finds some in its top `k`. Two flaws leave RL something to learn. On a share
-    `stop_early` of questions it gives up after one search, and answers with the next title. On a share `repeat`
-    it first wastes a turn on the same search again.
+    `stop_early` of questions it gives up after one search, and answers with the next title. On a share
+    `repeat` it first wastes a turn on the same search again.
     """
     tools = {tool["function"]["name"] for tool in turn.tools}
     if turn.role in ("researcher", "reporter"):
@@ -131,7 +128,7 @@ async def team(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "
 
     async def ask(name: str, prompt: str, text: str) -> list[str]:
         reply = await env.chat(conversation(prompt, text), role=name if name in env.roles else role)
-        return [defuse(line.strip()) for line in reply.text.splitlines() if line.strip()] or [""]
+        return [defuse(line.strip()) for line in reply.conclusion.splitlines() if line.strip()] or [""]
 
     transcript = "\n\n".join(message["content"] for message in turn.messages[1:])
     first = len(turn.messages) == 2
@@ -156,73 +153,3 @@ TEACHERS: dict[str, Callable[..., Any]] = {"scripted": scripted, "model": model,
 def load_teacher(config: Config) -> Teacher | None:
     plug = config.demonstrations.teacher
     return load_plug(plug, "demonstrations.teacher", TEACHERS, takes=4) if plug else None
-
-
-class Demonstrations:
-    """An SFT stage's batches. Its steps are cut into rounds: generate, filter, then train on all kept so far.
-
-    The configured teacher writes the first round, and the model in training each later one.
-    """
-
-    def __init__(self, runtime: Runtime, draw: Callable[[int, int], list[Task]], folder: Path) -> None:
-        self.runtime, self.config, self.draw, self.folder = runtime, runtime.config, draw, folder
-        self.rounds: list[list[Episode]] = []
-
-    def batch(self, step: int) -> list[Episode]:
-        config, rounds = self.config, self.config.demonstrations.rounds
-        steps_of = [
-            [s for s in range(1, config.steps + 1) if (s - 1) * rounds // config.steps == r]
-            for r in range(rounds)
-        ]
-        current = (step - 1) * rounds // config.steps
-        while len(self.rounds) <= current:
-            self.rounds.append(self._round(len(self.rounds), steps_of[len(self.rounds)]))
-        pool = self.kept(current + 1)
-
-        # The first pass keeps the order in which tasks were drawn, and so a curriculum. Later ones shuffle.
-        first, batch = steps_of[current].index(step) * config.batch_size, []
-        for epoch, place in (divmod(i, len(pool)) for i in range(first, first + config.batch_size)):
-            shuffle = random.Random(f"{config.seed} {current} {epoch}").sample
-            batch.append((shuffle(pool, len(pool)) if epoch or current else pool)[place])
-        return batch
-
-    def kept(self, rounds: int) -> list[Episode]:
-        return [episode for episodes in self.rounds[:rounds] for episode in episodes]
-
-    def _round(self, number: int, steps: list[int]) -> list[Episode]:
-        settings, path = (
-            self.config.demonstrations,
-            self.folder / "episodes" / f"demonstrations-{number + 1}.jsonl",
-        )
-        if ranks.on_main(path.exists):
-            return read_episodes(path)
-        if settings.file and number == 0:
-            episodes = read_episodes(Path(settings.file))
-            self.runtime.policy.chat.check(episodes, settings.file)
-        else:
-            teacher = load_teacher(self.config) if number == 0 else None
-            tasks, key = self._tasks(steps), (self.folder.name, "demonstrations", number)
-            episodes = rollout(
-                self.runtime, tasks, key, settings.samples, teacher=teacher, label="demonstrations"
-            )
-
-        kept = [e for e in episodes if e.status == "ok" and e.trained_calls]
-        kept = [e for e in kept if settings.min_reward is None or (e.reward or 0.0) >= settings.min_reward]
-        if not kept and number == 0:
-            raise UserError(
-                f"none of {len(episodes)} demonstrations finished with enough reward; "
-                "use a better teacher, raise demonstrations.samples or lower demonstrations.min_reward"
-            )
-        for call in [call for episode in kept for call in episode.calls]:
-            call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
-        if ranks.is_main():
-            print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
-        ranks.on_main(lambda: write_episodes(path, kept))
-        return kept
-
-    def _tasks(self, steps: list[int]) -> list[Task]:
-        """The task source's draws for these steps. For more it is asked again; fewer are spread out."""
-        count = self.config.demonstrations.tasks or len(steps) * self.config.batch_size
-        draws = -(-count // (len(steps) * self.config.batch_size))
-        tasks = [task for step in steps for attempt in range(draws) for task in self.draw(step, attempt)]
-        return [tasks[i * len(tasks) // count] for i in range(count)] if len(tasks) > count else tasks

@@ -19,6 +19,7 @@ from pathlib import Path
 import capo
 import losses
 import preflight
+from demonstrations import Demonstrations
 from eval import evaluate
 from learner import Learner
 from rollout import map_tasks, rollout
@@ -35,7 +36,6 @@ from support.scores import find_evaluations, format_table
 from support.sources import SOURCES, TaskEnv
 from support.stages import Stages, load_settings, load_stages, save_settings
 from support.storage import digest, read_json, remove, replacing
-from teacher import Demonstrations
 from update import Updater, assign_advantages
 
 
@@ -52,11 +52,11 @@ class Stage:
             config.batch_size,
             config.steps,
             seed=f"{config.seed} {folder.name}",
-            folder=folder / f"tasks-{digest(config.model_dump(exclude=set(runs.MAY_CHANGE)))[:8]}",
+            folder=folder / f"cache-{digest(config.model_dump(exclude=set(runs.MAY_CHANGE)))[:8]}",
             map=functools.partial(map_tasks, self.runtime, label="tasks"),
         )
-        self.demonstrations = Demonstrations(self.runtime, self.draw, folder)
-        preflight.describe_stage(self.runtime, folder, data)
+        self.demonstrations = Demonstrations(self.runtime, self.draw, folder, self.task_env.folder)
+        ranks.on_main(lambda: preflight.describe_stage(self.runtime, folder, data))  # may build an index
 
         self.learner = Learner(config, self.runtime.policy.engine, self.routing())
         self.updater = Updater(config, self.learner, reference=self.runtime.frozen)
@@ -184,7 +184,7 @@ def run_stages(stages: Stages, run: Path) -> None:
             gc.collect()  # the stage's models must go before the next are loaded
         if data.test:  # scored once, from the saved model, as a user would load it
             saved = load_settings(folder / "model").model_copy(
-                update={"eval": config.eval, "memory": config.memory}
+                update={key: getattr(config, key) for key in runs.MAY_CHANGE}
             )
             evaluate(Runtime(saved), data.test, folder / "eval")
             gc.collect()
@@ -220,7 +220,7 @@ def main() -> None:
         if args.from_stage:
             stages = ranks.on_main(lambda: runs.branch(run, stages, args.from_stage, args.from_run or run))
         else:
-            ranks.on_main(lambda: (runs.resume if args.resume else runs.start)(run, stages))
+            stages = ranks.on_main(lambda: (runs.resume if args.resume else runs.start)(run, stages))
         run_stages(stages, run)
         if ranks.is_main():
             if any(run.glob("*/eval/summary.json")):

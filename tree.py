@@ -23,6 +23,7 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from support.config import Memory
+from support.errors import UserError
 from support.records import Call
 
 ROOT = -1
@@ -227,16 +228,23 @@ def pack_calls(
         tied = bool(together and packs and group[packs[-1].members[-1]] == group[i])
         if not packs or not (tied or _fits(packs[-1], calls[i], limits, engine)):
             packs.append(Pack())
+        if engine == "hf" and _branches(packs[-1], calls[i]):
+            raise UserError(
+                "the hf engine cannot pack an episode that branches; unset memory.pack_whole_episodes"
+            )
         packs[-1].add(i, calls[i])
     return packs
 
 
+def _branches(pack: Pack, call: Call) -> bool:
+    return len(pack.trie.match(_context(call))) < len(pack.trie)
+
+
 def _fits(pack: Pack, call: Call, limits: Memory, engine: str) -> bool:
-    tokens = _context(call)
-    known = len(pack.trie.match(tokens))
-    if engine == "hf" and known < len(pack.trie):
+    if engine == "hf" and _branches(pack, call):
         return False
-    new = len(tokens) - known
+    tokens = _context(call)
+    new = len(tokens) - len(pack.trie.match(tokens))
     return (
         len(pack.trie) + new <= limits.pack_nodes
         and len(set(pack.predictors)) + len(call.sampled_ids) <= limits.pack_positions

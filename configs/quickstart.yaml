@@ -13,12 +13,12 @@ memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 stages:
   warm:
     kind: sft
-    steps: 40
+    steps: 48
     batch_size: 4
-    optim: {lr: 2e-4, warmup: 4, decay: linear}
+    optim: {lr: 6e-4, warmup: 4, decay: linear}
     demonstrations:
       # Imperfect on purpose: on most two-hop questions it repeats its first search, and so answers wrongly.
-      teacher: {name: scripted, repeat: 0.65}
+      teacher: {name: scripted, stop_early: 0.5}
       min_reward: null
   rl:
     kind: rl

@@ -20,7 +20,7 @@ roles:
 harness: {name: s3.py:searcher, k: 8, select: 3, turns: 3, rag_k: 3}
 tasks: {name: s3.py:rag_misses, rag_k: 3, limit: 8000}  # the run needs 2,400 misses
 reward: s3.py:gain
-budget: {context: 8192, reply: 512, observation: 1400}
+budget: {context: 8192, reply: 512, observation: 2400}  # the generator reads up to 12 passages
 memory: {pack_nodes: 8192, pack_positions: 2048, pack_keys: 131072, pool_tokens: 262144, decode_keys: 1048576}
 steps: 20
 batch_size: 120

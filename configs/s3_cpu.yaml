@@ -7,29 +7,29 @@ data:
   corpus: toy:corpus
   sample: 200
 harness: {name: s3.py:searcher, k: 2, select: 2, turns: 1, rag_k: 2}
-budget: {context: 1024, reply: 32, observation: 400}
+budget: {context: 1024, reply: 40, observation: 400}
 memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 
 stages:
   warm:
     kind: sft
-    steps: 40
+    steps: 48
     batch_size: 4
-    optim: {lr: 2e-4, warmup: 4, decay: linear}
+    optim: {lr: 6e-4, warmup: 4, decay: linear}
     reward: span
     # A model this small cannot answer from passages untrained, so the generator learns here too.
     roles: {generator: policy}
     demonstrations:
-      # Imperfect on purpose: most demonstrations keep the first block and stop, as naive RAG does.
-      teacher: {name: s3.py:scripted, k: 2, stop_early: 0.6}
+      # Imperfect on purpose: where a second search is needed, it mostly just repeats the question.
+      teacher: {name: s3.py:scripted, k: 2, repeat: 0.55}
       min_reward: null
   rl:
     kind: rl
-    steps: 10
+    steps: 6
     batch_size: 12
     group_size: 1
     roles: {generator: frozen}  # the warm start's weights
-    tasks: {name: s3.py:rag_misses, rag_k: 2, limit: 200}
+    tasks: {name: s3.py:rag_misses, rag_k: 2, limit: 128}
     reward: s3.py:gain
     critic: {lr: 1e-5}
     optim: {lr: 2e-5}

@@ -90,8 +90,8 @@ class Role(Section):
 
 
 DEFAULT_ROLES = {
-    **dict.fromkeys(["agent", "central", "searcher"], Role(served_by="policy")),
-    **dict.fromkeys(["researcher", "reporter", "generator"], Role(served_by="frozen")),
+    **dict.fromkeys(["agent", "central", "searcher"], "policy"),
+    **dict.fromkeys(["researcher", "reporter", "generator"], "frozen"),
 }
 
 
@@ -238,10 +238,21 @@ class Config(Section):
     checkpoints: Checkpoints = Checkpoints()
     wandb: str | None = None  # a Weights & Biases project that also gets the metrics
 
-    @field_validator("roles")
+    @field_validator("roles", mode="before")
     @classmethod
-    def _with_defaults(cls, roles: dict[str, Role]) -> dict[str, Role]:
-        return DEFAULT_ROLES | roles
+    def _with_defaults(cls, roles: Any) -> Any:
+        """A role that sets only options, such as max_tokens, is still served as by default."""
+        if not isinstance(roles, dict):
+            return roles
+        merged = DEFAULT_ROLES | roles
+        for name, role in roles.items():
+            if (
+                name in DEFAULT_ROLES
+                and isinstance(role, dict)
+                and not (role.get("url") or role.get("model"))
+            ):
+                merged[name] = {"served_by": DEFAULT_ROLES[name], **role}
+        return merged
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

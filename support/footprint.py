@@ -1,5 +1,7 @@
 """An estimate of a rank's peak memory, from a model's shape alone."""
 
+from typing import Any
+
 import torch
 import transformers
 
@@ -10,11 +12,9 @@ GB = 1e9
 
 
 def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
-    """Gigabytes by part. Frozen roles with a model of their own, and a dense retriever, come on top."""
-    shape = models.load_config(path)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(shape)
-    shape, memory = shape.get_text_config(), config.memory
+    """Gigabytes by part. Frozen roles and a dense retriever come on top."""
+    model, memory = _weightless(path), config.memory
+    shape = model.config.get_text_config()
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
     total, layers, hidden = sum(sizes.values()), shape.num_hidden_layers, shape.hidden_size
     compute = models.compute_dtype(config).itemsize
@@ -39,12 +39,7 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
 
     # Kept for the backward pass, per node and layer: the MLP's four wide tensors, a dozen narrow ones, and
     # the gathered keys and values. Per predicting position: four fp32 rows of the vocabulary.
-    nodes, heads = max(memory.pack_nodes, config.budget.context), shape.num_attention_heads
-    kv = (
-        2
-        * getattr(shape, "num_key_value_heads", heads)
-        * (getattr(shape, "head_dim", None) or hidden // heads)
-    )
+    nodes, kv = max(memory.pack_nodes, config.budget.context), _kv_width(shape)
     wide = getattr(shape, "intermediate_size", 4 * hidden)
     layer = (nodes * (4 * wide + 12 * hidden) + min(memory.pack_keys, 4 * nodes) * kv) * compute
     kept = layers * nodes * hidden * 4 + layer if config.optim.activation_checkpointing else layers * layer
@@ -57,3 +52,23 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
         "activations or KV pool": max(update, rollout) / GB,  # the pool is freed before each update
         "libraries": 0.7,
     }
+
+
+def frozen_role_memory(config: Config, path: str) -> float:
+    """Gigabytes for its weights and its own KV pool."""
+    model = _weightless(path)
+    shape = model.config.get_text_config()
+    pool = shape.num_hidden_layers * config.memory.pool_tokens * _kv_width(shape)
+    return (model.num_parameters() + pool) * models.compute_dtype(config).itemsize / GB
+
+
+def _weightless(path: str) -> Any:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(models.load_config(path))
+
+
+def _kv_width(shape: Any) -> int:
+    """Numbers in one token's key and value, in one layer."""
+    heads = shape.num_attention_heads
+    head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
+    return 2 * getattr(shape, "num_key_value_heads", heads) * head_dim

@@ -201,7 +201,11 @@ def fingerprint(model: Any) -> str:
 
 def tune_cpu_memory() -> None:
     """Large tensors come and go, and on Linux each would be faulted in afresh, 4 kB at a time."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    if (
+        sys.platform == "linux"
+        and not torch.cuda.is_available()
+        and hasattr(libc := ctypes.CDLL(None), "mallopt")
+    ):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
         trim_threshold, mmap_max = -1, -4
         libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed

@@ -46,6 +46,7 @@ def joined(device_setting: str) -> Iterator[None]:
     device = pick_device(device_setting)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
     if "RANK" not in os.environ:
         yield
         return

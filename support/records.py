@@ -54,6 +54,11 @@ class Reply:
     reply_tokens: int = 0
     process_reward: float | None = None  # a harness may set this
 
+    @property
+    def conclusion(self) -> str:
+        """The text without the reasoning that a thinking model puts first."""
+        return self.text.rpartition("</think>")[2].partition("<think>")[0].strip()
+
 
 @dataclass
 class Turn:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import shutil
 import signal
+import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,22 +31,37 @@ def locked(run: Path) -> Iterator[None]:
     except Timeout:
         raise UserError(f"another run is writing to {run}; wait for it, or choose another out") from None
     try:
+        token = ranks.on_main(lambda: _mark(run))
+        if not all(ranks.gather((run / token).exists())):
+            raise UserError(
+                f"not every rank sees the same {run}; put out on a file system that the nodes share"
+            )
+        ranks.on_main((run / token).unlink)
         yield
     finally:
         lock.release()
 
 
-def start(run: Path, stages: Stages) -> None:
+def _mark(run: Path) -> str:
+    name = f".{uuid.uuid4().hex}"
+    (run / name).touch()
+    return name
+
+
+def start(run: Path, stages: Stages) -> Stages:
     if any(not path.name.startswith(".") for path in run.iterdir()):
         raise UserError(f"{run} is not empty; pass --resume to go on with it, or choose another out")
     write_text(run / "config.yaml", dump_stages(stages))
+    return stages
 
 
-def resume(run: Path, stages: Stages) -> None:
+def resume(run: Path, stages: Stages) -> Stages:
     """Accept a change only where it cannot make what is already trained untrue."""
     if not (run / "config.yaml").exists():
         return start(run, stages)
-    saved = load_stages(run / "config.yaml")
+    saved = _saved_stages(run, stages)
+    reused = read_json(run / "reused.json")["stages"] if (run / "reused.json").exists() else []
+    stages = stages | {name: saved[name] for name in reused if name in stages}  # as `branch` did
     begun = [name for name in saved if has_trained(run, name)]
     if list(stages)[: len(begun)] != begun:
         raise UserError(f"{run} has trained stages {begun}; keep them first, or choose another out")
@@ -60,6 +76,13 @@ def resume(run: Path, stages: Stages) -> None:
         if old["steps"] != new["steps"] and (name != begun[-1] or new["steps"] < done):
             raise UserError(f"stage {name} is past that number of steps; pass --from-stage {name} to redo it")
     write_text(run / "config.yaml", dump_stages(stages))
+    return stages
+
+
+def _saved_stages(run: Path, now: Stages) -> Stages:
+    """As a run recorded them, but for the settings that belong to the whole of the present run."""
+    whole = next(iter(now.values())).model_dump(include={"out", "device"})
+    return {name: saved.model_copy(update=whole) for name, saved in load_stages(run / "config.yaml").items()}
 
 
 def _difference(key: str, old: Any, new: Any) -> str:
@@ -77,7 +100,7 @@ def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
     for name in reused:
         if not (source / name / "model" / SAVED_SETTINGS).exists():
             raise UserError(f"{source} has no finished stage {name}; train it, or name a run with --from-run")
-    saved = load_stages(source / "config.yaml", [f"out='{run}'"]) if (source / "config.yaml").exists() else {}
+    saved = _saved_stages(source, stages) if (source / "config.yaml").exists() else {}
     stages = stages | {name: saved[name] for name in reused}  # record how they really were trained
     rows = [row for row in read_rows(source / "metrics.jsonl") if row["stage"] in reused]
 
@@ -87,6 +110,8 @@ def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
         for name in ["config.yaml", "metrics.jsonl", *(name for name in saved if name not in reused)]:
             if (run / name).exists():
                 (run / name).rename(aside / name)
+        for name in reused:  # a frozen role of what is set aside may be served by one of them
+            (aside / name).symlink_to(Path("..", name))
         write_text(run / "config.yaml", dump_stages(stages))
     else:
         start(run, stages)
@@ -96,6 +121,7 @@ def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
                     source / name, copy, ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
                 )
     write_rows(run / "metrics.jsonl", rows)
+    write_json(run / "reused.json", {"stages": reused})
     return stages
 
 

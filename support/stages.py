@@ -151,6 +151,10 @@ def _merge(base: dict[str, Any], update: dict[str, Any], prefix: str = "") -> di
             old = {"name": PLUGS[path]} | old
             if new.get("name", old["name"]) != old["name"]:
                 old = {}  # they were another function's arguments
+        if re.fullmatch(r"roles\.[^.]+", path) and isinstance(new, dict):
+            old = {"served_by": old} if isinstance(old, str) else old
+            if isinstance(old, dict) and (new.get("url") or new.get("model")):
+                old.pop("served_by", None)  # it follows from them
         nested = isinstance(new, dict) and isinstance(old, dict | None)
         merged[key] = _merge(old or {}, new, f"{path}.") if nested else new
     return merged

@@ -146,3 +146,17 @@ def test_the_config_reference_names_every_setting():
 
     pages = "".join((HOME / "docs" / f"{page}.md").read_text() for page in ("config", "data", "retrieval"))
     assert [key for key in keys(Config) if not re.search(rf"[`.]{key}\b", pages)] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "server"),
+    [
+        ("smoke", ["roles.researcher.max_tokens=9"], "frozen"),
+        ("harness_rl_central", ["roles.researcher.max_tokens=9"], "frozen"),
+        ("harness_rl_joint", ["roles.researcher.max_tokens=9"], "policy"),
+        ("harness_rl_joint", ["roles.researcher.model=tiny"], "frozen"),
+        ("harness_rl_central", ["roles.researcher={url: 'http://127.0.0.1:1', model: m}"], "endpoint"),
+    ],
+)
+def test_an_option_on_a_role_does_not_change_who_serves_it(config, overrides, server):
+    assert load_stages(config, overrides)["rl"].roles["researcher"].served_by == server

@@ -311,3 +311,11 @@ def test_pitfall_10_a_context_that_would_overflow_ends_with_a_length_status():
 def test_pitfall_12_two_draws_of_one_id_are_two_groups():
     config = make_config(harness="direct", budget={"reply": 2})
     assert [e.group for e in rollout(Runtime(config), [TASK, TASK], "key", samples=2)] == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"), [("<think>Toto?</think> Ozma", "Ozma"), ("<think>Ozma, or", "")]
+)
+@pytest.mark.parametrize("harness", ["direct", "rag"])
+def test_reasoning_is_no_part_of_an_answer(harness, reply, answer):
+    assert play_script(make_config(harness=harness), [reply], retriever=LIBRARY).answer == answer

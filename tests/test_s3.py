@@ -122,7 +122,7 @@ def test_ppo_with_capo_resumes_exactly_and_grpo_works_too(tmp_path):
     assert same_weights(tmp_path / "a/rl/model", tmp_path / "b/rl/model")
     assert all(row["value_loss"] > 0 for row in metrics(tmp_path / "a", "rl")[1:])
 
-    call = next(c for e in read_episodes(tmp_path / "a/warm/episodes") for c in e.calls if c.text == DONE)
+    call = next(c for e in read_episodes(tmp_path / "a/warm/episodes") for c in e.calls if DONE in c.text)
     assert ACTION in call.routes
     grpo = ["stages.rl.critic=null", "stages.rl.group_size=2", "stages.rl.steps=1"]
     train("s3_cpu", *small, f"out={tmp_path / 'c'}", *grpo, *branch)

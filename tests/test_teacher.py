@@ -7,7 +7,7 @@ from servers import openai_mock
 from rollout import rollout
 from runtime import Runtime
 from support.data import load_data
-from support.errors import UserError
+from support.errors import ServiceError, UserError
 from support.records import read_episodes
 from teacher import load_teacher
 
@@ -98,3 +98,25 @@ def test_in_later_rounds_the_model_in_training_is_the_teacher(tmp_path):
         ("Who?", "Ozma"),
         ("What?", "Ozma"),
     }
+
+
+def test_a_teachers_finished_parts_outlast_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr("demonstrations.PART", 8)
+    with openai_mock(*["Ozma"] * 8, *[500] * 8, "Ozma") as mock:
+        settings = [
+            f"out={tmp_path}",
+            "harness=direct",
+            "kind=sft",
+            "steps=1",
+            "data.test=null",
+            "capo.mode=off",
+        ]
+        settings += ["max_void_rate=0.3", "demonstrations={teacher: model, tasks: 16, min_reward: null}"]
+        settings += [
+            f"roles.teacher={{url: '{mock.url}', model: m, retries: 0}}",
+            "stages.rl.demonstrations.tasks=1",
+        ]
+        with pytest.raises(ServiceError, match="8 of the last 16"):
+            train("smoke", *settings)
+        train("smoke", *settings, "--resume")
+    assert len(read_episodes(tmp_path / "warm/episodes")) == 16 and len(mock.requests) == 8 + 8 + 8 + 1

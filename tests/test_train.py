@@ -125,3 +125,13 @@ def test_a_moved_run_still_evaluates(smoke_run, tmp_path):
     assert (tmp_path / "eval/predictions.jsonl").read_text() == (
         smoke_run / "rl/eval/predictions.jsonl"
     ).read_text()
+
+
+def test_a_stage_done_again_sets_the_old_one_aside_and_resumes(smoke_run, tmp_path):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    changes = [f"out={run}", "seed=1", "device=cpu"]
+    train("smoke", *changes, "stages.rl.steps=1", "--from-stage=rl")
+    train("smoke", *changes, "stages.rl.steps=2", "--resume")
+    assert len(metrics(run, "rl")) == 2 and metrics(run, "warm") == metrics(smoke_run, "warm")
+    assert same_weights(run / "replaced.1/rl/model", smoke_run / "rl/model")
+    assert same_weights(run / "replaced.1/warm/model", smoke_run / "warm/model")

@@ -107,3 +107,9 @@ def test_packs_hold_each_call_once_and_keep_their_caps(seed):
 def test_calls_that_belong_together_are_never_parted():
     calls = [make_call([n] * 20, [1]) for n in range(4)]
     assert [p.members for p in tree.pack_calls(calls, SMALL_PACKS, together=[0, 1, 0, 1])] == [[0, 2], [1, 3]]
+
+
+def test_the_hf_engine_never_joins_branches_into_one_sequence():
+    calls = [make_call([1, 2, 3], [7, 7]), make_call([1, 4, 5], [7, 7])]
+    with pytest.raises(UserError, match="an episode that branches"):
+        tree.pack_calls(calls, Memory(), "hf", together=[0, 0])

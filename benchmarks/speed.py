@@ -1,0 +1,121 @@
+"""nanocapo against its peers on the same model, threads and token counts.
+
+    python benchmarks/speed.py [CASE ...] [--runs 3] [--out FILE]
+
+Each side has a process of its own, for its peak memory. After one untimed run each, the sides take turns.
+A ratio is of median times: the second side's over the first's. The work is in workloads.py.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import torch
+import workloads
+
+from support import models
+from support.config import Config
+
+LONG_PROMPTS, LONG_REPLIES = {"prompt": 400, "reply": 30}, {"prompt": 30, "reply": 200}
+Side = tuple[str, dict[str, Any], dict[str, Any]]  # a workload, its arguments, and changes to the config
+
+
+def against_trl(shape: dict[str, int]) -> dict[str, Side]:
+    return {
+        "nanocapo": ("step", shape, {}),
+        "TRL": ("trl_step", shape, {}),
+        "TRL, bf16 weights": ("trl_step", {**shape, "weights": "bfloat16"}, {}),
+    }
+
+
+CASES: dict[str, dict[str, Side]] = {
+    "step_vs_trl": against_trl(LONG_PROMPTS),
+    "long_replies_vs_trl": against_trl(LONG_REPLIES),
+    "rollout_vs_generate": {"trie": ("rollout", {}, {}), "generate": ("rollout", {}, {"engine": "hf"})},
+    "update_vs_flat": {
+        "trie": ("update", {}, {}),
+        "a sequence an episode": ("update", {}, {"engine": "hf"}),
+        "a sequence a call": ("update", {}, {"engine": "hf", "memory": {"pack_nodes": 1}}),
+    },
+    "capo_cost": {
+        "plain": ("update", {"questions": 1}, {}),
+        "CAPO units": ("update", {"questions": 1}, {"capo": {"mode": "units"}}),
+    },
+    "ten_times_the_episodes": {
+        "16 episodes": ("step", LONG_PROMPTS, {}),
+        "160 episodes": ("step", {**LONG_PROMPTS, "questions": 20}, {}),
+    },
+}
+
+
+@functools.cache
+def _work(case: str, side: str, model: str) -> workloads.Work:
+    name, arguments, changes = CASES[case][side]
+    models.tune_cpu_memory()  # for both sides
+    return getattr(workloads, name)(Config(model=model, **changes), **arguments)
+
+
+def _time(case: str, side: str, model: str) -> tuple[float, float]:
+    """Seconds, and the process's peak gigabytes so far."""
+    work, start = _work(case, side, model), time.perf_counter()
+    work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+        return time.perf_counter() - start, torch.cuda.max_memory_allocated() / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def measure(case: str, model: str, runs: int) -> dict[str, Any]:
+    has_bf16 = models.compute_dtype(Config(model=model)) == torch.bfloat16
+    sides = [side for side in CASES[case] if has_bf16 or "bf16" not in side]  # emulated, it takes hours
+    spawn = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        pools = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
+        rounds = [
+            {s: pools[s].submit(_time, case, s, model).result() for s in sides} for _ in range(runs + 1)
+        ]
+    seconds = {side: median(found[side][0] for found in rounds[1:]) for side in sides}
+    peaks = {side: rounds[-1][side][1] for side in sides}
+    return {"ratio": seconds[sides[1]] / seconds[sides[0]], "seconds": seconds, "peak_gb": peaks}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time nanocapo against its peers.")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--out", type=Path, help="also write the figures here, as JSON")
+    args = parser.parse_args()
+    if set(args.cases) - set(CASES) or args.runs < 1:
+        parser.error(f"choose from {', '.join(CASES)}, with --runs 1 or more")
+
+    dtype = models.compute_dtype(Config(model=args.model))
+    print(f"{args.model}, {dtype} compute, {torch.get_num_threads()} threads, median of {args.runs}\n")
+    print("| case | side | seconds | against the first | peak GB |\n|---|---|---|---|---|")
+    results = {}
+    for case in args.cases or CASES:
+        found = results[case] = measure(case, args.model, args.runs)
+        for side, seconds in found["seconds"].items():
+            ratio = seconds / next(iter(found["seconds"].values()))
+            print(
+                f"| {case} | {side} | {seconds:.1f} | {ratio:.2f} | {found['peak_gb'][side]:.1f} |",
+                flush=True,
+            )
+        if args.out:
+            args.out.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
