@@ -38,14 +38,12 @@ async def scripted(
     queries: Sequence[Literal["title", "question"]] = ("title", "question"),
     k: PositiveInt = 1,
     stop_early: Share = 0.0,
-    repeat: Share = 0.0,
 ) -> str:
     """Search until the gold evidence is found, then give the gold answer, in the turn's own syntax.
 
     A query is the question, or the title of missing evidence that the agent has already seen named: the first
-    kind in `queries` that finds some in its top `k`. Two flaws leave RL something to learn. On a share
-    `stop_early` of questions it gives up after one search, and answers with the next title. On a share
-    `repeat` it first wastes a turn on the same search again.
+    kind in `queries` that finds some in its top `k`. On a share `stop_early` of questions it gives up after
+    one search and answers with the next title, which leaves RL something to learn.
     """
     tools = {tool["function"]["name"] for tool in turn.tools}
     if turn.role in ("researcher", "reporter"):
@@ -57,11 +55,9 @@ async def scripted(
 
     seen = [passage for search in episode.searches for passage in search.passages]
     missing, answer = missing_evidence(task, seen), task.answers[0]
-    flaw = random.Random(task.id).random() if seen and missing else 1.0
-    repeats = flaw < repeat and len(episode.searches) == 1
-    if flaw < stop_early + repeat and not repeats:
+    if seen and missing and random.Random(task.id).random() < stop_early:
         answer = missing[0][1] or answer
-    elif query := episode.searches[0].query if repeats else await next_query(task, seen, env, queries, k):
+    elif query := await next_query(task, seen, env, queries, k):
         return (
             tool_call("delegate", agent="researcher", task=query)
             if "delegate" in tools

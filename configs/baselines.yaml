@@ -3,8 +3,8 @@
 out: runs/baselines
 model: &model HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: toy:train?hops=2
-  test: toy:test?hops=2
+  train: toy:train?min_hops=2&hops=2
+  test: toy:test?min_hops=2&hops=2
   corpus: toy:corpus
   sample: 200
 budget: {context: 1024, reply: 8, observation: 300}

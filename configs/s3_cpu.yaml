@@ -1,9 +1,9 @@
-# s3 on the toy world: a warm start, then PPO on Gain Beyond RAG under a frozen generator.
+# s3 on the toy world's two-hop questions: a warm start, then PPO on Gain Beyond RAG under a frozen generator.
 out: runs/s3_cpu
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: toy:train?hops=2
-  test: toy:test?hops=2
+  train: toy:train?min_hops=2&hops=2
+  test: toy:test?min_hops=2&hops=2
   corpus: toy:corpus
   sample: 200
 harness: {name: s3.py:searcher, k: 2, select: 2, turns: 1, rag_k: 2}
@@ -13,23 +13,23 @@ memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 stages:
   warm:
     kind: sft
-    steps: 48
+    steps: 30
     batch_size: 4
-    optim: {lr: 6e-4, warmup: 4, decay: linear}
+    optim: {lr: 2e-4, warmup: 4, decay: linear}
     reward: span
     # A model this small cannot answer from passages untrained, so the generator learns here too.
     roles: {generator: policy}
     demonstrations:
-      # Imperfect on purpose: where a second search is needed, it mostly just repeats the question.
-      teacher: {name: s3.py:scripted, k: 2, repeat: 0.55}
+      # Imperfect on purpose: its second search mostly just repeats the question.
+      teacher: {name: s3.py:scripted, k: 2, repeat: 0.6}
       min_reward: null
   rl:
     kind: rl
-    steps: 6
+    steps: 5
     batch_size: 12
     group_size: 1
     roles: {generator: frozen}  # the warm start's weights
-    tasks: {name: s3.py:rag_misses, rag_k: 2, limit: 128}
+    tasks: {name: s3.py:rag_misses, rag_k: 2, limit: 72}
     reward: s3.py:gain
     critic: {lr: 1e-5}
     optim: {lr: 2e-5}

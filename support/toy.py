@@ -59,7 +59,9 @@ class Entity:
     links: dict[Relation, "Entity"] = field(default_factory=dict)
 
 
-def make_world(seed: int = 0, hops: int = 3, size: int = 100) -> tuple[list[Row], dict[str, list[Row]]]:
+def make_world(
+    seed: int = 0, hops: int = 3, size: int = 100, min_hops: int = 1
+) -> tuple[list[Row], dict[str, list[Row]]]:
     """Passages, and questions by split. A held-out split has `size` entities a kind, and a question each."""
     rng = random.Random(seed)
     names = _names(rng)
@@ -69,7 +71,9 @@ def make_world(seed: int = 0, hops: int = 3, size: int = 100) -> tuple[list[Row]
         passages += [_passage(rng, entity) for entity in entities]
         passages += [_distractor(rng, next(names), entities) for _ in range(size * scale)]
         # Its own generator, so that the corpus does not depend on `hops`.
-        questions[split] = _questions(random.Random(f"{seed} {split}"), entities, split, hops)
+        questions[split] = _questions(
+            random.Random(f"{seed} {split}"), entities, split, range(min_hops, hops + 1)
+        )
     rng.shuffle(passages)
     return passages, questions
 
@@ -111,10 +115,10 @@ def _distractor(rng: random.Random, name: str, entities: list[Entity]) -> Row:
     }
 
 
-def _questions(rng: random.Random, entities: list[Entity], split: str, max_hops: int) -> list[Row]:
+def _questions(rng: random.Random, entities: list[Entity], split: str, lengths: range) -> list[Row]:
     rows = []
     for number, start in enumerate(rng.sample(entities, len(entities))):
-        hops = number % max_hops + 1
+        hops = lengths[number % len(lengths)]
         chain, phrase = [start], start.name
         for _ in range(hops - 1):
             onward = [r for r, target in chain[-1].links.items() if r.descriptions and target not in chain]
@@ -140,14 +144,14 @@ def _questions(rng: random.Random, entities: list[Entity], split: str, max_hops:
 def toy_file(path: str) -> Path:
     """The JSONL file for a `toy:` path."""
     part, _, query = path.removeprefix("toy:").partition("?")
-    limits = {"seed": range(2**31), "hops": range(1, 4), "size": range(5, 1001)}
     options = {key: int(value) if value.isdecimal() else -1 for key, value in parse_qsl(query, True)}
-    if part not in (*SPLITS, "corpus") or any(
-        value not in limits.get(key, ()) for key, value in options.items()
-    ):
+    limits = {"seed": range(2**31), "hops": range(1, 4), "size": range(5, 1001)}
+    limits["min_hops"] = range(1, options.get("hops", 3) + 1)
+    allowed = all(value in limits.get(key, ()) for key, value in options.items())
+    if part not in (*SPLITS, "corpus") or not allowed:
         raise UserError(
             f"{path} is not a toy path; write toy:train, toy:valid, toy:test or toy:corpus, "
-            "perhaps with ?seed=0&hops=3&size=100 (hops 1 to 3, size 5 to 1000)"
+            "perhaps with ?seed=0&min_hops=1&hops=3&size=100 (hops 1 to 3, size 5 to 1000)"
         )
     passages, questions = make_world(**options)
     text = "".join(json.dumps(row) + "\n" for row in questions.get(part, passages))

@@ -30,13 +30,10 @@ def test_scripted_demonstrations_follow_the_evidence_through_the_real_harness(ha
         assert episode.reward == 1
 
 
-@pytest.mark.parametrize(("flaw", "searches"), [("stop_early", 1), ("repeat", 2)])
-def test_an_imperfect_teacher_fails_on_multi_hop_questions_only(flaw, searches):
-    tasks, episodes = demonstrate(teacher={"name": "scripted", flaw: 1}, harness={"name": "search", "k": 1})
-    for task, episode in zip(tasks, episodes):
-        first, *later = task.supporting_ids
-        assert [search.query for search in episode.searches] == [first] * (searches if later else 1)
-        assert episode.reward == (not later)
+def test_an_imperfect_teacher_stops_early_on_multi_hop_questions_only():
+    teacher = {"name": "scripted", "stop_early": 1}
+    tasks, episodes = demonstrate(teacher=teacher, harness={"name": "search", "k": 1})
+    assert [episode.reward for episode in episodes] == [len(task.supporting_ids) == 1 for task in tasks]
 
 
 def test_the_scripted_teacher_needs_evidence():
