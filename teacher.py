@@ -38,12 +38,14 @@ async def scripted(
     queries: Sequence[Literal["title", "question"]] = ("title", "question"),
     k: PositiveInt = 1,
     stop_early: Share = 0.0,
+    guess: bool = True,
 ) -> str:
     """Search until the gold evidence is found, then give the gold answer, in the turn's own syntax.
 
     A query is the question, or the title of missing evidence that the agent has already seen named: the first
     kind in `queries` that finds some in its top `k`. On a share `stop_early` of questions it gives up after
-    one search and answers with the next title, which leaves RL something to learn.
+    one search and answers with the next title, which leaves RL something to learn. In a harness where it
+    cannot search, `guess: false` drops the episodes whose passages lack the answer.
     """
     tools = {tool["function"]["name"] for tool in turn.tools}
     if turn.role in ("researcher", "reporter"):
@@ -51,6 +53,8 @@ async def scripted(
             return tool_call("search", query=turn.messages[1]["content"].removeprefix("Task: "))
         return _report(task, turn.messages[-1]["content"])
     if "delegate" not in tools and "search" not in turn.actions:
+        if not guess and not span_match(turn.messages[-1]["content"], task.answers):
+            raise PolicyFailure("no_evidence")
         return task.answers[0]
 
     seen = [passage for search in episode.searches for passage in search.passages]

@@ -54,4 +54,19 @@ def shuffled(step: int, env: TaskEnv) -> list[Task]:
     return env.draw(env.tasks, step)
 
 
-SOURCES = {"shuffled": shuffled}
+def grouped(step: int, env: TaskEnv) -> list[Task]:
+    """Questions with the same gold evidence come together, so that the trie computes their passage once."""
+    if not env.cache:
+        for task in env.tasks:
+            evidence = tuple(task.supporting_ids or task.supporting_titles or [task.id])
+            env.cache.setdefault(evidence, []).append(task)
+    groups, first = list(env.cache.values()), (env.attempt * env.steps + step - 1) * env.size
+    places = [divmod(i, len(env.tasks)) for i in range(first, first + env.size)]
+    orders = {
+        epoch: [task for i in _shuffle(len(groups), f"{env.seed} {epoch}") for task in groups[i]]
+        for epoch in dict(places)
+    }
+    return [orders[epoch][i] for epoch, i in places]
+
+
+SOURCES = {"shuffled": shuffled, "grouped": grouped}

@@ -117,3 +117,12 @@ def test_a_teachers_finished_parts_outlast_a_failure(tmp_path, monkeypatch):
             train("smoke", *settings)
         train("smoke", *settings, "--resume")
     assert len(read_episodes(tmp_path / "warm/episodes")) == 16 and len(mock.requests) == 8 + 8 + 8 + 1
+
+
+def test_a_reader_need_not_be_taught_to_guess():
+    tasks, episodes = demonstrate(
+        teacher={"name": "scripted", "guess": False}, harness={"name": "rag", "k": 1}
+    )
+    for task, episode in zip(tasks, episodes):
+        assert (episode.status == "ok") == (task.answers[0] in episode.searches[0].passages[0].text)
+    assert {episode.status for episode in episodes} == {"ok", "no_evidence"}

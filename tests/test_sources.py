@@ -1,0 +1,27 @@
+"""The built-in task sources."""
+
+from itertools import groupby
+
+import pytest
+
+from support.records import Task
+from support.sources import TaskEnv, grouped, shuffled
+
+TASKS = [Task(str(n), "?", ["a"], supporting_ids=[str(n % 4)]) for n in range(12)]
+
+
+def drawn(source, steps):
+    env = TaskEnv(TASKS, size=4, steps=6, seed="0", folder=None, map=None)
+    return [task for step in steps for task in source(step, env)]
+
+
+@pytest.mark.parametrize("source", [shuffled, grouped])
+def test_each_epoch_has_every_task_once_in_an_order_of_its_own(source):
+    first, second = drawn(source, [1, 2, 3]), drawn(source, [4, 5, 6])
+    assert sorted(int(t.id) for t in first) == sorted(int(t.id) for t in second) == list(range(12))
+    assert first != second and drawn(source, range(1, 7)) == first + second
+
+
+def test_grouped_questions_come_together():
+    runs = groupby(drawn(grouped, [1, 2, 3]), key=lambda task: task.supporting_ids)
+    assert [len(list(run)) for _, run in runs] == [3] * 4
