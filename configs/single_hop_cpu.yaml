@@ -13,12 +13,12 @@ stages:
     harness: {name: rag, k: 1}
     data: {test: null}
     tasks: grouped
-    steps: 56
+    steps: 50
     batch_size: 20
     optim: {lr: 2e-4, warmup: 5, decay: linear}
     demonstrations:
       teacher: {name: scripted, guess: false}
-      tasks: 2240  # two draws a step, since some are dropped
+      tasks: 2000  # two draws a step, since some are dropped
   warm:
     kind: sft
     steps: 20
