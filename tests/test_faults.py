@@ -1,6 +1,7 @@
 """Kills, full disks, failing services and collapses."""
 
 import errno
+import itertools
 import os
 import random
 import signal
@@ -120,10 +121,10 @@ def test_pitfall_24_nothing_is_overwritten(rl, tmp_path):
 
 
 def test_with_a_fifth_of_requests_failing_no_failure_becomes_a_reward(rl, tmp_path, monkeypatch):
-    rng, search = random.Random(0), Runtime.search
+    requests, search = itertools.count(), Runtime.search
 
     def flaky_search(self, queries):
-        if rng.random() < 0.2:
+        if next(requests) % 5 == 1:
             raise ServiceError("the retriever is down")
         search(self, queries)
 
