@@ -15,4 +15,4 @@ optim: {lr: 2e-4, warmup: 2, decay: linear}
 
 stages:
   direct: {harness: direct, steps: 6}
-  rag: {harness: {name: rag, k: 3}, steps: 20, model: *model}
+  rag: {harness: {name: rag, k: 3}, steps: 14, model: *model}

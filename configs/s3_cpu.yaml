@@ -5,7 +5,7 @@ data:
   train: toy:train?min_hops=2&hops=2
   test: toy:test?min_hops=2&hops=2
   corpus: toy:corpus
-  sample: 200
+  sample: 100
 harness: {name: s3.py:searcher, k: 2, select: 2, turns: 1, rag_k: 2}
 budget: {context: 1024, reply: 40, observation: 400}
 memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
