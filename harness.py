@@ -51,9 +51,11 @@ async def rag(question: str, env: Env, k: PositiveInt = 3, role: str = "agent") 
     return await read(question, await env.search(question, k), env, role)
 
 
-async def read(question: str, passages: Sequence[Passage], env: Env, role: str) -> str:
+async def read(
+    question: str, passages: Sequence[Passage], env: Env, role: str, session: str | None = None
+) -> str:
     messages = conversation(RAG_PROMPT, f"{show(passages, env)}\n\nQuestion: {question}")
-    return (await env.chat(messages, role=role)).conclusion
+    return (await env.chat(messages, role=role, session=session)).conclusion
 
 
 async def search(
@@ -193,7 +195,7 @@ class Team:
 
 
 async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, turns: int, k: int) -> str:
-    """`agent` searches as it sees fit. `read` reports on one search for the task; `lookup` returns it."""
+    """`agent` searches as it sees fit. `read` answers from one search for the task; `lookup` returns it."""
 
     async def search(query: str) -> str:
         """Search the library."""
@@ -201,9 +203,10 @@ async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, tu
 
     if mode == "lookup":
         return await search(task)
-    tools: list[Callable[..., Any]] = [search, *env.tools("researcher")] if mode == "agent" else []
-    sources = "" if tools else f"{await search(task)}\n\n"
-    messages = conversation(RESEARCHER_PROMPT, f"{sources}Task: {task}")
+    if mode == "read":
+        return await read(task, await env.search(task, k), env, "researcher", session)
+    tools: list[Callable[..., Any]] = [search, *env.tools("researcher")]
+    messages = conversation(RESEARCHER_PROMPT, f"Task: {task}")
     for _ in range(turns):
         reply = await env.chat(messages, role="researcher", session=session, tools=tools)
         if not reply.actions:

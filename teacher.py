@@ -44,16 +44,17 @@ async def scripted(
 
     A query is the question, or the title of missing evidence that the agent has already seen named: the first
     kind in `queries` that finds some in its top `k`. On a share `stop_early` of questions it gives up after
-    one search and answers with the next title, which leaves RL something to learn. In a harness where it
-    cannot search, `guess: false` drops the episodes whose passages lack the answer.
+    one search and answers with the next title, which leaves RL something to learn. `guess: false` drops
+    the episodes in which the answer is nowhere in the agent's own prompt.
     """
     tools = {tool["function"]["name"] for tool in turn.tools}
-    if turn.role in ("researcher", "reporter"):
+    if turn.role == "reporter" or (turn.role == "researcher" and tools):
         if "search" in tools and len(turn.messages) == 2:
             return tool_call("search", query=turn.messages[1]["content"].removeprefix("Task: "))
         return _report(task, turn.messages[-1]["content"])
+    unfounded = not guess and not any(span_match(m["content"], task.answers) for m in turn.messages[1:])
     if "delegate" not in tools and "search" not in turn.actions:
-        if not guess and not span_match(turn.messages[-1]["content"], task.answers):
+        if unfounded:
             raise PolicyFailure("no_evidence")
         return task.answers[0]
 
@@ -67,7 +68,7 @@ async def scripted(
             if "delegate" in tools
             else f"<search>{query}</search>"
         )
-    elif missing and not any(span_match(passage.text, task.answers) for passage in seen):
+    elif unfounded or (missing and not any(span_match(passage.text, task.answers) for passage in seen)):
         raise PolicyFailure("no_evidence")  # an answer from nowhere would teach the model to guess
     return tool_call("finish", answer=answer) if "delegate" in tools else f"<answer>{answer}</answer>"
 

@@ -1,35 +1,39 @@
-# A central agent for questions that one passage answers, such as SQuAD's: set data.train, data.test and
-# data.corpus. It first learns to read, which is cheap where several questions share a passage.
+# For questions that one passage answers, such as SQuAD's: set data.train, data.test and data.corpus.
+# A reader is trained first, which is cheap where questions share passages. It then serves, frozen, as the
+# researcher of a central agent.
 out: runs/single_hop_cpu
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: &base HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: "toy:train?hops=1", test: "toy:test?hops=1", corpus: toy:corpus}
-harness: {name: central, actions: [delegate, finish], researcher: lookup, k: 1, turns: 2, retries: 0}
+harness: {name: central, actions: [delegate, finish], researcher: read, k: 1, turns: 2, retries: 0}
 budget: {context: 1024, reply: 80, observation: 320}
 memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 50}
 
 stages:
-  read:
+  read: &read
     kind: sft
     harness: {name: rag, k: 1}
-    data: {test: null}
     tasks: grouped
     steps: 50
     batch_size: 20
     optim: {lr: 2e-4, warmup: 5, decay: linear}
-    demonstrations:
-      teacher: {name: scripted, guess: false}
-      tasks: 2000  # two draws a step, since some are dropped
+    demonstrations: {teacher: {guess: false}, tasks: 2000}  # two draws a step, since some are dropped
+  read_more:
+    <<: *read
+    steps: 24
+    optim: {lr: 1e-4, warmup: 3, decay: linear}
+    demonstrations: {teacher: {guess: false}, tasks: 960}
   warm:
+    model: *base
+    roles: &reader {researcher: {model: stage:read_more}}
     kind: sft
     steps: 20
-    batch_size: 3
-    optim: {lr: 1e-4, warmup: 2, decay: linear}
-    demonstrations:
-      teacher: {name: scripted, queries: [question]}
-      tasks: 120
+    batch_size: 4
+    optim: {lr: 2e-4, warmup: 2, decay: linear}
+    demonstrations: {teacher: {queries: [question], guess: false}, tasks: 140}
   rl:
+    roles: *reader
     kind: rl
-    steps: 3
+    steps: 2
     batch_size: 6
     group_size: 4
     sampling: {temperature: 0.8}
