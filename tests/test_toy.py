@@ -1,5 +1,7 @@
 """The toy world: its questions follow from its passages, and its splits share no entity."""
 
+from itertools import pairwise
+
 import pytest
 
 from support.errors import UserError
@@ -13,7 +15,7 @@ def test_each_question_is_a_chain_through_its_evidence():
     for row in (row for rows in questions.values() for row in rows):
         chain = [*row["supporting_ids"], *row["golden_answers"]]
         assert [name for name in chain if name in row["question"]] == chain[:1]
-        assert all(name in text[earlier] for earlier, name in zip(chain, chain[1:]))
+        assert all(name in text[earlier] for earlier, name in pairwise(chain))
     assert {len(row["supporting_ids"]) for row in questions["test"]} == {1, 2, 3}
 
 
