@@ -160,3 +160,14 @@ def test_the_config_reference_names_every_setting():
 )
 def test_an_option_on_a_role_does_not_change_who_serves_it(config, overrides, server):
     assert load_stages(config, overrides)["rl"].roles["researcher"].served_by == server
+
+
+@pytest.mark.parametrize("name", ["baselines", "masksearch_cpu", "single_hop_cpu"])
+def test_a_cpu_config_goes_through_its_stages_with_a_tiny_model(name, tmp_path):
+    small = [f"stages.{stage}.model=tiny" for stage in load_stages(name)]
+    small += ["steps=1", "batch_size=2", "data.sample=2", "demonstrations.tasks=4", "capo.mode=random"]
+    if name == "single_hop_cpu":  # a tiny reader never finds the answer
+        small += ["stages.warm.demonstrations.teacher.guess=true"]
+    train(name, f"out={tmp_path}", *small)
+    assert [row["stage"] for row in metrics(tmp_path)] == list(load_stages(name))
+    assert metrics(tmp_path)[0]["grad_norm"] > 0
