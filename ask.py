@@ -1,6 +1,6 @@
 """Ask a trained agent a question, in the harness that it was trained in, and print its steps.
 
-python ask.py runs/quickstart "Who governs the birthplace of Gulend?" [key.sub=value ...]
+python ask.py runs/quickstart "Who does the founder of Bubov work for?" [key.sub=value ...]
 """
 
 import argparse
