@@ -40,11 +40,13 @@ class Demonstrations:
         pool = self.kept(current + 1)
 
         # The first pass keeps the order in which tasks were drawn, and so a curriculum. Later ones shuffle.
-        first, batch = steps_of[current].index(step) * config.batch_size, []
-        for epoch, place in (divmod(i, len(pool)) for i in range(first, first + config.batch_size)):
+        first = steps_of[current].index(step) * config.batch_size
+        places = [divmod(i, len(pool)) for i in range(first, first + config.batch_size)]
+        orders = {}
+        for epoch in dict(places):
             shuffle = random.Random(f"{config.seed} {current} {epoch}").sample
-            batch.append((shuffle(pool, len(pool)) if epoch or current else pool)[place])
-        return batch
+            orders[epoch] = shuffle(pool, len(pool)) if epoch or current else pool
+        return [orders[epoch][place] for epoch, place in places]
 
     def kept(self, rounds: int) -> list[Episode]:
         return [episode for episodes in self.rounds[:rounds] for episode in episodes]

@@ -83,7 +83,8 @@ class Relay:
     failure: PolicyFailure | None = None  # a limit that the agent ran into
 
     async def chat(self, request: ChatRequest) -> Reply:
-        messages, session = request.chat, self._session(request.model, request.chat)
+        messages = request.chat
+        session = self._session(request.model, messages)
         self.chats.append((request.model, session, messages))
         try:
             if len(self.chats) > self.max_calls:

@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 
 from support.chat import ReplyText
 from support.config import Memory
+from support.models import kv_shape
 from tree import Layout, Run, Trie
 
 
@@ -76,9 +77,8 @@ class TreeSampler:
             self._decode(batch, paths, logits)
 
     def _new_pool(self) -> dict[int, Tensor]:
-        c = self.model.config
-        head_dim = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
-        shape = (c.num_hidden_layers, 2, self.limits.pool_tokens, c.num_key_value_heads, head_dim)
+        config = self.model.config
+        shape = (config.num_hidden_layers, 2, self.limits.pool_tokens, *kv_shape(config))
         return dict(enumerate(torch.empty(shape, dtype=self.model.dtype, device=self.model.device)))
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:

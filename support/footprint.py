@@ -1,5 +1,6 @@
 """An estimate of a rank's peak memory, from a model's shape alone."""
 
+import math
 from typing import Any
 
 import torch
@@ -69,6 +70,4 @@ def _weightless(path: str) -> Any:
 
 def _kv_width(shape: Any) -> int:
     """Numbers in one token's key and value, in one layer."""
-    heads = shape.num_attention_heads
-    head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
-    return 2 * getattr(shape, "num_key_value_heads", heads) * head_dim
+    return 2 * math.prod(models.kv_shape(shape))

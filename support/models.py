@@ -114,6 +114,13 @@ def decoder_layers(model: Any) -> nn.ModuleList:
     return max((m for m in model.modules() if isinstance(m, nn.ModuleList)), key=len)
 
 
+def kv_shape(shape: Any) -> tuple[int, int]:
+    """[Hkv, d]: one token's key, or its value, in one layer of a model with this config."""
+    heads = shape.num_attention_heads
+    head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
+    return getattr(shape, "num_key_value_heads", heads), head_dim
+
+
 def add_adapters(model: Any, lora: Lora, config: Config) -> Any:
     """Put LoRA adapters into `model`, in place, and return peft's wrapper around it."""
     peft = require("peft", "lora")
