@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from support import models, ranks
-from support.config import Config
+from support.config import Capo, Config
 from support.errors import UserError, run_command
 from support.records import ACTION, ARGS, ROUTES, Action, Call, Episode, read_episodes
 from support.stages import load_stages
@@ -119,11 +119,14 @@ def probe(model: Any, engine: str, episodes: Sequence[Episode], config: Config) 
     return routing
 
 
+def successful(episodes: Sequence[Episode], settings: Capo) -> list[Episode]:
+    scored = [episode for episode in episodes if episode.reward is not None and episode.trained_calls]
+    return [episode for episode in scored if (episode.reward or 0.0) > settings.probe_reward]
+
+
 def _successful_calls(episodes: Sequence[Episode], config: Config) -> list[Call]:
     settings = config.capo
-    good = [
-        e for e in episodes if e.reward is not None and e.reward > settings.probe_reward and e.trained_calls
-    ]
+    good = successful(episodes, settings)
     if len(good) < settings.probe_min_episodes:
         raise UserError(
             f"CAPO needs {settings.probe_min_episodes} episodes with reward above {settings.probe_reward} to "

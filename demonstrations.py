@@ -40,7 +40,9 @@ class Demonstrations:
         pool = self.kept(current + 1)
 
         # The first pass keeps the order in which tasks were drawn, and so a curriculum. Later ones shuffle.
-        first = steps_of[current].index(step) * config.batch_size
+        # If there is more than one pass needs, batches are spread over it, so as to reach its end.
+        steps = steps_of[current]
+        first = steps.index(step) * max(config.batch_size * len(steps), len(pool)) // len(steps)
         places = [divmod(i, len(pool)) for i in range(first, first + config.batch_size)]
         orders = {}
         for epoch in dict(places):

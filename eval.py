@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from rewards import span_match
+from rewards import holds_answer
 from scoring import score_predictions
 from support import scores
 from support.config import Config, Role
@@ -106,7 +106,7 @@ def prediction_row(task: Task, episode: Episode) -> dict[str, Any]:
         "searches": len(episode.searches),
         "tokens": sum(call.reply_tokens for call in episode.calls),
         "retrieval_recall": len(gold & found) / len(gold) if gold else None,
-        "answer_retrieved": int(any(span_match(f"{p.title} {p.text}", task.answers) for p in passages)),
+        "answer_retrieved": int(holds_answer(task, passages)),
     }
 
 

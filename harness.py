@@ -7,12 +7,12 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from support.actions import defuse, run_tool
-from support.errors import PolicyFailure
+from support.errors import PolicyFailure, UserError
 from support.records import Env, Message, Passage
 
 CENTRAL_PROMPT = "You lead a research team. Read your memory, then act. Finish with a short answer."
@@ -27,7 +27,6 @@ RAG_PROMPT = "Answer the question from the passages, in a few words."
 DIRECT_PROMPT = "Answer the question in a few words."
 
 CentralAction = Literal["think", "plan", "delegate", "backtrack", "reflect", "summarize", "finish"]
-ALL_ACTIONS = ("think", "plan", "delegate", "backtrack", "reflect", "summarize", "finish")
 ResearcherMode = Literal["agent", "read", "lookup"]
 
 
@@ -41,6 +40,14 @@ def show(passages: Sequence[Passage], env: Env, numbered: bool = False) -> str:
     if numbered:
         lines = [f"[{number}] {line}" for number, line in enumerate(lines, 1)]
     return "\n".join(lines) or "No results."
+
+
+def user_tools(env: Env, role: str, taken: Sequence[str]) -> list[Callable[..., Any]]:
+    """Those that the config lists under a role. One named like an action of ours would never run."""
+    for tool in env.tools(role):
+        if tool.__name__ in taken:
+            raise UserError(f"{tool.__name__} is already an action of the {role}; rename the tool")
+    return env.tools(role)
 
 
 async def direct(question: str, env: Env, role: str = "agent") -> str:
@@ -62,11 +69,10 @@ async def search(
     question: str, env: Env, turns: PositiveInt = 4, k: PositiveInt = 3, prompt: str = SEARCH_PROMPT
 ) -> str:
     """One agent that thinks, searches and answers. Tools listed under the `agent` role are offered too."""
-    messages, tools = conversation(prompt, question), env.tools("agent")
+    messages, tags = conversation(prompt, question), ["think", "search", "answer"]
+    tools = user_tools(env, "agent", tags)
     for _ in range(turns):
-        reply = await env.chat(
-            messages, tools=tools, actions=["think", "search", "answer"], stop=["</search>", "</answer>"]
-        )
+        reply = await env.chat(messages, tools=tools, actions=tags, stop=["</search>", "</answer>"])
         acts = [action for action in reply.actions if action.name != "think"]
         if not acts or (acts[0].error and not tools):
             raise PolicyFailure("length" if reply.finish == "length" else "malformed")
@@ -89,7 +95,7 @@ async def central(
     question: str,
     env: Env,
     turns: PositiveInt = 12,
-    actions: Sequence[CentralAction] = ALL_ACTIONS,  # type: ignore[assignment]
+    actions: Sequence[CentralAction] = get_args(CentralAction),
     researcher: ResearcherMode = "agent",
     researcher_turns: PositiveInt = 8,
     k: PositiveInt = 3,
@@ -100,7 +106,7 @@ async def central(
     `retries` is how many replies with no readable action are forgiven.
     """
     team = Team(env, researcher, researcher_turns, k)
-    tools = [getattr(team, name) for name in actions] + env.tools("central")
+    tools = [getattr(team, name) for name in actions] + user_tools(env, "central", actions)
     for _ in range(turns):
         # The question comes last: the memory above it then grows as a prefix, which the trie shares.
         messages = conversation(CENTRAL_PROMPT, f"Memory:\n{team.render()}\nQuestion: {question}")
@@ -205,7 +211,7 @@ async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, tu
         return await search(task)
     if mode == "read":
         return await read(task, await env.search(task, k), env, "researcher", session)
-    tools: list[Callable[..., Any]] = [search, *env.tools("researcher")]
+    tools: list[Callable[..., Any]] = [search, *user_tools(env, "researcher", ["search"])]
     messages = conversation(RESEARCHER_PROMPT, f"Task: {task}")
     for _ in range(turns):
         reply = await env.chat(messages, role="researcher", session=session, tools=tools)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 MAX_LOG_RATIO = 20.0  # past this a ratio means nothing, and soon overflows
+SAME_REWARD = 1e-9  # closer than this, as 0.1 + 0.2 is to 0.3, two rewards are equal
 
 
 @dataclass
@@ -36,7 +37,7 @@ Terms = tuple[Tensor, dict[str, Tensor]]  # the loss of each token, and metrics 
 
 def grpo(rewards: Tensor, scale: bool = True) -> Tensor:
     """Equation 1, for one group's rewards [G]. `scale: false` leaves out the division (Dr. GRPO)."""
-    if (rewards == rewards[0]).all():  # exactly 0: rounding in the mean, divided by its own size, is not
+    if rewards.max() - rewards.min() < SAME_REWARD:  # or rounding, divided by its own size, would be near 1
         return torch.zeros_like(rewards)
     centred = rewards - rewards.mean()
     return centred / rewards.std() if scale else centred

@@ -21,9 +21,9 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
 from support.actions import defuse
 from support.chat_protocol import ChatRequest, SearchRequest
@@ -31,15 +31,21 @@ from support.chat_server import Account, ChatServer
 from support.errors import PolicyFailure, ServiceError, UserError, require, warn
 from support.plugins import HOME, find_function
 from support.records import Env, Message, Passage, Reply
-from support.retrieve_server import listen
+from support.serving import listen
 
 TICK = 0.1  # seconds
+
+
+def _found(function: str) -> str:
+    """Checked with the config, so that a typo need not wait for the first episode."""
+    find_function(function)
+    return function
 
 
 async def agent(
     question: str,
     env: Env,
-    function: str | None = None,
+    function: Annotated[str, AfterValidator(_found)] | None = None,
     command: str | list[str] | None = None,
     actions: Sequence[str] = (),
     timeout: PositiveFloat = 120.0,
@@ -99,8 +105,7 @@ class Relay:
         if self.searches > 4 * self.max_calls:
             self.failure = PolicyFailure("out_of_turns")
             raise self.failure
-        passages = self.env.fit(await self.env.search(request.query, request.k))
-        return [replace(p, title=defuse(p.title), text=defuse(p.text)) for p in passages]
+        return await search_for_agent(request, self.env)
 
     def _session(self, role: str, messages: list[Message]) -> str:
         """That of the latest chat which this one goes on from; or a new one, as for a sub-agent."""
@@ -109,6 +114,12 @@ class Relay:
             if len(earlier) < len(messages) and messages[: len(earlier)] == earlier:
                 return session
         return f"{role}-{len(dict(own)) + 1}" if own else role
+
+
+async def search_for_agent(request: SearchRequest, env: Env) -> list[Passage]:
+    """Passages as our own harnesses show them: cut to the budget, and with any tags in them broken."""
+    passages = env.fit(await env.search(request.query, request.k))
+    return [replace(p, title=defuse(p.title), text=defuse(p.text)) for p in passages]
 
 
 async def _run(host: str, job: dict[str, str], account: Account, timeout: float) -> dict[str, str]:

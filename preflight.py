@@ -7,11 +7,11 @@ from statistics import fmean
 
 import harness
 import losses
-from rewards import span_match
+from rewards import holds_answer
 from runtime import Runtime
 from support import models
 from support.config import Config
-from support.data import Splits, is_function, load_data
+from support.data import Splits, is_function, listed, load_data
 from support.errors import UserError, require
 from support.footprint import estimate_memory, frozen_role_memory
 from support.plugins import load_plug
@@ -41,12 +41,8 @@ def check(stages: Stages) -> None:
 
 
 def _paths(config: Config) -> list[str]:
-    paths: list[str] = []
-    for value in (config.data.train, config.data.valid, config.data.test, config.data.corpus):
-        paths += (
-            [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value or []
-        )
-    return paths
+    data = config.data
+    return [path for paths in (data.train, data.valid, data.test, data.corpus) for path in listed(paths)]
 
 
 def dry_run(stages: Stages) -> None:
@@ -88,8 +84,9 @@ def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
     searches = data.corpus or config.retriever.kind == "remote"
     if searches and getattr(runtime.harness, "func", None) is not harness.direct:
         tasks = random.Random(0).sample(data.train, min(len(data.train), 200))
-        hits = runtime.retriever.search([task.question for task in tasks], 5)
-        found = [any(span_match(f"{p.title} {p.text}", t.answers) for p in ps) for t, ps in zip(tasks, hits)]
+        retriever = getattr(runtime.retriever, "first", runtime.retriever)  # a reranker would take minutes
+        hits = retriever.search([task.question for task in tasks], 5)
+        found = list(map(holds_answer, tasks, hits))
         print(f"retrieval: the answer is in the top 5 for {fmean(found):.0%} of {len(tasks)} questions")
 
 

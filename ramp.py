@@ -11,7 +11,6 @@ import argparse
 import asyncio
 import math
 import random
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -23,6 +22,7 @@ from tqdm import tqdm
 
 from harness import conversation, search
 from rewards import exact_match, judged, normalize, token_recall
+from support.actions import unlisted
 from support.config import Config, Role
 from support.endpoint import Endpoint
 from support.errors import PolicyFailure, UserError, run_command
@@ -116,12 +116,13 @@ def make_task(
     if not (spans := usable_spans(passage, candidates)):
         return None
     rng = random.Random(f"{seed} {passage.id}")
-    chosen = rng.sample(spans, rng.randint(1, min(max_masks, len(spans))))
+    count, chosen = rng.randint(1, min(max_masks, len(spans))), list[str]()
     if surprise:
-        count, chosen = len(chosen), []
         for _ in range(count):
             scores = surprise(passage, chosen, spans)
             chosen.append(spans.pop(scores.index(max(scores))))
+    else:
+        chosen = rng.sample(spans, count)
     row = masked_task(passage, chosen)
     row |= {"dataset": f"ramp-k{len(chosen)}"} | (
         {"answers": [passage.text]} if target == "paragraph" else {}
@@ -153,19 +154,13 @@ async def extract(passages: Sequence[Passage], role: Role) -> list[list[str]]:
             reply = await endpoint.chat(conversation(EXTRACT_PROMPT, passage.text), max_tokens=256)
         except PolicyFailure:  # too long for its context
             return []
-        lines = reply.conclusion.splitlines()
-        return [_unlisted(line, passage.text) for line in lines]
+        lines = map(str.strip, reply.conclusion.splitlines())
+        return [line if line in passage.text else unlisted(line) for line in lines]
 
     try:
         return await asyncio.gather(*map(ask, passages))
     finally:
         await endpoint.close()
-
-
-def _unlisted(line: str, text: str) -> str:
-    """Without the bullet, number or quotes that models put around an item."""
-    line = line.strip()
-    return line if line in text else re.sub(r"^(\d+[.)]|[-*•]) ", "", line).strip('*", ')
 
 
 def model_surprise(name: str) -> Surprise:

@@ -1,4 +1,4 @@
-"""BM25, dense (faiss) and remote search behind one interface.
+"""BM25, dense (faiss) and remote search behind one interface, each with or without a reranker.
 
     python retriever.py search --corpus C "a query"    # or queries on stdin; one JSON list a line
     python retriever.py index --corpus C --kind dense  # build ahead of a run
@@ -8,12 +8,13 @@ For another kind of search, write a class with `search` and `identity` and name 
 """
 
 import argparse
+import functools
 import json
 import re
 import sys
 import threading
 import unicodedata
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,7 +29,8 @@ from support.errors import ServiceError, UserError, run_command
 from support.index import Passages, last_line, open_index, reading
 from support.records import Passage
 from support.retrieve_client import public_url, retrieve
-from support.retrieve_server import listen, serve
+from support.retrieve_server import serve
+from support.serving import listen
 from support.storage import digest
 
 MAX_QUERY_CHARS = 2000  # a longer query is cut
@@ -44,6 +46,8 @@ class Retriever(Protocol):
 
 def open_retriever(settings: Retrieval, data: Data) -> Retriever:
     """Build or load the index of `data.corpus`, or check that the remote server answers."""
+    if settings.reranker:
+        return Reranked(open_retriever(settings.model_copy(update={"reranker": None}), data), settings)
     if settings.kind == "remote":
         return Remote(settings)
     if settings.url:
@@ -147,6 +151,28 @@ class Remote:
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
         return retrieve(self._settings, [_clean(query) for query in queries], k)
+
+
+class Reranked:
+    """Another retriever's best `rerank_depth` hits (or `k`, if that is more), in a cross-encoder's order."""
+
+    def __init__(self, first: Retriever, settings: Retrieval) -> None:
+        from support.reranker import Reranker  # here, as for `Dense`
+
+        reranker = Reranker(str(settings.reranker), settings.max_tokens)
+        self.first, self._depth = first, settings.rerank_depth
+        self.identity = first.identity | {
+            "reranker": [reranker.fingerprint, settings.rerank_depth, settings.max_tokens]
+        }
+        self._scores = functools.lru_cache(1024)(reranker.scores)  # an agent often asks again
+
+    def search(self, queries: list[str], k: int) -> list[list[Passage]]:
+        results = []
+        for query, hits in zip(queries, self.first.search(queries, max(k, self._depth))):
+            scores = self._scores(_clean(query), tuple(hits))
+            ranked = sorted(zip(hits, scores), key=lambda pair: -pair[1])
+            results.append([replace(hit, score=score) for hit, score in ranked[:k]])
+        return results
 
 
 def _clean(query: str) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from support.errors import PolicyFailure, ServiceError
-from support.records import Env, Episode, Message, Task
+from support.records import Env, Episode, Message, Passage, Task
 from support.storage import digest
 
 # Text metrics. Each is from 0 to 1, and takes the best over the gold answers.
@@ -43,6 +43,12 @@ def span_match(prediction: str, answers: Sequence[str]) -> float:
     """Whether a gold answer occurs as a run of whole tokens: `Paris` is not in `Parisian`."""
     pairs = _token_pairs(prediction, answers)
     return float(any(f" {' '.join(gold)} " in f" {' '.join(said)} " for said, gold in pairs))
+
+
+def holds_answer(task: Task, passages: Sequence[Passage]) -> bool:
+    """Whether some passage has a gold answer; for a task with `masks`, each of its spans."""
+    wanted = [[mask] for mask in task.extra.get("masks", [])] or [task.answers]
+    return all(any(span_match(f"{p.title} {p.text}", forms) for p in passages) for forms in wanted)
 
 
 METRICS = {"em": exact_match, "f1": token_f1, "recall": token_recall, "span": span_match}

@@ -110,13 +110,13 @@ class EpisodeEnv:
         call = Call(role, session, _parent(calls, session), turn.messages, settings.served_by == "policy")
         self.episode.overlapped |= call.trained and any(c.trained and not c.finish for c in calls)
         calls.append(call)
-        _latest_call.set(index)
 
         if settings.served_by == "endpoint":
             reply = await self._watch(self._ask_endpoint(turn, index, max_tokens, schema))
         else:
             model = self.runtime.policy if call.trained else self.runtime.frozen(settings.model)
             reply = await self._watch(self._ask_local(model, turn, index, max_tokens))
+        _latest_call.set(index)  # only now, since a teacher's own calls move it
         call.text, call.finish, call.actions = reply.text, reply.finish, [a.name for a in reply.actions]
         call.prompt_tokens, call.reply_tokens = reply.prompt_tokens, reply.reply_tokens
         self.replies.append((call, reply))
@@ -229,7 +229,7 @@ def _set_reward(episode: Episode, parts: Any, runtime: Runtime) -> None:
         raise UserError(
             f"reward {name} returned {parts}; return numbers by name, with a finite total"
         ) from None
-    if limit := runtime.config.overlong:
+    if (limit := runtime.config.overlong) and runtime.config.kind == "rl":
         length = sum(len(call.sampled_ids) for call in episode.trained_calls)
         episode.reward_parts["overlong"] = limit.penalty * overlong_penalty(length, limit.limit, limit.buffer)
         episode.reward += episode.reward_parts["overlong"]

@@ -13,7 +13,7 @@ import secrets
 import sys
 from pathlib import Path
 
-from outside import Relay
+from outside import search_for_agent
 from rollout import EpisodeEnv
 from runtime import Runtime
 from support.batching import Batcher
@@ -22,7 +22,7 @@ from support.chat_server import ANY_KEY, Account, ChatServer
 from support.endpoint import Endpoint
 from support.errors import UserError, run_command
 from support.records import Episode, Passage, Reply
-from support.retrieve_server import listen
+from support.serving import listen
 from support.stages import find_model, load_settings
 
 
@@ -37,7 +37,7 @@ async def serve(runtime: Runtime, server: ChatServer, key: str) -> None:
         return await env(request.seed, request.temperature).chat(request.chat, **request.options)
 
     async def search(request: SearchRequest) -> list[Passage]:
-        return await Relay(env(), actions=(), max_calls=1).search(request)
+        return await search_for_agent(request, env())
 
     server.accounts[key] = Account(chat, search, env().roles, recording=False)
     print(f"serving {server.url}", file=sys.stderr, flush=True)

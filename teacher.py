@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from harness import conversation
 from rewards import span_match
 from rollout import Teacher
-from support.actions import defuse, tool_call
+from support.actions import defuse, parse_actions, tool_call, unlisted
 from support.config import Config, Share
 from support.errors import PolicyFailure, UserError
 from support.plugins import load_plug
@@ -61,7 +61,7 @@ async def scripted(
     seen = [passage for search in episode.searches for passage in search.passages]
     missing, answer = missing_evidence(task, seen), task.answers[0]
     if seen and missing and random.Random(task.id).random() < stop_early:
-        answer = missing[0][1] or answer
+        answer = missing[0][1] or "unknown"
     elif query := await next_query(task, seen, env, queries, k):
         return (
             tool_call("delegate", agent="researcher", task=query)
@@ -92,9 +92,7 @@ async def next_query(
 ) -> str | None:
     missing = missing_evidence(task, seen)
     known = " ".join([task.question, *(passage.text for passage in seen)])
-    names = [
-        re.sub(r" \(.*\)$", "", title) for _, title in missing
-    ]  # "Mercury (planet)" is seen as "Mercury"
+    names = [_bare(title) for _, title in missing]
     options = {
         "question": [task.question],
         "title": [name for name in names if name and span_match(known, [name])],
@@ -103,6 +101,11 @@ async def next_query(
         if len(missing_evidence(task, [*seen, *await env.search(query, k)])) < len(missing):
             return query
     return None
+
+
+def _bare(title: str) -> str:
+    """A page called "Mercury (planet)" is mentioned as "Mercury"."""
+    return title.partition(" (")[0] if title.endswith(")") else title
 
 
 def _report(task: Task, sources: str) -> str:
@@ -129,23 +132,31 @@ async def team(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "
 
     async def ask(name: str, prompt: str, text: str) -> list[str]:
         reply = await env.chat(conversation(prompt, text), role=name if name in env.roles else role)
-        return [defuse(line.strip()) for line in reply.conclusion.splitlines() if line.strip()] or [""]
+        return [line.strip() for line in reply.conclusion.splitlines() if line.strip()] or [""]
 
-    transcript = "\n\n".join(message["content"] for message in turn.messages[1:])
+    # It starts with the agent's instruction, which says what the task is and what form the answer takes.
+    transcript = "\n\n".join(message["content"] for message in turn.messages)
     first = len(turn.messages) == 2
-    *thought, decision = await ask(
-        *(("planner", PLANNER_PROMPT) if first else ("observer", OBSERVER_PROMPT)), transcript
-    )
-    think = f"<think>{' '.join(thought)}</think>" if thought else ""
-    label, colon, rest = decision.partition(":")
-    if not first and label.strip("* ").lower() != "search":
-        answer = rest if colon and "answer" in label.lower() else decision
-        return f"{think}<answer>{answer.strip('* ')}</answer>"
-    query = (rest if colon and re.search("search|query", label.lower()) else decision).strip('*" ')
-    rewrites = [
-        re.sub(r"^(\d+[.)]|[-*]) +", "", line) for line in await ask("rewriter", REWRITER_PROMPT, query)
-    ]
-    return "{}<search>{}</search>".format(think, "\n".join(dict.fromkeys([query, *rewrites[:3]])).strip())
+    specialist = ("planner", PLANNER_PROMPT) if first else ("observer", OBSERVER_PROMPT)
+    *thought, last_line = await ask(*specialist, transcript)
+    think = f"<think>{defuse(' '.join(thought))}</think>" if thought else ""
+    is_query, text = _decision(last_line)
+    if not first and not is_query:
+        return f"{think}<answer>{defuse(text)}</answer>"
+    rewrites = [unlisted(line) for line in await ask("rewriter", REWRITER_PROMPT, text)]
+    queries = "\n".join(dict.fromkeys([text, *rewrites[:3]])).strip()
+    return f"{think}<search>{defuse(queries)}</search>"
+
+
+def _decision(line: str) -> tuple[bool, str]:
+    """Whether a line asks for a search, and its text: from "**Search query:** x" or "<answer>x</answer>"."""
+    for action in parse_actions(line, tags=["search", "answer"]):
+        if not action.error:
+            return action.name == "search", action.text
+    label, colon, rest = line.partition(":")
+    if colon and (kind := re.search(r"\b(answer|search|query)\b", label.lower())):
+        return kind[1] != "answer", rest.strip('*" ')
+    return False, line.strip('*" ')
 
 
 TEACHERS: dict[str, Callable[..., Any]] = {"scripted": scripted, "model": model, "team": team}

@@ -13,6 +13,7 @@ import functools
 import gc
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,6 +38,8 @@ from support.sources import SOURCES, TaskEnv
 from support.stages import Stages, load_settings, load_stages, save_settings
 from support.storage import digest, read_json, remove, replacing
 from update import Updater, assign_advantages
+
+PROBE_ATTEMPTS = 4  # a weak policy's successes come in clumps, and one draw may miss them
 
 
 class Stage:
@@ -121,7 +124,7 @@ class Stage:
                 episode.group += len(groups)
                 drawn[episode.group].append(episode)
             groups += drawn.values()
-            varied = [group for group in groups if len({_outcome(e) for e in group if not e.void}) > 1]
+            varied = [group for group in groups if _outcomes_differ(group)]
             if len(varied) >= config.batch_size:
                 break
 
@@ -153,12 +156,15 @@ class Stage:
         if self.config.kind == "sft":
             self.demonstrations.batch(1)
             return self.demonstrations.kept(rounds=1)
-        tasks = [
-            task for n in range(self.config.capo.probe_rollouts) for task in self.draw(1, attempt=-1 - n)
-        ]
-        return rollout(
-            self.runtime, tasks, (self.folder.name, "probe"), self.config.group_size, label="probe"
-        )
+        settings, key = self.config.capo, (self.folder.name, "probe")
+        episodes: list[Episode] = []
+        for attempt in range(PROBE_ATTEMPTS):
+            draws = range(attempt * settings.probe_rollouts, (attempt + 1) * settings.probe_rollouts)
+            tasks = [task for n in draws for task in self.draw(1, attempt=-1 - n)]
+            episodes += rollout(self.runtime, tasks, key, self.config.group_size, label="probe")
+            if len(capo.successful(episodes, settings)) >= settings.probe_min_episodes:
+                break
+        return episodes
 
     def save_model(self, weights: dict) -> None:
         remove(self.folder / "eval")  # a stage that was given more steps has scores of an older model
@@ -167,9 +173,10 @@ class Stage:
             save_settings(self.config, folder)
 
 
-def _outcome(episode: Episode) -> float:
-    """The reward less the overlong penalty: wrong answers of different lengths are still all wrong."""
-    return round((episode.reward or 0.0) - episode.reward_parts.get("overlong", 0.0), 9)
+def _outcomes_differ(group: list[Episode]) -> bool:
+    """Leaving out the overlong penalty: wrong answers of different lengths are still all wrong."""
+    outcomes = [(e.reward or 0.0) - e.reward_parts.get("overlong", 0.0) for e in group if not e.void]
+    return bool(outcomes) and max(outcomes) - min(outcomes) >= losses.SAME_REWARD
 
 
 def run_stages(stages: Stages, run: Path) -> None:
@@ -191,7 +198,7 @@ def run_stages(stages: Stages, run: Path) -> None:
         ranks.on_main(lambda: write_report(run))
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train the stages of a config.")
     parser.add_argument("--config", required=True, help="a YAML file, or the name of a shipped one")
     parser.add_argument(
@@ -204,7 +211,7 @@ def main() -> None:
     )
     parser.add_argument("--from-run", type=Path, metavar="DIR", help="where those stages are (default: out)")
     parser.add_argument("--dry-run", action="store_true", help="check the config and estimate memory")
-    args = parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args(arguments)
     if args.from_run and not args.from_stage:
         raise UserError("--from-run needs --from-stage NAME")
 

@@ -10,6 +10,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -128,11 +129,13 @@ class Updater:
                 critic_row = self.critic.step(self._critic_losses(batch, sums), scale * self.config.critic.lr)
                 row["nonfinite_steps"] += critic_row["nonfinite_steps"]
             tokens = sum(len(sample.call.sampled_ids) for sample in batch.samples)
-            rows.append(
-                row | {k: v if k.endswith("loss") else v / tokens for k, v in ranks.total(sums).items()}
-            )
+            # The losses carry their denominators already. All else is a sum over tokens.
+            for name, total in ranks.total(sums).items():
+                row[name] = total if name in ("loss", "value_loss") else total / tokens
+            rows.append(row)
 
-        metrics = {key: _mean([row[key] for row in rows if key in row]) for row in rows for key in row}
+        keys = dict.fromkeys(key for row in rows for key in row)
+        metrics = {key: fmean(row[key] for row in rows if key in row) for key in keys}
         calls = [sample.call for batch in batches for sample in batch.samples]
         return metrics | {
             "lr": scale * optim.lr,
@@ -241,7 +244,10 @@ def _weigh(samples: Sequence[Sample], config: Config) -> None:
     by_episode = config.optim.average == "episode"
     by_route = config.capo.mode != "off" and config.capo.denominator == "route"
     episodes = len({sample.episode for sample in samples}) if by_episode else 1
-    pools = [[(s.episode * by_episode, route * by_route) for route in s.call.routes] for s in samples]
+    pools = [
+        [(sample.episode if by_episode else 0, route if by_route else 0) for route in sample.call.routes]
+        for sample in samples
+    ]
     sizes = Counter(pool for keys in pools for pool in keys)
     for sample, keys in zip(samples, pools):
         sample.columns = {
@@ -285,7 +291,3 @@ def schedule(step: int, config: Config) -> float:
     if step <= warmup:
         return step / warmup
     return (config.steps - step + 1) / (config.steps - warmup) if config.optim.decay == "linear" else 1.0
-
-
-def _mean(values: Sequence[float]) -> float:
-    return sum(values) / len(values)

@@ -2,8 +2,9 @@
 
     python benchmarks/speed.py [CASE ...] [--runs 3] [--out FILE]
 
-Each side has a process of its own, for its peak memory. After one untimed run each, the sides take turns.
-A ratio is of median times: the second side's over the first's. The work is in workloads.py.
+Each side has a process of its own, for its peak memory. The sides take turns.
+A ratio is of median times: the second side's over the first's (in matmul_share, of GFLOP/s).
+The work is in workloads.py.
 """
 
 import argparse
@@ -48,6 +49,7 @@ CASES: dict[str, dict[str, Side]] = {
         "a sequence an episode": ("update", {}, {"engine": "hf"}),
         "a sequence a call": ("update", {}, {"engine": "hf", "memory": {"pack_nodes": 1}}),
     },
+    "matmul_share": {"update": ("update", {"questions": 1}, {}), "large matmuls": ("matmul", {}, {})},
     "capo_cost": {
         "plain": ("update", {"questions": 1}, {}),
         "CAPO units": ("update", {"questions": 1}, {"capo": {"mode": "units"}}),
@@ -66,15 +68,18 @@ def _work(case: str, side: str, model: str) -> workloads.Work:
     return getattr(workloads, name)(Config(model=model, **changes), **arguments)
 
 
-def _time(case: str, side: str, model: str) -> tuple[float, float]:
-    """Seconds, and the process's peak gigabytes so far."""
+def _time(case: str, side: str, model: str) -> dict[str, float]:
+    """Seconds, the process's peak gigabytes so far, and for work that counts them, GFLOP/s."""
     work, start = _work(case, side, model), time.perf_counter()
-    work()
+    operations = work()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-        return time.perf_counter() - start, torch.cuda.max_memory_allocated() / 1e9
-    unit = 1 if sys.platform == "darwin" else 1024
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    seconds = time.perf_counter() - start
+    gflops = operations / seconds / 1e9 if isinstance(operations, float) else 0.0
+    return {"seconds": seconds, "peak_gb": peak / 1e9, "gflops": gflops}
 
 
 def measure(case: str, model: str, runs: int) -> dict[str, Any]:
@@ -83,12 +88,21 @@ def measure(case: str, model: str, runs: int) -> dict[str, Any]:
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         pools = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
-        rounds = [
-            {s: pools[s].submit(_time, case, s, model).result() for s in sides} for _ in range(runs + 1)
-        ]
-    seconds = {side: median(found[side][0] for found in rounds[1:]) for side in sides}
-    peaks = {side: rounds[-1][side][1] for side in sides}
-    return {"ratio": seconds[sides[1]] / seconds[sides[0]], "seconds": seconds, "peak_gb": peaks}
+        rounds = [{s: pools[s].submit(_time, case, s, model).result() for s in sides} for _ in range(runs)]
+    seconds, gflops = (
+        {side: median(found[side][key] for found in rounds) for side in sides}
+        for key in ("seconds", "gflops")
+    )
+    peaks = {side: rounds[-1][side]["peak_gb"] for side in sides}
+    compared = gflops if case == "matmul_share" else seconds
+    ratios = {side: compared[side] / compared[sides[0]] for side in sides}
+    return {
+        "ratio": ratios[sides[1]],
+        "ratios": ratios,
+        "seconds": seconds,
+        "peak_gb": peaks,
+        "gflops": gflops,
+    }
 
 
 def main() -> None:
@@ -103,16 +117,14 @@ def main() -> None:
 
     dtype = models.compute_dtype(Config(model=args.model))
     print(f"{args.model}, {dtype} compute, {torch.get_num_threads()} threads, median of {args.runs}\n")
-    print("| case | side | seconds | against the first | peak GB |\n|---|---|---|---|---|")
+    print("| case | side | seconds | against the first | peak GB | GFLOP/s |\n|---|---|---|---|---|---|")
     results = {}
     for case in args.cases or CASES:
         found = results[case] = measure(case, args.model, args.runs)
         for side, seconds in found["seconds"].items():
-            ratio = seconds / next(iter(found["seconds"].values()))
-            print(
-                f"| {case} | {side} | {seconds:.1f} | {ratio:.2f} | {found['peak_gb'][side]:.1f} |",
-                flush=True,
-            )
+            ratio, peak, gflops = (found[key][side] for key in ("ratios", "peak_gb", "gflops"))
+            figures = f"{seconds:.1f} | {ratio:.2f} | {peak:.1f} | {round(gflops) or ''}"
+            print(f"| {case} | {side} | {figures} |", flush=True)
         if args.out:
             args.out.write_text(json.dumps(results, indent=2) + "\n")
 

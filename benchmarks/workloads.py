@@ -16,13 +16,13 @@ from capo import probe
 from learner import Learner
 from runtime import LocalModel, Runtime
 from sampler import Request
-from support import models
+from support import models, ranks
 from support.chat import ReplyText
 from support.config import Config
 from support.records import ACTION, ARGS, Call, Episode
 from update import Updater, assign_advantages
 
-Work = Callable[[], object]
+Work = Callable[[], object]  # it may return a float: the operations that it did
 GROUP, SYSTEM, QUESTION, REPLY, OBSERVATION, TURNS = 8, 200, 20, 30, 100, 3
 
 
@@ -72,7 +72,23 @@ def update(config: Config, questions: int = 4) -> Work:
     policy = runtime.policy
     routing = None if config.capo.mode == "off" else probe(policy.model, policy.engine, episodes[:8], config)
     updater = Updater(config, Learner(config, policy.engine, routing), runtime.frozen)
-    return lambda: updater.update(episodes, step=1)
+    head = policy.model.get_output_embeddings().weight.numel()
+    body = sum(p.numel() for p in models.decoder_layers(policy.model).parameters())
+    trained = sum(len(call.sampled_ids) for episode in episodes for call in episode.calls)
+    # 6 operations a weight for each token, forward and backward. Attention's own products are not counted.
+    return lambda: 6.0 * (body * updater.update(episodes, step=1)["tokens_trie"] + head * trained)
+
+
+def matmul(config: Config) -> Work:
+    """The best that this device does: large products in the compute dtype."""
+    x = torch.randn(2048, 2048).to(ranks.pick_device(config.device), models.compute_dtype(config))
+
+    def work() -> float:
+        for _ in range(20):
+            x @ x
+        return 20 * 2.0 * len(x) ** 3
+
+    return work
 
 
 def step(config: Config, prompt: int, reply: int, questions: int = 2) -> Work:

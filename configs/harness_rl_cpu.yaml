@@ -4,23 +4,23 @@ out: runs/harness_rl_cpu
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: toy:train, test: toy:test, corpus: toy:corpus}
 harness: {name: central, actions: [delegate, finish], researcher: lookup, k: 1, turns: 4, retries: 0}
-budget: {context: 1536, reply: 72, observation: 256}
+budget: {context: 1536, reply: 72, observation: 160}
 memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 48}
 
 stages:
   warm:
     kind: sft
-    steps: 70
+    steps: 24
     batch_size: 4
-    optim: {lr: 2e-4, warmup: 5, decay: linear}
+    optim: {lr: 2e-4, warmup: 3, decay: linear}
     demonstrations:
       teacher: {name: scripted, queries: [question, title]}
-      tasks: 400
+      tasks: 288
   rl:
     kind: rl
-    steps: 6
+    steps: 3
     batch_size: 6
     group_size: 4
-    sampling: {temperature: 0.8}
-    optim: {lr: 2e-5, warmup: 2}
+    sampling: {temperature: 0.5}
+    optim: {lr: 1e-5}
     capo: {mode: units, probe_rollouts: 1}

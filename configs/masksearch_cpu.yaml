@@ -1,9 +1,9 @@
 # MaskSearch on the toy world: RAMP by SFT and DAPO, then the same two on downstream questions.
 out: runs/masksearch_cpu
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: {corpus: toy:corpus, sample: 60}
+data: {corpus: toy:corpus, sample: 100}
 budget: {context: 1024, reply: 40, observation: 256}
-memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 60}
+memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 reward: ramp.py:reward
 
 # DAPO, for the rl stages.
@@ -22,7 +22,7 @@ stages:
       harness: {name: ramp.py:fill, k: 1, turns: 2}
       tasks: ramp.py:curriculum
     kind: sft
-    steps: 12
+    steps: 20
     optim: {lr: 2e-4, warmup: 2, decay: linear}
   ramp_rl:
     <<: *ramp
@@ -32,7 +32,7 @@ stages:
       data: {train: "toy:train?hops=2", test: "toy:test?hops=2"}
       harness: {name: search, k: 1, turns: 3}
     kind: sft
-    steps: 10
+    steps: 30
     optim: {lr: 2e-4, warmup: 2, decay: linear}
   qa_rl:
     <<: *qa

@@ -1,35 +1,33 @@
 # For questions that one passage answers, such as SQuAD's: set data.train, data.test and data.corpus.
-# A reader is trained first, which is cheap where questions share passages. It then serves, frozen, as the
-# researcher of a central agent.
+# A reader is trained first, which is cheap where questions share passages (stages.read.tasks.min_size=4 keeps
+# only those that share most). It then serves, frozen, as the researcher of a central agent.
 out: runs/single_hop_cpu
 model: &base HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: "toy:train?hops=1", test: "toy:test?hops=1", corpus: toy:corpus}
+# The reader sees one passage, so it pays to choose that one well.
+retriever: {reranker: cross-encoder/ms-marco-MiniLM-L6-v2, rerank_depth: 4}
 harness: {name: central, actions: [delegate, finish], researcher: read, k: 1, turns: 2, retries: 0}
 budget: {context: 1024, reply: 80, observation: 320}
 memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 50}
 
 stages:
-  read: &read
+  read:
     kind: sft
     harness: {name: rag, k: 1}
+    retriever: {reranker: null}
     tasks: grouped
-    steps: 50
+    steps: 80
     batch_size: 20
     optim: {lr: 2e-4, warmup: 5, decay: linear}
-    demonstrations: {teacher: {guess: false}, tasks: 2000}  # two draws a step, since some are dropped
-  read_more:
-    <<: *read
-    steps: 24
-    optim: {lr: 1e-4, warmup: 3, decay: linear}
-    demonstrations: {teacher: {guess: false}, tasks: 960}
+    demonstrations: {teacher: {guess: false}, tasks: 3200}  # two draws a step, since some are dropped
   warm:
     model: *base
-    roles: &reader {researcher: {model: stage:read_more}}
+    roles: &reader {researcher: {model: stage:read}}
     kind: sft
-    steps: 20
+    steps: 28
     batch_size: 4
     optim: {lr: 2e-4, warmup: 2, decay: linear}
-    demonstrations: {teacher: {queries: [question], guess: false}, tasks: 140}
+    demonstrations: {teacher: {queries: [question], guess: false}, tasks: 168}
   rl:
     roles: *reader
     kind: rl

@@ -22,6 +22,11 @@ def defuse(text: str) -> str:
     return re.sub(r"<(?=[/|A-Za-z])", "<" + JOINER, text)
 
 
+def unlisted(line: str) -> str:
+    """Without the bullet, number or quotes that models put around an item of a list."""
+    return re.sub(r"^(\d+[.)]|[-*•]) +", "", line.strip()).strip('*", ')
+
+
 def tool_call(name: str, /, **arguments: Any) -> str:
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
 

@@ -56,7 +56,7 @@ class Batcher:
             while len(live) < at_once and len(started) < len(jobs):
                 live.add(len(started))
                 started.append(asyncio.ensure_future(jobs[len(started)]()))
-                started[-1].add_done_callback(lambda _: self._changed.set())
+                started[-1].add_done_callback(self._ended)
             await self._settle()
 
             ended = {job for job in live if started[job].done()}
@@ -70,6 +70,11 @@ class Batcher:
             if not ended and await self._ready(live):
                 self._serve()
         return [job.result() for job in started]
+
+    def _ended(self, job: asyncio.Future[Any]) -> None:
+        if not job.cancelled():
+            job.exception()  # `run` raises the first; unread, asyncio would print each of the others
+        self._changed.set()
 
     async def _settle(self) -> None:
         """Let every coroutine run until it blocks."""

@@ -95,7 +95,7 @@ def _any_of(strings: list[str]) -> re.Pattern[str]:
 
 def inline_tools(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
     """The same chat for a model that knows only system, user and assistant text."""
-    turns: list[Message] = []
+    parts: list[tuple[str, list[str]]] = []
     for message in messages:
         role, content = message["role"], message.get("content") or ""
         for call in message.get("tool_calls") or []:
@@ -103,9 +103,11 @@ def inline_tools(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -
             content += tool_call(name, **(json.loads(arguments) if isinstance(arguments, str) else arguments))
         if role == "tool":
             role, content = "user", f"<tool_response>{content}</tool_response>"
-        if role == "user" and turns and turns[-1]["role"] == "user":
-            content = f"{turns.pop()['content']}\n{content}"  # many templates insist on alternation
-        turns.append({"role": role, "content": content})
+        if role == "user" and parts and parts[-1][0] == "user":  # many templates insist on alternation
+            parts[-1][1].append(content)
+        else:
+            parts.append((role, [content]))
+    turns: list[Message] = [{"role": role, "content": "\n".join(texts)} for role, texts in parts]
     if tools:
         system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
         usage = 'Call a tool as <tool_call>{"name": ..., "arguments": {...}}</tool_call>. Tools:'

@@ -19,6 +19,7 @@ from support import chat_protocol as protocol
 from support.chat_protocol import ApiError, ChatRequest, SearchRequest
 from support.errors import PolicyFailure, ServiceError, UserError, require, warn
 from support.records import Passage, Reply
+from support.serving import base_url, read_body
 
 MAX_BODY_BYTES = 2**21
 ANY_KEY = "*"
@@ -47,8 +48,7 @@ class Account:
 class ChatServer:
     def __init__(self, listener: socket.socket) -> None:
         fastapi, uvicorn = require("fastapi", "serve"), require("uvicorn", "serve")
-        host, port = listener.getsockname()[:2]
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        self.url = f"{base_url(listener)}/v1"
         self.accounts: dict[str, Account] = {}  # by key
 
         app = fastapi.FastAPI(openapi_url=None)
@@ -109,12 +109,9 @@ async def _route(http: Any, account: Account) -> Any:
 async def _read(http: Any) -> bytes:
     if "origin" in http.headers:  # loopback does not keep out a web page in the user's own browser
         raise ApiError(403, "origin_refused", "requests from web pages are not served")
-    body = bytearray()
-    async for chunk in http.stream():  # counted as it arrives: a length header may be absent
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(413, "request_too_large", f"the body is over {MAX_BODY_BYTES} bytes; send less")
-    return bytes(body)
+    if (body := await read_body(http, MAX_BODY_BYTES)) is None:
+        raise ApiError(413, "request_too_large", f"the body is over {MAX_BODY_BYTES} bytes; send less")
+    return body
 
 
 def _parse(kind: type[Body], body: bytes) -> Body:

@@ -53,6 +53,8 @@ class Retrieval(Section):
     pooling: Literal["mean", "cls"] = "mean"
     max_tokens: Count = 256
     factory: str = "Flat"
+    reranker: str | None = None  # a cross-encoder that puts the best hits in its own order
+    rerank_depth: Count = 20
     url: str | None = None  # of a Search-R1 /retrieve server
     timeout: Positive = 30.0
     retries: Natural = 2
@@ -268,6 +270,10 @@ class Config(Section):
             raise ValueError("eval.every needs data.valid or data.split.valid")
         if self.kind == "sft" and self.demonstrations.rounds > self.steps:
             raise ValueError("each round of demonstrations needs a step; raise steps")
+        if self.kind == "rl" and self.group_size == 1:
+            relative = not self.critic and (self.advantage.name, self.loss.name) == ("grpo", "clipped")
+            if relative or self.refills:
+                raise ValueError("GRPO and refills compare the episodes of a group; raise group_size")
         if self.critic and self.kind == "sft":
             raise ValueError("a critic belongs under an rl stage")
         return self

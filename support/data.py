@@ -33,11 +33,11 @@ class Splits:
 
 def corpus_of(config: Data) -> list[str]:
     """`data.corpus`, or else the question files that carry their own paragraphs."""
-    return _listed(config.corpus) or _carriers(config)
+    return listed(config.corpus) or _carriers(config)
 
 
 def load_data(config: Data) -> Splits:
-    _refuse_toy_with_real(_question_files(config) + _listed(config.corpus))
+    _refuse_toy_with_real(_question_files(config) + listed(config.corpus))
     corpus = corpus_of(config)
     unindexed = set(_carriers(config)) - set(corpus) if config.corpus else set()
 
@@ -68,7 +68,7 @@ def load_data(config: Data) -> Splits:
 
 
 def _question_files(config: Data) -> list[str]:
-    paths = [path for paths in (config.train, config.valid, config.test) for path in _listed(paths)]
+    paths = [path for paths in (config.train, config.valid, config.test) for path in listed(paths)]
     return [path for path in dict.fromkeys(paths) if not is_function(path)]
 
 
@@ -76,7 +76,7 @@ def _carriers(config: Data) -> list[str]:
     return [path for path in _question_files(config) if carries_paragraphs(path, config.columns)]
 
 
-def _listed(paths: _Paths) -> list[str]:
+def listed(paths: _Paths) -> list[str]:
     if isinstance(paths, str):
         return [paths]
     return list(paths.values() if isinstance(paths, dict) else paths or [])
@@ -95,7 +95,7 @@ def _refuse_toy_with_real(paths: list[str]) -> None:
 
 def _read_sets(paths: _Paths, config: Data, corpus: list[str], unindexed: set[str]) -> _Sets:
     sets = {}
-    for name, path in (paths if isinstance(paths, dict) else _named(_listed(paths))).items():
+    for name, path in (paths if isinstance(paths, dict) else _named(listed(paths))).items():
         sets[name] = (
             _made(path, config, corpus) if is_function(path) else read_tasks(path, config.columns, name)
         )

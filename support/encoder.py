@@ -37,7 +37,7 @@ class Encoder:
         self._query_prefix, self._passage_prefix = _prefixes(settings)
         self.query_recipe = {"query_prefix": self._query_prefix}
         self.passage_recipe = {  # all that a passage's vector depends on
-            "encoder": _fingerprint(self._model, self._tokenizer),
+            "encoder": fingerprint(self._model, self._tokenizer),
             "passage_prefix": self._passage_prefix,
             "pooling": self._pooling,
             "max_tokens": self._max_tokens,
@@ -105,7 +105,7 @@ def _check_pooling(name: str, pooling: str) -> None:
         warn(f"{name} was trained with cls pooling, not {pooling}; set retriever.pooling=cls")
 
 
-def _fingerprint(model: Any, tokenizer: Any) -> str:
+def fingerprint(model: Any, tokenizer: Any) -> str:
     """Of the weights and vocabulary: a renamed encoder is the same one, and a retrained one is not."""
     content = hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
     for name, weight in sorted(model.named_parameters()):

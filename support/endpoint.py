@@ -53,7 +53,6 @@ class Endpoint:
         self,
         messages: Sequence[Message],
         *,
-        tools: Sequence[dict[str, Any]] = (),
         stop: Sequence[str] = (),
         max_tokens: int,
         schema: dict[str, Any] | None = None,
@@ -65,8 +64,6 @@ class Endpoint:
             "messages": list(messages),
             "temperature": self.role.temperature,
         }
-        if tools:
-            request["tools"] = list(tools)
         if stop:
             request["stop"] = list(stop)[:4]  # the protocol's limit; `_end_at_stop` applies them all
         if seed is not None:
@@ -203,8 +200,15 @@ def _end_at_stop(reply: Reply, stop: Sequence[str]) -> Reply:
     if ends := [text.index(string) + len(string) for string in stop if string and string in text]:
         reply.text, reply.finish = text[: min(ends)], "stop"
     elif reply.finish != "length":
-        # No stop string is in the text, so any tag that one of them closes is still open.
-        opened = {text.rfind(f"<{tag[2:]}"): tag for tag in stop if re.fullmatch(r"</[^<>]+>", tag)}
+        opened = {_left_open(text, string): string for string in stop}
         if (last := max(opened, default=-1)) >= 0:
             reply.text, reply.finish = text + opened[last], "stop"
     return reply
+
+
+def _left_open(text: str, stop: str) -> int:
+    """Where the tag opens that a stripped stop string, such as "</a>" or "True</a>", would close; else -1."""
+    if not (match := re.fullmatch(r"([^<]*)</([^<>]+)>", stop)):
+        return -1
+    opening = f"<{match[2]}>"
+    return text.rfind(opening) if not match[1] or text.rstrip().endswith(opening) else -1

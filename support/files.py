@@ -31,7 +31,12 @@ MAX_DEPTH = 32
 
 _HUB_PATH = re.compile(r"hf://datasets/([^/]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?/(.+)")
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_BYTE_ORDER_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+_BYTE_ORDER_MARKS = {
+    b"\xff\xfe\0\0": "utf-32",
+    b"\0\0\xfe\xff": "utf-32",
+    b"\xff\xfe": "utf-16",
+    b"\xfe\xff": "utf-16",
+}
 _WRAPPERS = ("data", "rows", "questions", "examples")  # as in {"version": "1.1", "data": [...]}
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or an Office file; unpack it, or save it as CSV",
@@ -56,7 +61,8 @@ def resolve(path: str) -> Path:
         return _download(path)
     local = Path(path).expanduser() if path.startswith("~/") else Path(path)
     if not path or not local.exists():
-        raise UserError(f"{path or 'an empty path'} does not exist; check the path")
+        where = "" if local.is_absolute() else " in the working folder"
+        raise UserError(f"{path or 'an empty path'} does not exist{where}; check the path")
     return local
 
 

@@ -17,6 +17,7 @@ from support.errors import UserError
 from support.storage import digest
 
 HOME = Path(__file__).resolve().parent.parent
+AWAITED = ("harness", "reward", "demonstrations.teacher")
 
 
 def load_plug(
@@ -30,6 +31,10 @@ def load_plug(
     else:
         choices = ", ".join([*built_in, "my_file.py:function"])
         raise UserError(f"{door} {plug.name!r} is unknown; choose from {choices}")
+
+    # A plain decorator may stand between us and the async function.
+    if door in AWAITED and not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
+        raise UserError(f"{door} {plug.name} is a plain function; define it with `async def`")
 
     signature, arguments = inspect.signature(function, eval_str=True), dict(plug.model_extra or {})
     try:

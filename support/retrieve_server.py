@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from support.errors import ServiceError, UserError, require
 from support.records import Passage
+from support.serving import base_url, read_body
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_QUERIES = 8192
@@ -37,11 +38,8 @@ def make_app(search: SearchFunction, default_k: int) -> Any:
     app = fastapi.FastAPI(openapi_url=None)
 
     async def retrieve(request: Any) -> Any:
-        body = bytearray()
-        async for chunk in request.stream():  # counted as it arrives: a length header may be absent
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise fastapi.HTTPException(413, f"the body is over {MAX_BODY_BYTES} bytes; send less")
+        if (body := await read_body(request, MAX_BODY_BYTES)) is None:
+            raise fastapi.HTTPException(413, f"the body is over {MAX_BODY_BYTES} bytes; send less")
         try:
             wanted = _parse(body, default_k)
             results = await asyncio.to_thread(search, wanted.queries, wanted.topk)
@@ -56,27 +54,15 @@ def make_app(search: SearchFunction, default_k: int) -> Any:
     return app
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Take the port. Do it before loading an index, so that a mistake shows at once."""
-    for module in ("fastapi", "uvicorn"):
-        require(module, "serve")
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"cannot listen on {host}:{port} ({error}); choose another port or host") from None
-
-
 def serve(search: SearchFunction, default_k: int, listener: socket.socket) -> None:
     """Answer requests until interrupted."""
     uvicorn = require("uvicorn", "serve")
     server = uvicorn.Server(uvicorn.Config(make_app(search, default_k), log_level="warning"))
-    host, port = listener.getsockname()[:2]
-    host = f"[{host}]" if ":" in host else host
-    print(f"serving http://{host}:{port}/retrieve", file=sys.stderr, flush=True)
+    print(f"serving {base_url(listener)}/retrieve", file=sys.stderr, flush=True)
     server.run(sockets=[listener])
 
 
-def _parse(body: bytearray, default_k: int) -> _Request:
+def _parse(body: bytes, default_k: int) -> _Request:
     try:
         fields = json.loads(body)
         return _Request.model_validate({**fields, "topk": fields.get("topk") or default_k})

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveInt
+
 from support.errors import UserError
 from support.records import Env, Task
 from support.storage import read_json, write_json
@@ -54,14 +56,19 @@ def shuffled(step: int, env: TaskEnv) -> list[Task]:
     return env.draw(env.tasks, step)
 
 
-def grouped(step: int, env: TaskEnv) -> list[Task]:
-    """Questions with the same gold evidence come together, so that the trie computes their passage once."""
+def grouped(step: int, env: TaskEnv, min_size: PositiveInt = 1) -> list[Task]:
+    """Questions with the same gold evidence come together, so that the trie computes their passage once.
+
+    Leaving out evidence with fewer than `min_size` questions buys more questions for the same tokens.
+    """
     if not env.cache:
         for task in env.tasks:
             evidence = tuple(task.supporting_ids or task.supporting_titles or [task.id])
             env.cache.setdefault(evidence, []).append(task)
-    groups, first = list(env.cache.values()), (env.attempt * env.steps + step - 1) * env.size
-    places = [divmod(i, len(env.tasks)) for i in range(first, first + env.size)]
+    if not (groups := [group for group in env.cache.values() if len(group) >= min_size]):
+        raise UserError(f"no {min_size} questions share their evidence; lower tasks.min_size")
+    first, count = (env.attempt * env.steps + step - 1) * env.size, sum(map(len, groups))
+    places = [divmod(i, count) for i in range(first, first + env.size)]
     orders = {
         epoch: [task for i in _shuffle(len(groups), f"{env.seed} {epoch}") for task in groups[i]]
         for epoch in dict(places)

@@ -33,16 +33,21 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
 
 
 def load_stages(file: str | Path, overrides: Sequence[str] = ()) -> Stages:
-    """A file without `stages` is one stage, named after its kind."""
+    """A file without `stages` is one stage, named after its kind. `stages.NAME=null` leaves a stage out."""
     settings = read_settings(file)
     base = {key: value for key, value in settings.items() if key != "stages"}
     stages = settings.get("stages") or {}
     if not isinstance(stages, dict) or not all(isinstance(own, dict) for own in stages.values()):
         raise UserError(f"{file}: stages must map each stage's name to its settings")
+
+    dropped = [name for name in stages if f"stages.{name}=null" in overrides]
+    stages = {name: own for name, own in stages.items() if name not in dropped}
+    if dropped and not stages:
+        raise UserError("every stage is left out; keep one")
 
     merged, previous = {}, None
     for name, own in (stages or {None: {}}).items():
@@ -53,6 +58,8 @@ def load_stages(file: str | Path, overrides: Sequence[str] = ()) -> Stages:
 
     for override in overrides:
         keys, value = _parse_override(override)
+        if keys[:2] in [["stages", name] for name in dropped]:
+            continue
         targets = list(merged)
         if keys[0] == "stages":
             if len(keys) < 3 or keys[1] not in merged:
@@ -167,11 +174,20 @@ def _validate(settings: dict[str, Any], file: str | Path, stage: str | None) -> 
         error = errors.errors()[0]
         key, cause = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
         if error["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(key, _keys(Config(model="").model_dump()), 1)
-            cause = f"no such setting; {f'did you mean {close[0]}?' if close else 'see docs/config.md'}"
+            close = _closest_key(key)
+            cause = f"no such setting; {f'did you mean {close}?' if close else 'see docs/config.md'}"
         raise UserError(
             ": ".join(filter(None, [str(file), stage and f"stage {stage}", key, cause]))
         ) from None
+
+
+def _closest_key(key: str) -> str | None:
+    """By the last part alone, or any two keys of a section would look alike. Other trainers' names count."""
+    section, _, name = key.rpartition(".")
+    name = {"learning_rate": "lr", "max_steps": "steps", "num_generations": "group_size"}.get(name, name)
+    keys = sorted(_keys(Config(model="").model_dump()), key=lambda key: key.rpartition(".")[0] == section)
+    by_name = {key.rpartition(".")[2]: key for key in keys}  # of two, the one in the same section stays
+    return next((by_name[close] for close in difflib.get_close_matches(name, by_name, 1)), None)
 
 
 def _keys(settings: dict[str, Any], prefix: str = "") -> list[str]:

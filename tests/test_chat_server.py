@@ -16,7 +16,7 @@ from support.actions import parse_actions, tool_call, tool_schema
 from support.chat_server import Account, ChatServer
 from support.errors import UserError
 from support.records import Reply, read_episodes
-from support.retrieve_server import listen
+from support.serving import listen
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]

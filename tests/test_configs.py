@@ -26,6 +26,16 @@ def test_stages_override_the_base_and_the_command_line_overrides_both():
     assert (warm.model, rl.model) == ("x", "stage:warm")
 
 
+def test_a_stage_may_be_left_out():
+    stages = load_stages("masksearch_cpu", ["stages.ramp_sft=null", "stages.qa_sft=null", "model=x"])
+    assert {name: config.model for name, config in stages.items()} == {
+        "ramp_rl": "x",
+        "qa_rl": "stage:ramp_rl",
+    }
+    with pytest.raises(UserError, match="every stage is left out"):
+        load_stages("smoke", ["stages.warm=null", "stages.rl=null"])
+
+
 def test_a_config_may_extend_another(tmp_path):
     (tmp_path / "a.yaml").write_text("extends: smoke\nstages: {rl: {loss: {clip_high: 0.28}}}")
     (tmp_path / "b.yaml").write_text("extends: a.yaml\nseed: 3")
@@ -40,10 +50,16 @@ def test_a_config_may_extend_another(tmp_path):
     ("override", "words"),
     [
         ("optim.lrr=1", "did you mean optim.lr"),
+        ("optim.learning_rate=1", "did you mean optim.lr"),
+        ("lr=1", "did you mean optim.lr"),
+        ("optim.nesterov=1", "no such setting; see docs"),
+        ("reward=rewards.py:normalize", "define it with `async def`"),
+        ("harness={name: 'outside.py:agent', function: 'missing.py:f'}", "no such Python file"),
         ("steps=2.5", "steps: Input should be a valid integer"),
         ("sampling.top_p=0.9", "would make the trained log-probs wrong"),
         ("sampling.temperature=0", "RL needs sampling.temperature above 0"),
         ("optim.weight_decay=0.1", "weight decay would move units"),
+        ("group_size=1", "compare the episodes of a group"),
         ("harness.turn=2", "its settings are: turns"),
         ("harness.actions=[fly]", "harness.actions"),
         ("reward=missing.py:f", "no such Python file"),
@@ -167,7 +183,7 @@ def test_a_cpu_config_goes_through_its_stages_with_a_tiny_model(name, tmp_path):
     small = [f"stages.{stage}.model=tiny" for stage in load_stages(name)]
     small += ["steps=1", "batch_size=2", "data.sample=2", "demonstrations.tasks=4", "capo.mode=random"]
     if name == "single_hop_cpu":  # a tiny reader never finds the answer
-        small += ["stages.warm.demonstrations.teacher.guess=true"]
+        small += ["stages.warm.demonstrations.teacher.guess=true", "retriever.reranker=null"]
     train(name, f"out={tmp_path}", *small)
     assert [row["stage"] for row in metrics(tmp_path)] == list(load_stages(name))
     assert metrics(tmp_path)[0]["grad_norm"] > 0

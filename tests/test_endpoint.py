@@ -47,13 +47,12 @@ def chat(mock, role=None, times=1, **options):
 
 
 def test_request_and_reply():
-    tool = {"type": "function", "function": {"name": "search"}}
     with openai_mock("Hi") as mock:
         assert chat(mock) == Reply("Hi", "eos", prompt_tokens=11, reply_tokens=5)
-        chat(mock, {"temperature": 0.5}, tools=[tool], stop=list("vwxyz"), seed=2**40 + 3)
+        chat(mock, {"temperature": 0.5}, stop=list("vwxyz"), seed=2**40 + 3)
     plain = {"model": "m", "messages": MESSAGES, "temperature": 0, "max_tokens": 9}
     assert mock.requests[0] == plain
-    assert mock.requests[1] == plain | {"temperature": 0.5, "tools": [tool], "stop": list("vwxy"), "seed": 3}
+    assert mock.requests[1] == plain | {"temperature": 0.5, "stop": list("vwxy"), "seed": 3}
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
@@ -180,13 +179,16 @@ def test_native_tool_calls_become_text():
         ("<search>a</search>", "stop", "<search>a</search>", "stop"),
         ("<answer>a</answer> <search>b</search> c", "length", "<answer>a</answer>", "stop"),
         ("<search>a", "length", "<search>a", "length"),
+        ("<done>", "stop", "<done>True</done>", "stop"),
+        ("<done>False</done>", "stop", "<done>False</done>", "eos"),
+        ("<done>False</done><search>a", "stop", "<done>False</done><search>a</search>", "stop"),
         ("no tag", "stop", "no tag", "eos"),
         ("", "stop", "", "eos"),
     ],
 )
 def test_text_ends_with_its_stop_string(sent, sent_finish, text, finish):
     with openai_mock(completion(sent, sent_finish)) as mock:
-        reply = chat(mock, stop=["</search>", "</answer>"])
+        reply = chat(mock, stop=["</search>", "</answer>", "True</done>"])
     assert (reply.text, reply.finish) == (text, finish)
 
 

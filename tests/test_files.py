@@ -74,6 +74,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, kind):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for newline in ("\n", "\r\n", "\r"):
             assert read(tmp_path, TEXTS[kind].replace("\n", newline).encode(encoding)) == ROWS
+    assert read(tmp_path, f"\ufeff{TEXTS[kind]}".encode("utf-32-be")) == ROWS
 
 
 @pytest.mark.parametrize("kind", PACKED)

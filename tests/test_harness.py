@@ -1,6 +1,7 @@
 """The harnesses and the record of an episode, driven by scripted replies."""
 
 import asyncio
+import gc
 import random
 
 import pytest
@@ -29,7 +30,7 @@ from s3 import query_text, selection
 from support.actions import JOINER, parse_actions, tool_call
 from support.chat import ReplyText
 from support.config import Memory
-from support.errors import ServiceError
+from support.errors import ServiceError, UserError
 from support.monitor import episode_metrics
 from support.records import ACTION, Passage
 from tree import pack_calls
@@ -168,6 +169,16 @@ def test_a_failure_inside_a_specialist_voids_the_episode_and_no_hits_do_not():
     assert (empty.status, empty.reward) == ("ok", 1.0)
 
 
+@pytest.mark.parametrize(
+    ("harness", "role", "name"), [("search", "agent", "search"), ("central", "central", "plan")]
+)
+def test_a_tool_may_not_take_the_name_of_an_action(harness, role, name, tmp_path):
+    (tmp_path / "tools.py").write_text(f'def {name}(text: str):\n    """Do it."""\n')
+    config = make_config(harness=harness, roles={role: {"tools": [f"{tmp_path}/tools.py:{name}"]}})
+    with pytest.raises(UserError, match=f"{name} is already an action"):
+        play_script(config, [])
+
+
 def test_only_an_actions_name_is_on_the_action_route():
     chat = Runtime(make_config()).policy.chat
     text = '中 finish <tool_call>{"arguments": {"name": "plan"}, "name": "plan"}</tool_call><go>go</go>'
@@ -205,6 +216,18 @@ def test_a_rollout_repeats_exactly_whatever_its_batches(warm_model):
 
     assert sample() == sample()
     assert ids(sample(episodes=2)) == ids(sample())
+
+
+def test_when_every_episode_fails_the_error_comes_once(caplog):
+    async def broken(question, env):
+        raise UserError("mend me")
+
+    runtime = Runtime(make_config())
+    runtime.harness = broken
+    with pytest.raises(UserError, match="mend me"):
+        rollout(runtime, [TASK] * 3, "key")
+    gc.collect()
+    assert "never retrieved" not in caplog.text
 
 
 def test_a_harness_that_waits_on_something_else_holds_nobody_up():

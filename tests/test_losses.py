@@ -69,7 +69,7 @@ def test_process_rewards_are_compared_by_role_and_index():
     ]
 
 
-@pytest.mark.parametrize("rewards", [[0.35] * 8, [0.9], [0.9, None, None]])
+@pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1 + 0.2, 0.3], [0.9], [0.9, None, None]])
 def test_pitfall_13_no_variance_gives_exactly_zero(rewards):
     episodes = [episode_of(make_call([1], [2]), reward=reward) for reward in rewards]
     for episode in episodes:

@@ -15,7 +15,7 @@ import pytest
 from test_retriever import ROOT, corpus_of
 
 from retriever import open_retriever
-from support import retrieve_client, retrieve_server
+from support import retrieve_client, retrieve_server, serving
 from support.config import Data, Retrieval
 from support.errors import ServiceError, UserError
 from support.records import Passage
@@ -172,4 +172,4 @@ def test_the_server_refuses_bad_and_oversized_requests(served):
 
 def test_a_port_in_use_is_named(mock):
     with pytest.raises(UserError, match="choose another port"):
-        retrieve_server.listen("127.0.0.1", mock.server_port)
+        serving.listen("127.0.0.1", mock.server_port)

@@ -9,7 +9,7 @@ import pytest
 import rewards
 from rewards import METRICS, exact_match, normalize, span_match, token_f1, token_recall, verdict
 from support.errors import PolicyFailure, ServiceError
-from support.records import Episode, Reply, Task
+from support.records import Episode, Passage, Reply, Task
 
 
 def judged(*replies, prediction="Rome"):
@@ -162,3 +162,10 @@ def test_a_judge_out_of_context_is_not_the_policys_failure():
 
     with pytest.raises(ServiceError, match="length"):
         asyncio.run(rewards.judge(TASK, EPISODE, Env()))
+
+
+def test_masked_spans_are_retrieved_one_by_one():
+    task = Task("1", "?", ["Ozma; Ev"], extra={"masks": ["Ozma", "Ev"]})
+    passages = [Passage("a", "Ozma", "She rules Oz."), Passage("b", "", "Ev lies to the north.")]
+    assert [rewards.holds_answer(task, passages[:count]) for count in (0, 1, 2)] == [False, False, True]
+    assert rewards.holds_answer(Task("2", "?", ["Toto", "Ev"]), passages)

@@ -4,6 +4,7 @@ from itertools import groupby
 
 import pytest
 
+from support.errors import UserError
 from support.records import Task
 from support.sources import TaskEnv, grouped, shuffled
 
@@ -20,6 +21,13 @@ def test_each_epoch_has_every_task_once_in_an_order_of_its_own(source):
     first, second = drawn(source, [1, 2, 3]), drawn(source, [4, 5, 6])
     assert sorted(int(t.id) for t in first) == sorted(int(t.id) for t in second) == list(range(12))
     assert first != second and drawn(source, range(1, 7)) == first + second
+
+
+def test_grouped_can_leave_out_evidence_with_few_questions():
+    env = TaskEnv(TASKS[:10], size=6, steps=1, seed="0", folder=None, map=None)  # groups of 3, 3, 2 and 2
+    assert sorted(int(task.id) for task in grouped(1, env, min_size=3)) == [0, 1, 4, 5, 8, 9]
+    with pytest.raises(UserError, match="no 4 questions share their evidence"):
+        grouped(1, env, min_size=4)
 
 
 def test_grouped_questions_come_together():

@@ -1,11 +1,15 @@
 """Demonstrations: scripted, from another model, from MaskSearch's team, and from the model in training."""
 
+from dataclasses import replace
+
 import pytest
 from common import TASK, make_config, metrics, train
 from servers import openai_mock
 
+from demonstrations import Demonstrations
 from rollout import rollout
 from runtime import Runtime
+from support.actions import tool_call
 from support.data import load_data
 from support.errors import ServiceError, UserError
 from support.records import read_episodes
@@ -126,3 +130,54 @@ def test_a_reader_need_not_be_taught_to_guess():
     for task, episode in zip(tasks, episodes):
         assert (episode.status == "ok") == (task.answers[0] in episode.searches[0].passages[0].text)
     assert {episode.status for episode in episodes} == {"ok", "no_evidence"}
+
+
+@pytest.mark.parametrize(
+    ("line", "action"),
+    [
+        ("**Search query:** Ev", "<search>Ev</search>"),
+        ("Next search: Ev", "<search>Ev</search>"),
+        ("<search>Ev</search>", "<search>Ev</search>"),
+        ("Final answer: Ozma", "<answer>Ozma</answer>"),
+        ("<answer>Ozma</answer>", "<answer>Ozma</answer>"),
+        ("Oz: The Musical", "<answer>Oz: The Musical</answer>"),
+    ],
+)
+def test_the_observer_sees_the_instruction_and_may_decide_in_its_own_words(line, action):
+    with openai_mock("Oz", "Oz", line, "Ev", "Answer: Ozma") as mock:
+        roles = {"teacher": {"url": mock.url, "model": "m"}}
+        _, [episode] = demonstrate(
+            [TASK], "team", harness={"name": "search", "prompt": "Rhyme."}, roles=roles
+        )
+    assert episode.calls[1].text == action
+    assert all(mock.requests[i]["messages"][1]["content"].startswith("Rhyme.") for i in (0, 2))
+
+
+def test_a_teacher_that_gives_up_does_not_know_the_answer():
+    tasks = [
+        replace(t, supporting_titles=[]) for t in demonstrate(harness="search")[0] if t.supporting_ids[1:]
+    ]
+    teacher = {"name": "scripted", "stop_early": 1}
+    _, episodes = demonstrate(tasks, teacher, harness={"name": "search", "k": 1})
+    assert {episode.answer for episode in episodes if episode.status == "ok"} == {"unknown"}
+
+
+def test_the_overlong_penalty_does_not_drop_demonstrations():
+    _, episodes = demonstrate(harness="search", kind="sft", overlong={"limit": 2, "buffer": 1})
+    assert {episode.reward for episode in episodes} == {1}
+
+
+def test_a_teachers_own_calls_do_not_become_parents():
+    script = [tool_call("think", note="Hm."), tool_call("delegate", agent="reporter", task="Say."), "Ozma"]
+    with openai_mock(*script, tool_call("finish", answer="Ozma")) as mock:
+        role = {"url": mock.url, "model": "m"}
+        _, [episode] = demonstrate([TASK], "model", roles={"teacher": role, "reporter": role})
+    assert [call.parent for call in episode.calls] == [None, 0, 1, 1]
+
+
+@pytest.mark.parametrize(("kept", "batches"), [(4, [[0, 1], [2, 3]]), (10, [[0, 1], [5, 6]])])
+def test_spare_demonstrations_do_not_cut_a_curriculum_short(kept, batches):
+    runtime = Runtime(make_config(kind="sft", steps=2, batch_size=2))
+    demonstrations = Demonstrations(runtime, None, None, None)
+    demonstrations.rounds = [list(range(kept))]
+    assert [demonstrations.batch(step) for step in (1, 2)] == batches

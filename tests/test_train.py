@@ -84,6 +84,14 @@ def test_a_routing_file_is_used_on_its_own_model_only(smoke_run, tmp_path):
         branch(smoke_run, tmp_path / "b", f"capo.file={file}", "stages.rl.model=tiny")
 
 
+def test_the_probe_samples_again_until_it_has_enough_episodes(smoke_run, tmp_path, monkeypatch):
+    probed, probe = [], capo.probe
+    monkeypatch.setattr(capo, "probe", lambda *args: probed.append(len(args[2])) or probe(*args))
+    settings = "capo={probe_reward: -1, probe_rollouts: 1, probe_min_episodes: 5}"
+    branch(smoke_run, tmp_path, "steps=1", "batch_size=1", "group_size=2", settings)
+    assert probed == [6]  # three draws of two
+
+
 def test_with_too_few_successes_the_probe_stops_and_says_so(smoke_run, tmp_path):
     with pytest.raises(UserError, match="needs 4 episodes with reward above 5"):
         branch(smoke_run, tmp_path, "capo.probe_reward=5")

@@ -236,6 +236,12 @@ def test_the_gradient_is_clipped_once_as_a_whole():
     assert learner.optimizer.state[weight]["exp_avg"][:2].tolist() == approx([0.06, 0.08])  # (1 - beta) g / 5
 
 
+def test_a_users_metrics_are_means_whatever_their_names():
+    updater = make_updater(make_config())
+    updater.loss = lambda tokens: (-tokens.logprob, {"pg_loss": torch.tensor([1.0, 2.0, 6.0])})
+    assert updater.update([episode_of(make_call([1], [2, 3, 4]))], step=1)["pg_loss"] == 3
+
+
 def test_without_any_advantage_the_update_is_skipped():
     assert make_updater(make_config()).update([episode_of(make_call([5], [6], 0.0))], 1) == {"skipped": 1.0}
 

@@ -1,0 +1,95 @@
+"""Does CAPO beat GRPO? Each arm trains from the same warm starts, with the same search for a learning rate.
+
+    python benchmarks/ablation.py [--seeds 3] [--lrs 1e-5 2e-5 5e-5] [key.sub=value ...]
+
+An arm's rate is the one that scores best on data.valid with the first seed. Only then is data.test scored.
+It writes ablation.json and ablation.png in the config's `out`. Run it again to go on after a stop.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from matplotlib.figure import Figure
+
+import train
+from support import scores
+from support.errors import UserError, run_command
+from support.stages import load_stages
+from support.storage import read_json, write_json
+
+ARMS = {
+    "grpo": ["capo.mode=off"],  # what the others are compared with
+    "units": ["capo.mode=units"],
+    "layers": ["capo.mode=layers"],
+    "random": ["capo.mode=random"],
+    "joint": ["capo.mode=units", "roles.researcher=policy"],
+}
+
+
+def run(args: argparse.Namespace, out: Path, *overrides: str, warm: Path | None = None) -> Path:
+    """Train into `out`, or finish what is there. With `warm`, the first stage comes from that run."""
+    how = ["--from-stage=rl", f"--from-run={warm}"] if warm and not out.exists() else ["--resume"]
+    train.main([f"--config={args.config}", *args.overrides, *overrides, f"out={out}", *how])
+    return out
+
+
+def run_arm(args: argparse.Namespace, folder: Path, arm: str, warm: list[Path], valid: Any) -> dict[str, Any]:
+    def rl(name: str, seed: int, lr: float, *more: str) -> Path:
+        own = [f"stages.rl.{setting}" for setting in (*ARMS[arm], f"optim.lr={lr}", *more)]
+        return run(args, folder / arm / name, f"seed={seed}", *own, warm=warm[seed])
+
+    trials = {lr: rl(f"lr-{lr}", 0, lr, f"data.test={json.dumps(valid)}") for lr in args.lrs}
+    search = {lr: read_json(trial / "rl/eval/summary.json")["em"] for lr, trial in trials.items()}
+    best = max(search, key=lambda lr: search[lr])
+    runs = [str(rl(f"seed-{seed}-lr-{best}", seed, best)) for seed in range(len(warm))]
+    return {"lr": best, "valid_em": search, "runs": runs}
+
+
+def plot(results: dict[str, dict[str, Any]], file: Path) -> None:
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    for row, arm in enumerate(results.values()):
+        em = arm["em"]
+        left.plot(em["seeds"], [row] * len(em["seeds"]), "o", color="C0", alpha=0.5)
+        right.plot(em["interval"], [row, row], "-", [em["difference"]], [row], "o", color="C0")
+    right.axvline(0, color="grey", linewidth=1)
+    left.set(yticks=range(len(results)), yticklabels=list(results), xlabel="test EM, a dot a seed")
+    right.set(xlabel="difference from GRPO, with its paired 95% interval")
+    left.invert_yaxis()
+    figure.savefig(file, dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compare GRPO, CAPO's modes and joint training.")
+    parser.add_argument("--config", default="ablation", help="with stages warm and rl, and data.valid")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--lrs", type=float, nargs="+", default=[1e-5, 2e-5, 5e-5])
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
+    args = parser.parse_intermixed_args()
+    stages = load_stages(args.config, args.overrides)
+    if list(stages) != ["warm", "rl"] or not (stages["rl"].data.valid and stages["rl"].data.test):
+        raise UserError(f"{args.config} needs the stages warm and rl, with data.valid and data.test")
+    if args.seeds < 1:
+        raise UserError("--seeds must be 1 or more")
+
+    folder = Path(stages["rl"].out)
+    warm = [run(args, folder / f"warm-{n}", f"seed={n}", "stages.rl=null") for n in range(args.seeds)]
+    results = {arm: run_arm(args, folder, arm, warm, stages["rl"].data.valid) for arm in ARMS}
+    results["warm start"] = {"lr": None, "runs": list(map(str, warm))}
+
+    print("\n| arm | rate | test EM | against GRPO | 95% interval |\n|---|---|---|---|---|")
+    for name, arm in results.items():
+        em = arm["em"] = scores.compare(arm["runs"], results["grpo"]["runs"])["measures"]["em"]
+        interval = "[{:+.3f}, {:+.3f}]".format(*em["interval"])
+        print(f"| {name} | {arm['lr'] or ''} | {em['mean']:.3f} | {em['difference']:+.3f} | {interval} |")
+    write_json(folder / "ablation.json", {"arms": results})
+    plot(results, folder / "ablation.png")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,12 @@
+# For benchmarks/ablation.py: the quickstart, but with a researcher that is a model, so that it can be trained
+# jointly. The warm start teaches both roles; in the rl stage the researcher is frozen unless an arm says not.
+extends: quickstart.yaml
+out: runs/ablation
+data: {valid: "toy:valid?min_hops=2&hops=2"}
+harness: {researcher: agent, researcher_turns: 2}
+budget: {reply: 64}
+
+stages:
+  warm:
+    steps: 48
+    roles: {researcher: policy}
