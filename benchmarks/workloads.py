@@ -130,7 +130,7 @@ def trl_step(config: Config, prompt: int, reply: int, weights: str = "float32") 
         beta=0.0,
         bf16=models.compute_dtype(config) == torch.bfloat16,
         use_cpu=not torch.cuda.is_available(),
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         model_init_kwargs={"dtype": weights},
         save_strategy="no",
         logging_strategy="no",
