@@ -44,7 +44,9 @@ class LocalModel:
             models.add_adapters(model, self.config.lora, self.config)
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
-        return model.requires_grad_(False).to(ranks.pick_device(self.config.device))
+        model.requires_grad_(False).to(ranks.pick_device(self.config.device))
+        models.lay_out_for_decoding(model)
+        return model
 
     @functools.cached_property
     def sampler(self) -> TreeSampler | HFSampler:

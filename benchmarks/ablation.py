@@ -7,7 +7,6 @@ It writes ablation.json and ablation.png in the config's `out`. Run it again to 
 """
 
 import argparse
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from matplotlib.figure import Figure
 
 import train
+from eval import evaluate
+from runtime import Runtime
 from support import scores
+from support.data import Splits, load_data
 from support.errors import UserError, run_command
-from support.stages import load_stages
+from support.stages import load_settings, load_stages
 from support.storage import read_json, write_json
 
 ARMS = {
@@ -34,19 +36,26 @@ ARMS = {
 def run(args: argparse.Namespace, out: Path, *overrides: str, warm: Path | None = None) -> Path:
     """Train into `out`, or finish what is there. With `warm`, the first stage comes from that run."""
     how = ["--from-stage=rl", f"--from-run={warm}"] if warm and not out.exists() else ["--resume"]
-    train.main([f"--config={args.config}", *args.overrides, *overrides, f"out={out}", *how])
+    train.main([f"--config={args.config}", *args.overrides, *overrides, "data.test=null", f"out={out}", *how])
+    return out / ("rl" if warm else "warm")
+
+
+def score(stage: Path, data: Splits, split: str) -> Path:
+    out = stage / f"eval-{split}"
+    evaluate(Runtime(load_settings(stage / "model")), getattr(data, split), out)
     return out
 
 
-def run_arm(args: argparse.Namespace, folder: Path, arm: str, warm: list[Path], valid: Any) -> dict[str, Any]:
-    def rl(name: str, seed: int, lr: float, *more: str) -> Path:
-        own = [f"stages.rl.{setting}" for setting in (*ARMS[arm], f"optim.lr={lr}", *more)]
-        return run(args, folder / arm / name, f"seed={seed}", *own, warm=warm[seed])
+def run_arm(
+    args: argparse.Namespace, folder: Path, arm: str, warm: list[Path], data: Splits
+) -> dict[str, Any]:
+    def rl(seed: int, lr: float) -> Path:
+        own = [f"stages.rl.{setting}" for setting in (*ARMS[arm], f"optim.lr={lr}")]
+        return run(args, folder / arm / f"seed-{seed}-lr-{lr}", f"seed={seed}", *own, warm=warm[seed].parent)
 
-    trials = {lr: rl(f"lr-{lr}", 0, lr, f"data.test={json.dumps(valid)}") for lr in args.lrs}
-    search = {lr: read_json(trial / "rl/eval/summary.json")["em"] for lr, trial in trials.items()}
+    search = {lr: read_json(score(rl(0, lr), data, "valid") / "summary.json")["em"] for lr in args.lrs}
     best = max(search, key=lambda lr: search[lr])
-    runs = [str(rl(f"seed-{seed}-lr-{best}", seed, best)) for seed in range(len(warm))]
+    runs = [str(score(rl(seed, best), data, "test")) for seed in range(len(warm))]
     return {"lr": best, "valid_em": search, "runs": runs}
 
 
@@ -77,10 +86,10 @@ def main() -> None:
     if args.seeds < 1:
         raise UserError("--seeds must be 1 or more")
 
-    folder = Path(stages["rl"].out)
+    folder, data = Path(stages["rl"].out), load_data(stages["rl"].data)
     warm = [run(args, folder / f"warm-{n}", f"seed={n}", "stages.rl=null") for n in range(args.seeds)]
-    results = {arm: run_arm(args, folder, arm, warm, stages["rl"].data.valid) for arm in ARMS}
-    results["warm start"] = {"lr": None, "runs": list(map(str, warm))}
+    results = {arm: run_arm(args, folder, arm, warm, data) for arm in ARMS}
+    results["warm start"] = {"lr": None, "runs": [str(score(stage, data, "test")) for stage in warm]}
 
     print("\n| arm | rate | test EM | against GRPO | 95% interval |\n|---|---|---|---|---|")
     for name, arm in results.items():

@@ -164,6 +164,13 @@ def prepare_for_training(model: Any, config: Config) -> None:
         fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
+def lay_out_for_decoding(model: nn.Module) -> None:
+    """Store weights column by column. A CPU's fp32 BLAS then takes a few rows through them much faster."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module.weight.is_cpu and module.weight.dtype == torch.float32:
+            module.weight.data = module.weight.data.T.contiguous().T
+
+
 def autocast(config: Config) -> torch.autocast:
     """bf16 compute for an unsharded trainer. FSDP casts the weights as it gathers them."""
     enabled = compute_dtype(config) == torch.bfloat16 and not dist.is_initialized()

@@ -4,7 +4,9 @@ import json
 
 from common import run_script
 
+from support.layouts import read_tasks
 from support.stages import load_stages
+from support.storage import read_rows
 
 
 def test_the_ablation_picks_rates_on_validation_questions_and_compares_with_grpo(warm_model, tmp_path):
@@ -23,6 +25,10 @@ def test_the_ablation_picks_rates_on_validation_questions_and_compares_with_grpo
     arms = json.loads((tmp_path / "ablation.json").read_text())["arms"]
     assert list(arms) == ["grpo", "units", "layers", "random", "joint", "warm start"]
     assert arms["grpo"]["em"]["interval"] == [0, 0] and (tmp_path / "ablation.png").exists()
-    assert "toy:valid" in load_stages(tmp_path / "joint/lr-1e-05/config.yaml")["rl"].data.test
-    joint = load_stages(f"{arms['joint']['runs'][0]}/config.yaml")["rl"]
-    assert "toy:test" in joint.data.test and joint.roles["researcher"].served_by == "policy"
+    joint = tmp_path / "joint/seed-0-lr-1e-05"
+    assert arms["joint"]["runs"] == [str(joint / "rl/eval-test")]
+    config = load_stages(joint / "config.yaml")["rl"]
+    assert config.roles["researcher"].served_by == "policy"
+    for split in ("valid", "test"):
+        asked = {row["question"] for row in read_rows(joint / f"rl/eval-{split}/scores.jsonl")}
+        assert len(asked) == 2 and asked <= {task.question for task in read_tasks(f"toy:{split}?size=10")}
