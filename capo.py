@@ -18,13 +18,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sampler import new_pool
 from support import models, ranks
 from support.config import Capo, Config
 from support.errors import UserError, run_command
 from support.records import ACTION, ARGS, ROUTES, Action, Call, Episode, read_episodes
 from support.stages import load_stages
 from support.storage import read_json, write_json
-from tree import Pack, pack_calls, token_logprobs
+from tree import Layout, Pack, Run, pack_calls, token_logprobs
 
 SIGNAL_WEIGHTS = (0.35, 0.35, 0.30)  # `layers`: separation, gradient, damping
 DAMPING = 0.9
@@ -215,20 +216,40 @@ def _call_signals(model: Any, engine: str, call: Call) -> tuple[Tensor, Tensor, 
         return outputs[-1]
 
     def damp(_: int, __: Tensor, output: Tensor) -> Tensor:
-        output[0, pack.predictors] *= torch.where(mask > 0, DAMPING, 1.0)[:, None].to(output.dtype)
+        output[0, -len(mask) :] *= torch.where(mask > 0, DAMPING, 1.0)[:, None].to(output.dtype)
         return output
 
     with _hooked(layers, record):
         nll = -token_logprobs(model, pack, engine)[0]
+    rescore = _rescorer(model, engine, pack)
+    undamped = rescore()
     gradient, change = torch.zeros(2, 2, len(layers), device=model.device)
     for route, mask in enumerate(masks):
         grads = torch.autograd.grad(nll @ mask, outputs, retain_graph=True)
         for index, layer in enumerate(layers if mask.any() else []):
             gradient[route, index] = grads[index][0, pack.predictors].float().norm(dim=-1) @ mask
-            with torch.no_grad(), _hooked([layer], damp):
-                change[route, index] = (-token_logprobs(model, pack, engine)[0] - nll) @ mask
+            with _hooked([layer], damp):
+                change[route, index] = (rescore() - undamped) @ mask
     states = torch.stack([masks @ output.detach()[0, pack.predictors].float() for output in outputs], dim=1)
     return states, gradient, change
+
+
+@torch.no_grad()
+def _rescorer(model: Any, engine: str, pack: Pack) -> Callable[[], Tensor]:
+    """A function that gives one call's NLL [T] afresh. Damping cannot reach the prompt, so that is cached."""
+    if engine == "hf":
+        return torch.no_grad()(lambda: -token_logprobs(model, pack, engine)[0])
+    (run,), targets = pack.runs, torch.tensor(pack.targets, device=model.device)
+    pool = new_pool(model, len(run.path))
+    model(**Layout([run], model.device, pool).inputs(), use_cache=False, logits_to_keep=1)
+    reply = Layout([Run(run.tokens[-len(targets) :], run.path)], model.device, pool)
+
+    @torch.no_grad()
+    def nll() -> Tensor:
+        logits = model(**reply.inputs(), use_cache=False).logits[0].float()
+        return nn.functional.cross_entropy(logits, targets, reduction="none")
+
+    return nll
 
 
 def layer_weights(signals: Tensor, token_share: Tensor, strength: float) -> Tensor:

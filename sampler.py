@@ -55,6 +55,12 @@ def pick(logits: Tensor, requests: Sequence[Request]) -> None:
         request.push(token, logprob)
 
 
+def new_pool(model: Any, slots: int) -> dict[int, Tensor]:
+    """Layer -> room for keys and values [2, slots, Hkv, d]."""
+    shape = (model.config.num_hidden_layers, 2, slots, *kv_shape(model.config))
+    return dict(enumerate(torch.empty(shape, dtype=model.dtype, device=model.device)))
+
+
 class TreeSampler:
     """A trie node's number is its slot in the KV pool, so a prefix is computed once for all who share it."""
 
@@ -65,21 +71,16 @@ class TreeSampler:
     def clear(self) -> None:
         """Forget the cache, and free its memory for the update. New weights make it wrong."""
         self.trie = Trie()
-        self.pool: dict[int, Tensor] = {}  # layer -> keys and values [2, slots, Hkv, d]
+        self.pool: dict[int, Tensor] = {}
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request]) -> None:
-        self.pool = self.pool or self._new_pool()
+        self.pool = self.pool or new_pool(self.model, self.limits.pool_tokens)
         # Sorted, a prompt comes before those that extend it and next to those that share most with it.
         for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
             self._make_room(batch)
             paths, logits = self._prefill(batch)
             self._decode(batch, paths, logits)
-
-    def _new_pool(self) -> dict[int, Tensor]:
-        config = self.model.config
-        shape = (config.num_hidden_layers, 2, self.limits.pool_tokens, *kv_shape(config))
-        return dict(enumerate(torch.empty(shape, dtype=self.model.dtype, device=self.model.device)))
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
         """Batches that fit the pool, and the cap on keys, even if every reply runs its full length."""

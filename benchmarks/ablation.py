@@ -1,6 +1,6 @@
-"""Does CAPO beat GRPO? Each arm trains from the same warm starts, with the same search for a learning rate.
+"""Does CAPO beat GRPO? Each arm trains from the same warm start, with the same search for a learning rate.
 
-    python benchmarks/ablation.py [--seeds 3] [--lrs 1e-5 2e-5 5e-5] [key.sub=value ...]
+    python benchmarks/ablation.py [--seeds 3] [--lrs 2e-5 5e-5] [key.sub=value ...]
 
 An arm's rate is the one that scores best on data.valid with the first seed. Only then is data.test scored.
 It writes ablation.json and ablation.png in the config's `out`. Run it again to go on after a stop.
@@ -22,7 +22,7 @@ from support import scores
 from support.data import Splits, load_data
 from support.errors import UserError, run_command
 from support.stages import load_settings, load_stages
-from support.storage import read_json, write_json
+from support.storage import read_json, remove, write_json
 
 ARMS = {
     "grpo": ["capo.mode=off"],  # what the others are compared with
@@ -37,7 +37,9 @@ def run(args: argparse.Namespace, out: Path, *overrides: str, warm: Path | None 
     """Train into `out`, or finish what is there. With `warm`, the first stage comes from that run."""
     how = ["--from-stage=rl", f"--from-run={warm}"] if warm and not out.exists() else ["--resume"]
     train.main([f"--config={args.config}", *args.overrides, *overrides, "data.test=null", f"out={out}", *how])
-    return out / ("rl" if warm else "warm")
+    stage = out / ("rl" if warm else "warm")
+    remove(stage / "checkpoints")  # the stage is finished, and twenty optimiser states would fill a disk
+    return stage
 
 
 def score(stage: Path, data: Splits, split: str) -> Path:
@@ -47,15 +49,15 @@ def score(stage: Path, data: Splits, split: str) -> Path:
 
 
 def run_arm(
-    args: argparse.Namespace, folder: Path, arm: str, warm: list[Path], data: Splits
+    args: argparse.Namespace, folder: Path, arm: str, warm: Path, data: Splits
 ) -> dict[str, Any]:
     def rl(seed: int, lr: float) -> Path:
         own = [f"stages.rl.{setting}" for setting in (*ARMS[arm], f"optim.lr={lr}")]
-        return run(args, folder / arm / f"seed-{seed}-lr-{lr}", f"seed={seed}", *own, warm=warm[seed].parent)
+        return run(args, folder / arm / f"seed-{seed}-lr-{lr}", f"seed={seed}", *own, warm=warm.parent)
 
     search = {lr: read_json(score(rl(0, lr), data, "valid") / "summary.json")["em"] for lr in args.lrs}
     best = max(search, key=lambda lr: search[lr])
-    runs = [str(score(rl(seed, best), data, "test")) for seed in range(len(warm))]
+    runs = [str(score(rl(seed, best), data, "test")) for seed in range(args.seeds)]
     return {"lr": best, "valid_em": search, "runs": runs}
 
 
@@ -77,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Compare GRPO, CAPO's modes and joint training.")
     parser.add_argument("--config", default="ablation", help="with stages warm and rl, and data.valid")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--lrs", type=float, nargs="+", default=[1e-5, 2e-5, 5e-5])
+    parser.add_argument("--lrs", type=float, nargs="+", default=[2e-5, 5e-5])
     parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
     args = parser.parse_intermixed_args()
     stages = load_stages(args.config, args.overrides)
@@ -87,9 +89,9 @@ def main() -> None:
         raise UserError("--seeds must be 1 or more")
 
     folder, data = Path(stages["rl"].out), load_data(stages["rl"].data)
-    warm = [run(args, folder / f"warm-{n}", f"seed={n}", "stages.rl=null") for n in range(args.seeds)]
+    warm = run(args, folder / "warm", "stages.rl=null")
     results = {arm: run_arm(args, folder, arm, warm, data) for arm in ARMS}
-    results["warm start"] = {"lr": None, "runs": [str(score(stage, data, "test")) for stage in warm]}
+    results["warm start"] = {"lr": None, "runs": [str(score(warm, data, "test"))]}
 
     print("\n| arm | rate | test EM | against GRPO | 95% interval |\n|---|---|---|---|---|")
     for name, arm in results.items():

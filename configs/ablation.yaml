@@ -2,7 +2,7 @@
 # jointly. The warm start teaches both roles; in the rl stage the researcher is frozen unless an arm says not.
 extends: quickstart.yaml
 out: runs/ablation
-data: {valid: "toy:valid?min_hops=2&hops=2"}
+data: {valid: "toy:valid?min_hops=2&hops=2", sample: 50}
 harness: {researcher: agent, researcher_turns: 2}
 budget: {reply: 64}
 
@@ -10,3 +10,7 @@ stages:
   warm:
     steps: 48
     roles: {researcher: policy}
+  rl:
+    steps: 3
+    batch_size: 6
+    capo: {probe_rollouts: 1, probe_min_episodes: 2, probe_max_episodes: 4}
