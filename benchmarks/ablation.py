@@ -1,6 +1,6 @@
 """Does CAPO beat GRPO? Each arm trains from the same warm start, with the same search for a learning rate.
 
-    python benchmarks/ablation.py [--seeds 3] [--lrs 2e-5 5e-5] [key.sub=value ...]
+    python benchmarks/ablation.py [--seeds 3] [--lrs 5e-6 1e-5 2e-5] [key.sub=value ...]
 
 An arm's rate is the one that scores best on data.valid with the first seed. Only then is data.test scored.
 It writes ablation.json and ablation.png in the config's `out`. Run it again to go on after a stop.
@@ -79,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Compare GRPO, CAPO's modes and joint training.")
     parser.add_argument("--config", default="ablation", help="with stages warm and rl, and data.valid")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--lrs", type=float, nargs="+", default=[2e-5, 5e-5])
+    parser.add_argument("--lrs", type=float, nargs="+", default=[5e-6, 1e-5, 2e-5])
     parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
     args = parser.parse_intermixed_args()
     stages = load_stages(args.config, args.overrides)
