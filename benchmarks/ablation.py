@@ -48,9 +48,7 @@ def score(stage: Path, data: Splits, split: str) -> Path:
     return out
 
 
-def run_arm(
-    args: argparse.Namespace, folder: Path, arm: str, warm: Path, data: Splits
-) -> dict[str, Any]:
+def run_arm(args: argparse.Namespace, folder: Path, arm: str, warm: Path, data: Splits) -> dict[str, Any]:
     def rl(seed: int, lr: float) -> Path:
         own = [f"stages.rl.{setting}" for setting in (*ARMS[arm], f"optim.lr={lr}")]
         return run(args, folder / arm / f"seed-{seed}-lr-{lr}", f"seed={seed}", *own, warm=warm.parent)
