@@ -38,7 +38,7 @@ def run(args: argparse.Namespace, out: Path, *overrides: str, warm: Path | None 
     how = ["--from-stage=rl", f"--from-run={warm}"] if warm and not out.exists() else ["--resume"]
     train.main([f"--config={args.config}", *args.overrides, *overrides, "data.test=null", f"out={out}", *how])
     stage = out / ("rl" if warm else "warm")
-    remove(stage / "checkpoints")  # the stage is finished, and twenty optimiser states would fill a disk
+    remove(stage / "checkpoints")  # it is finished, and every run's optimiser state would fill a disk
     return stage
 
 
