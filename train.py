@@ -10,7 +10,6 @@ Read `Stage.step` first. To change the harness, reward or loss, name your own fu
 
 import argparse
 import functools
-import gc
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -188,13 +187,13 @@ def run_stages(stages: Stages, run: Path) -> None:
         data = load_data(config.data)
         if not finished:
             Stage(config, folder, data).train()
-            gc.collect()  # the stage's models must go before the next are loaded
+            models.release_memory()
         if data.test:  # scored once, from the saved model, as a user would load it
             saved = load_settings(folder / "model").model_copy(
                 update={key: getattr(config, key) for key in runs.MAY_CHANGE}
             )
             evaluate(Runtime(saved), data.test, folder / "eval")
-            gc.collect()
+            models.release_memory()
         ranks.on_main(lambda: write_report(run))
 
 

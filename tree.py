@@ -27,6 +27,7 @@ from support.errors import UserError
 from support.records import Call
 
 ROOT = -1
+FOLD_LIMIT = 2**20  # queries x keys of a run, up to which a mask for each head is small enough to keep
 
 
 class Trie:
@@ -92,6 +93,7 @@ class Layout:
         self.positions = joined(range(k - n, k) for n, k in zip(self.queries, self.depths))  # [N]
         self.nodes = joined(run.path[-len(run.tokens) :] for run in runs)  # [N]
         self.keys = joined(run.path for run in runs)  # [K]
+        self.mask = functools.cache(_causal_mask)  # one for all layers
 
     def inputs(self) -> dict[str, Any]:
         """Keyword arguments for a model whose attention is `tree`."""
@@ -129,7 +131,7 @@ def tree_attention(
     else:
         # One gather and one split: slicing run by run would give each slice a full-size gradient.
         ks, vs = (x.index_select(0, layout.keys).split(layout.depths) for x in (k, v))
-        out = torch.cat([_attend(*run, scale) for run in zip(q.split(layout.queries), ks, vs)])
+        out = torch.cat([_attend(*run, layout, scale) for run in zip(q.split(layout.queries), ks, vs)])
     return out[None], None
 
 
@@ -152,35 +154,35 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Ten
 def _decode(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
     """One query a run, as a padded batch. The query heads that share a KV head act as its rows."""
     (paths, real), (_, kv_heads, d) = layout.padded, k.shape  # [B, L]
-    rows = paths[:, None] * kv_heads + torch.arange(kv_heads, device=q.device)[:, None]
-    k, v = (x.reshape(-1, d).index_select(0, rows.flatten()).view(*rows.shape, d) for x in (k, v))
-    folded = q.unflatten(1, (kv_heads, -1))  # [B, Hkv, H / Hkv, d] against keys [B, Hkv, L, d]
+    rows = paths[:, None] * kv_heads + torch.arange(kv_heads, device=q.device)[:, None]  # [B, Hkv, L]
+    folded = q.unflatten(1, (kv_heads, -1))  # [B, Hkv, H / Hkv, d]
+    k, v, real = F.embedding(rows, k.reshape(-1, d)), v.reshape(-1, d), real[:, None, None]
     if not q.is_cpu:
-        return F.scaled_dot_product_attention(folded, k, v, real[:, None, None], scale=scale).flatten(1, 2)
-    scores = (folded * scale @ k.mT).masked_fill_(~real[:, None, None], -torch.inf)
-    return (scores.softmax(-1) @ v).flatten(1, 2)
+        return F.scaled_dot_product_attention(folded, k, F.embedding(rows, v), real, scale=scale).flatten(
+            1, 2
+        )
+    weights = (folded * scale @ k.mT).masked_fill_(~real, -torch.inf).softmax(-1)  # [B, Hkv, H / Hkv, L]
+    # This is weights @ v[rows], read in place: on a CPU, copying the values out costs more than using them.
+    bags = rows[:, :, None].expand_as(weights).flatten(0, 2)
+    return F.embedding_bag(bags, v, mode="sum", per_sample_weights=weights.flatten(0, 2)).view(q.shape)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
     """One run: q [n, H, d] are the last n of the m positions in k and v [m, Hkv, d]."""
-    # On a CPU plain matmuls beat SDPA, for as long as the n x m scores are small.
-    kernel = _attend_matmul if q.is_cpu and len(q) * len(k) <= 2**20 else _attend_sdpa
-    return kernel(q, k, v, scale)
-
-
-def _attend_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    bias = causal_lower_right(len(q), len(k))  # is_causal would align the first query with the first key
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))  # not every kernel has GQA
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)[0].transpose(0, 1)
-
-
-def _attend_matmul(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     (n, heads, d), (m, kv_heads, _) = q.shape, k.shape
-    folded = q.transpose(0, 1).reshape(kv_heads, -1, d)  # [Hkv, H / Hkv x n, d]
-    future = torch.full((n, m), -torch.inf, dtype=q.dtype).triu(m - n + 1).repeat(heads // kv_heads, 1)
-    weights = torch.baddbmm(future, folded, k.permute(1, 2, 0), alpha=scale).softmax(-1)
-    return (weights @ v.transpose(0, 1)).view(heads, n, -1).transpose(0, 1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    if q.is_cpu and n * m <= FOLD_LIMIT:  # as in `_decode`, heads become rows: fewer and larger products
+        mask = layout.mask(n, m, heads // kv_heads, q.dtype)
+        q = q.reshape(1, kv_heads, -1, d)
+    else:
+        mask = causal_lower_right(n, m)  # is_causal would align the first query with the first key
+        k, v = (x.repeat_interleave(heads // kv_heads, 1) for x in (k, v))  # not every kernel has GQA
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).reshape(heads, n, d).transpose(0, 1)
+
+
+def _causal_mask(n: int, m: int, copies: int, dtype: torch.dtype) -> Tensor:
+    """[copies x n, m]: -inf where a key lies ahead of a query."""
+    return torch.full((n, m), -torch.inf, dtype=dtype).triu(m - n + 1).repeat(copies, 1)
 
 
 @dataclass

@@ -3,9 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import hashlib
 import os
-import sys
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -215,12 +216,19 @@ def fingerprint(model: Any) -> str:
 
 def tune_cpu_memory() -> None:
     """Large tensors come and go, and on Linux each would be faulted in afresh, 4 kB at a time."""
-    if (
-        sys.platform == "linux"
-        and not torch.cuda.is_available()
-        and hasattr(libc := ctypes.CDLL(None), "mallopt")
-    ):
+    if not torch.cuda.is_available() and (libc := _glibc()):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
         trim_threshold, mmap_max = -1, -4
         libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed
         libc.mallopt(mmap_max, 0)
+
+
+def release_memory() -> None:
+    """Between stages: drop the models that nothing uses, and return what the allocator has kept."""
+    gc.collect()
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -64,7 +64,7 @@ def test_a_sliding_window_gets_the_hf_engine(tmp_path):
 
 
 def test_the_sdpa_kernel_that_cuda_uses(tmp_path, monkeypatch):
-    monkeypatch.setattr(tree, "_attend", tree._attend_sdpa)
+    monkeypatch.setattr(tree, "FOLD_LIMIT", 0)
     compare(save_random_model(tmp_path), random_calls(random.Random(1), 14), Memory())
 
 
