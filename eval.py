@@ -25,7 +25,7 @@ from support.files import read_table
 from support.layouts import read_tasks
 from support.records import Episode, Task, write_episodes
 from support.stages import SAVED_SETTINGS, load_settings, load_stages
-from support.storage import digest, read_json, read_rows, write_json, write_rows
+from support.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
 
 if TYPE_CHECKING:  # what needs torch is imported on use, so that scoring starts at once
     from runtime import Runtime
@@ -46,7 +46,7 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | None = None)
 
     def save(episodes: list[Episode], folder: Path) -> None:
         write_episodes(folder / "episodes" / f"batch-{digest([e.task_id for e in episodes])}.jsonl", episodes)
-        write_rows(folder / "predictions.jsonl", rows.values())
+        append_rows(folder / "predictions.jsonl", (rows[episode.task_id] for episode in episodes))
 
     with tqdm(
         desc="eval", total=len(todo), leave=False, disable=None if ranks.is_main() else True
@@ -59,6 +59,8 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | None = None)
             progress.update(len(batch))
 
     def score() -> dict[str, Any]:
+        if out:  # a void question that was tried again has two rows by now
+            write_rows(out / "predictions.jsonl", rows.values())
         predictions = [rows[task.id] for task in tasks]
         searched = any(row["searches"] for row in predictions)
         setup = config.model_dump(mode="json", include={"harness", "budget"})
@@ -210,12 +212,7 @@ def main() -> None:
             raise UserError("--compare needs --against DIR...")
         print(scores.format_comparison(scores.compare(args.compare, args.against)))
     else:
-        found = [(run, *item) for run in args.table for item in scores.find_evaluations(run).items()]
-        unique = len({name for _, name, _ in found}) == len(found)
-        names = {name if unique else f"{run}/{name}": folder for run, name, folder in found}
-        print(
-            scores.format_table({name: read_json(folder / "summary.json") for name, folder in names.items()})
-        )
+        print(scores.format_runs(args.table))
 
 
 if __name__ == "__main__":

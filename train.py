@@ -32,10 +32,10 @@ from support.monitor import Monitor, Row, episode_metrics
 from support.plugins import load_plug
 from support.records import Episode, Task, write_episodes
 from support.report import write_report
-from support.scores import find_evaluations, format_table
+from support.scores import format_runs
 from support.sources import SOURCES, TaskEnv
 from support.stages import Stages, load_settings, load_stages, save_settings
-from support.storage import digest, read_json, remove, replacing
+from support.storage import digest, remove, replacing
 from update import Updater, assign_advantages
 
 PROBE_ATTEMPTS = 4  # a weak policy's successes come in clumps, and one draw may miss them
@@ -69,7 +69,7 @@ class Stage:
 
     def train(self) -> None:
         config = self.config
-        with runs.stop_requests() as signals:
+        with runs.stop_requests() as signals, self.monitor.bar:  # an error gets a line of its own
             for step in range(self.done + 1, config.steps + 1):
                 self.monitor.log(step, self.step(step))
                 stopping = max(ranks.gather(max(signals, default=0)))
@@ -230,9 +230,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run_stages(stages, run)
         if ranks.is_main():
             if any(run.glob("*/eval/summary.json")):
-                print(
-                    format_table({n: read_json(f / "summary.json") for n, f in find_evaluations(run).items()})
-                )
+                print(format_runs([run]))
             print(f"report: {run / 'report.html'}")
 
 

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
+from tqdm import tqdm
+
 
 class UserError(Exception):
     """A mistake in a command, config or file. The message is one line: the cause, then the mend."""
@@ -31,7 +33,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    tqdm.write(f"warning: {message}", file=sys.stderr)  # clear of any progress bar
 
 
 def run_command(main: Callable[[], object]) -> None:

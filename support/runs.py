@@ -107,7 +107,7 @@ def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
     if source.resolve() == run.resolve() and saved:
         aside = next(path for n in itertools.count(1) if not (path := run / f"replaced.{n}").exists())
         aside.mkdir()
-        for name in ["config.yaml", "metrics.jsonl", *(name for name in saved if name not in reused)]:
+        for name in ["config.yaml", "metrics.jsonl", "report.html", *(saved.keys() - reused)]:
             if (run / name).exists():
                 (run / name).rename(aside / name)
         for name in reused:  # a frozen role of what is set aside may be served by one of them

@@ -81,6 +81,14 @@ def format_table(summaries: dict[str, Summary]) -> str:
     return _align(lines)
 
 
+def format_runs(runs: Sequence[Path]) -> str:
+    """A table of every evaluation in these folders."""
+    found = {name: folder for run in runs for name, folder in find_evaluations(run).items()}
+    table = format_table({name: read_json(folder / "summary.json") for name, folder in found.items()})
+    asked = {frozenset(row["question"] for row in read_rows(f / "scores.jsonl")) for f in found.values()}
+    return table + ("\nnote: these were not all scored on the same questions" if len(asked) > 1 else "")
+
+
 def _cell(summary: Summary, measure: str) -> str:
     if summary.get(measure) is None:
         return "-"

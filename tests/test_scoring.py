@@ -10,7 +10,7 @@ from scoring import score_predictions
 from support.config import Role
 from support.errors import UserError
 from support.records import Task
-from support.scores import bootstrap, compare, find_evaluations, format_comparison, format_table
+from support.scores import bootstrap, compare, find_evaluations, format_comparison, format_runs, format_table
 from support.storage import read_json, read_rows
 
 TASKS = [Task(str(number), f"Question {number}?", ["New York"], "ab"[number // 3]) for number in range(4)]
@@ -59,6 +59,13 @@ def test_summary_by_hand(tmp_path):
     assert header == ["n", "em", "f1", "recall", "span", "retrieval_recall", "searches", "unscored"]
     assert total[:3] == ["run", "4", "0.500"]
     assert [part[0] for part in parts] == ["a", "b", "macro"]
+
+
+def test_a_table_says_when_the_questions_differ(tmp_path):
+    for name, count in (("a", 4), ("b", 4), ("c", 3)):
+        score_predictions(TASKS[:count], predictions(*["Rome"] * count), tmp_path / name)
+    assert "same questions" not in format_runs([tmp_path / "a", tmp_path / "b"])
+    assert "not all scored on the same questions" in format_runs([tmp_path / "a", tmp_path / "c"])
 
 
 def test_void_episodes_are_counted_and_not_scored():

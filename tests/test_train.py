@@ -11,7 +11,7 @@ import capo
 import eval as eval_script
 from support.errors import UserError
 from support.records import read_episodes
-from support.storage import read_json
+from support.storage import read_json, read_rows
 
 
 def branch(smoke_run, out, *overrides):
@@ -116,6 +116,7 @@ def test_evaluation_of_an_endpoint_goes_on_where_it_failed(tmp_path):
     with openai_mock("") as mock:
         assert run(500, 500, "Ozma") == (2, 8)
         assert run("Ozma") == (0, 2)
+    assert [row["prediction"] for row in read_rows(tmp_path / "predictions.jsonl")] == ["Ozma"] * 8
 
 
 def test_question_files_that_carry_paragraphs_supply_the_corpus(tmp_path):
@@ -143,3 +144,4 @@ def test_a_stage_done_again_sets_the_old_one_aside_and_resumes(smoke_run, tmp_pa
     assert len(metrics(run, "rl")) == 2 and metrics(run, "warm") == metrics(smoke_run, "warm")
     assert same_weights(run / "replaced.1/rl/model", smoke_run / "rl/model")
     assert same_weights(run / "replaced.1/warm/model", smoke_run / "warm/model")
+    assert (run / "replaced.1/report.html").read_bytes() == (smoke_run / "report.html").read_bytes()
