@@ -10,6 +10,7 @@ stages:
   warm:
     steps: 48
     roles: {researcher: policy}
+    demonstrations: {teacher: {stop_early: 0.62}}
   rl:
     steps: 3
     batch_size: 6

@@ -13,12 +13,12 @@ memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 100}
 stages:
   warm:
     kind: sft
-    steps: 32
+    steps: 56
     batch_size: 4
     optim: {lr: 2e-4, warmup: 4, decay: linear}
     demonstrations:
       # Imperfect on purpose: most demonstrations give up after one search, which RL must unlearn.
-      teacher: {name: scripted, stop_early: 0.62}
+      teacher: {name: scripted, stop_early: 0.72}
       min_reward: null
   rl:
     kind: rl

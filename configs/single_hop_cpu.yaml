@@ -16,10 +16,10 @@ stages:
     harness: {name: rag, k: 1}
     retriever: {reranker: null}
     tasks: grouped
-    steps: 80
+    steps: 64
     batch_size: 20
     optim: {lr: 2e-4, warmup: 5, decay: linear}
-    demonstrations: {teacher: {guess: false}, tasks: 3200}  # two draws a step, since some are dropped
+    demonstrations: {teacher: {guess: false}, tasks: 2560}  # two draws a step, since some are dropped
   warm:
     model: *base
     roles: &reader {researcher: {model: stage:read}}
