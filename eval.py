@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from rewards import holds_answer
 from scoring import score_predictions
-from support import scores
+from support import cpu, scores
 from support.config import Config, Role
 from support.data import load_data
 from support.errors import ServiceError, UserError, run_command
@@ -145,14 +145,14 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
 
 def generate(args: argparse.Namespace) -> None:
     from runtime import Runtime
-    from support import models, ranks
+    from support import ranks
 
     config, folder = resolve(args.config, args.overrides, args.stage)
     tasks = load_data(config.data).test
     if not tasks:
         raise UserError("there are no test questions; set data.test")
     out = args.out or folder / f"eval-{digest(config.model_dump(include=GENERATION))[:8]}"
-    models.tune_cpu_memory()
+    cpu.tune_memory()
     with ranks.joined(config.device):
         summary = evaluate(Runtime(config), tasks, out)
         if ranks.is_main():

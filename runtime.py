@@ -14,7 +14,7 @@ import harness
 import rewards
 from retriever import Retriever, open_retriever
 from sampler import HFSampler, Request, TreeSampler
-from support import models, ranks
+from support import cpu, models, ranks
 from support.chat import ChatFormat
 from support.config import Config, Role
 from support.data import corpus_of
@@ -45,7 +45,7 @@ class LocalModel:
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
         model.requires_grad_(False).to(ranks.pick_device(self.config.device))
-        models.lay_out_for_decoding(model)
+        cpu.lay_out_for_decoding(model)
         return model
 
     @functools.cached_property

@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 
 from support.chat import ReplyText
 from support.config import Memory
+from support.cpu import forwarding, packed_linears
 from support.models import kv_shape
 from tree import Layout, Run, Trie
 
@@ -57,8 +58,8 @@ def pick(logits: Tensor, requests: Sequence[Request]) -> None:
 
 def new_pool(model: Any, slots: int) -> dict[int, Tensor]:
     """Layer -> room for keys and values [2, slots, Hkv, d]."""
-    shape = (model.config.num_hidden_layers, 2, slots, *kv_shape(model.config))
-    return dict(enumerate(torch.empty(shape, dtype=model.dtype, device=model.device)))
+    shape, layers = (2, slots, *kv_shape(model.config)), range(model.config.num_hidden_layers)
+    return {layer: torch.empty(shape, dtype=model.dtype, device=model.device) for layer in layers}
 
 
 class TreeSampler:
@@ -72,15 +73,19 @@ class TreeSampler:
         """Forget the cache, and free its memory for the update. New weights make it wrong."""
         self.trie = Trie()
         self.pool: dict[int, Tensor] = {}
+        self.linears: dict[Any, Any] = {}
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> None:
-        self.pool = self.pool or new_pool(self.model, self.limits.pool_tokens)
-        # Sorted, a prompt comes before those that extend it and next to those that share most with it.
-        for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
-            self._make_room(batch)
-            paths, logits = self._prefill(batch)
-            self._decode(batch, paths, logits)
+        if not self.pool:
+            self.pool = new_pool(self.model, self.limits.pool_tokens)
+            self.linears = packed_linears(self.model)
+        with forwarding(self.linears):
+            # Sorted, a prompt comes before those that extend it and next to those that share most with it.
+            for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
+                self._make_room(batch)
+                paths, logits = self._prefill(batch)
+                self._decode(batch, paths, logits)
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
         """Batches that fit the pool, and the cap on keys, even if every reply runs its full length."""

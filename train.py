@@ -24,7 +24,7 @@ from eval import evaluate
 from learner import Learner
 from rollout import map_tasks, rollout
 from runtime import Runtime
-from support import models, ranks, runs
+from support import cpu, models, ranks, runs
 from support.config import Config
 from support.data import Splits, load_data
 from support.errors import UserError, run_command
@@ -187,13 +187,13 @@ def run_stages(stages: Stages, run: Path) -> None:
         data = load_data(config.data)
         if not finished:
             Stage(config, folder, data).train()
-            models.release_memory()
+            cpu.release_memory()
         if data.test:  # scored once, from the saved model, as a user would load it
             saved = load_settings(folder / "model").model_copy(
                 update={key: getattr(config, key) for key in runs.MAY_CHANGE}
             )
             evaluate(Runtime(saved), data.test, folder / "eval")
-            models.release_memory()
+            cpu.release_memory()
         ranks.on_main(lambda: write_report(run))
 
 
@@ -221,7 +221,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     first = next(iter(stages.values()))
     run = Path(first.out)
-    models.tune_cpu_memory()
+    cpu.tune_memory()
     with ranks.joined(first.device), runs.locked(run):
         if args.from_stage:
             stages = ranks.on_main(lambda: runs.branch(run, stages, args.from_stage, args.from_run or run))

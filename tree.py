@@ -174,6 +174,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Te
     if q.is_cpu and n * m <= FOLD_LIMIT:  # as in `_decode`, heads become rows: fewer and larger products
         mask = layout.mask(n, m, heads // kv_heads, q.dtype)
         q = q.reshape(1, kv_heads, -1, d)
+        if q.dtype == torch.bfloat16:  # the fused kernel gains nothing from bf16, and takes twice as long
+            return ((q * scale @ k.mT).add_(mask).softmax(-1) @ v).view(heads, n, d).transpose(0, 1)
     else:
         mask = causal_lower_right(n, m)  # is_causal would align the first query with the first key
         k, v = (x.repeat_interleave(heads // kv_heads, 1) for x in (k, v))  # not every kernel has GQA

@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 import workloads
 
-from support import models
+from support import cpu, models
 from support.config import Config
 
 LONG_PROMPTS, LONG_REPLIES = {"prompt": 400, "reply": 30}, {"prompt": 30, "reply": 200}
@@ -64,7 +64,7 @@ CASES: dict[str, dict[str, Side]] = {
 @functools.cache
 def _work(case: str, side: str, model: str) -> workloads.Work:
     name, arguments, changes = CASES[case][side]
-    models.tune_cpu_memory()  # for both sides
+    cpu.tune_memory()  # for both sides
     return getattr(workloads, name)(Config(model=model, **changes), **arguments)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from support import models
+from support import models, ranks
 from support.config import Config
 
 GB = 1e9
@@ -43,9 +43,12 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
     nodes, kv = max(memory.pack_nodes, config.budget.context), _kv_width(shape)
     wide = getattr(shape, "intermediate_size", 4 * hidden)
     layer = (nodes * (4 * wide + 12 * hidden) + min(memory.pack_keys, 4 * nodes) * kv) * compute
+    # In bf16, a CPU also keeps the attention scores, and samples from a packed copy of the weights.
+    if packed := compute == 2 and ranks.pick_device(config.device).type == "cpu":
+        layer += nodes * shape.num_attention_heads * min(config.budget.context // 2, 512) * compute
     kept = layers * nodes * hidden * 4 + layer if config.optim.activation_checkpointing else layers * layer
     update = kept + max(memory.pack_positions, config.budget.reply) * shape.vocab_size * 16
-    rollout = (layers * memory.pool_tokens + memory.decode_keys) * kv * compute
+    rollout = (layers * memory.pool_tokens + memory.decode_keys) * kv * compute + packed * total * compute
 
     return {
         "trainer": trainer / world / GB,

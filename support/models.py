@@ -1,12 +1,8 @@
 """Loading, sharding and saving stock transformers models."""
 
 import contextlib
-import ctypes
 import functools
-import gc
 import hashlib
-import os
-import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -165,13 +161,6 @@ def prepare_for_training(model: Any, config: Config) -> None:
         fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
-def lay_out_for_decoding(model: nn.Module) -> None:
-    """Store weights column by column. A CPU's fp32 BLAS then takes a few rows through them much faster."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear) and module.weight.is_cpu and module.weight.dtype == torch.float32:
-            module.weight.data = module.weight.data.T.contiguous().T
-
-
 def autocast(config: Config) -> torch.autocast:
     """bf16 compute for an unsharded trainer. FSDP casts the weights as it gathers them."""
     enabled = compute_dtype(config) == torch.bfloat16 and not dist.is_initialized()
@@ -212,23 +201,3 @@ def fingerprint(model: Any) -> str:
             spread = parameter.detach().flatten()[:: parameter.numel() // 4096 | 1]
             hashed.update(spread.bfloat16().float().cpu().numpy().tobytes())
     return hashed.hexdigest()[:16]
-
-
-def tune_cpu_memory() -> None:
-    """Large tensors come and go, and on Linux each would be faulted in afresh, 4 kB at a time."""
-    if not torch.cuda.is_available() and (libc := _glibc()):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
-        trim_threshold, mmap_max = -1, -4
-        libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed
-        libc.mallopt(mmap_max, 0)
-
-
-def release_memory() -> None:
-    """Between stages: drop the models that nothing uses, and return what the allocator has kept."""
-    gc.collect()
-    if libc := _glibc():
-        libc.malloc_trim(0)
-
-
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

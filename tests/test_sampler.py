@@ -60,6 +60,25 @@ def test_greedy_sampling_equals_generate_across_turns(family, engine, pool, tmp_
     assert bool(evictions) == (pool == 90)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16_sampling_follows_new_weights_and_leaves_the_model_trainable(family, tmp_path):
+    paths = [save_random_model(tmp_path / str(seed), family, seed, attention_bias=True) for seed in (0, 1)]
+    ours = LocalModel(paths[0], make_config(precision="bf16"))
+    for path in paths:
+        stock = stock_model(path)
+        for name, parameter in stock.named_parameters():
+            if name.endswith("bias"):
+                torch.nn.init.normal_(parameter, std=0.5)
+        ours.model.load_state_dict(stock.state_dict())
+        ours.clear()
+        for request in ask(ours, [[7, 8, 9], [7, 8, 10, 11]], temperature=1.0):
+            expected = stock_logprobs(stock, make_call(request.prompt, request.reply.ids))
+            assert request.logprobs == pytest.approx(expected.tolist(), abs=0.15)
+    head = ours.model.lm_head.requires_grad_()  # CAPO's `layers` probe takes gradients through this model
+    head(torch.ones(32, dtype=torch.bfloat16)).sum().backward()
+    assert (head.weight.grad == 1).all()
+
+
 def test_tokens_are_drawn_from_the_softmax_at_the_temperature(chat):
     requests = [Request([], ReplyText(chat), 1, 0.5, rng=random.Random(i)) for i in range(4000)]
     logits = torch.tensor([0, 0, 1, 2, 3, 0]).log().expand(4000, -1)  # at T = 1/2: 1, 4 and 9 in 14

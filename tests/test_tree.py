@@ -68,6 +68,22 @@ def test_the_sdpa_kernel_that_cuda_uses(tmp_path, monkeypatch):
     compare(save_random_model(tmp_path), random_calls(random.Random(1), 14), Memory())
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bf16_errs_no_more_than_the_stock_model_does(family, tmp_path):
+    path, calls = save_random_model(tmp_path, family), random_calls(random.Random(3), 14)
+    (pack,) = tree.pack_calls(calls, Memory())
+
+    def results(model, logprobs=None):
+        if logprobs is None:
+            logprobs = torch.cat([stock_logprobs(model, calls[i]) for i in pack.members])
+        return {"logprobs": logprobs}, gradients(model, logprobs.sum())
+
+    model = models.load_model(path, "tree", torch.bfloat16)
+    ours = results(model, tree.token_logprobs(model, pack, "tree")[0])
+    for found, stock, exact in zip(ours, results(stock_model(path).bfloat16()), results(stock_model(path))):
+        assert relative_error(found, exact) < 2 * relative_error(stock, exact) < 0.2
+
+
 def test_what_surrounds_the_flash_kernel(tmp_path, monkeypatch):
     """The stand-in follows flash-attn's contract: int32 offsets, grouped heads, bottom-right mask."""
     used = []
