@@ -78,8 +78,7 @@ class TreeSampler:
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> None:
         if not self.pool:
-            self.pool = new_pool(self.model, self.limits.pool_tokens)
-            self.linears = packed_linears(self.model)
+            self.pool, self.linears = new_pool(self.model, 0), packed_linears(self.model)
         with forwarding(self.linears):
             # Sorted, a prompt comes before those that extend it and next to those that share most with it.
             for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
@@ -105,11 +104,18 @@ class TreeSampler:
         yield batch
 
     def _make_room(self, batch: Sequence[Request]) -> None:
-        """If the batch might not fit, evict all that it does not use."""
-        cached = [self.trie.match(request.prompt) for request in batch]
-        needed = sum(len(r.prompt) - len(path) + r.max_tokens for r, path in zip(batch, cached))
+        """If the batch might not fit, evict all that it does not use. The pool grows only as it must."""
+        cached, prompts = [self.trie.match(request.prompt) for request in batch], Trie()
+        needed = sum(
+            min(len(r.prompt) - len(path), prompts.insert(r.prompt)[1]) + r.max_tokens
+            for r, path in zip(batch, cached)
+        )
         if len(self.trie) + needed > self.limits.pool_tokens:
             self.trie.keep({node for path in cached for node in path})
+        for layer, old in self.pool.items():
+            if len(self.trie) + needed > (slots := old.shape[1]):
+                self.pool[layer] = old.new_empty(2, len(self.trie) + needed, *old.shape[2:])
+                self.pool[layer][:, :slots] = old
 
     def _prefill(self, batch: Sequence[Request]) -> tuple[list[list[int]], Tensor]:
         """Each prompt's path, and the logits [B, vocab] at its end. Only uncached tokens are computed."""

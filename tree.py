@@ -94,6 +94,7 @@ class Layout:
         self.nodes = joined(run.path[-len(run.tokens) :] for run in runs)  # [N]
         self.keys = joined(run.path for run in runs)  # [K]
         self.mask = functools.cache(_causal_mask)  # one for all layers
+        self._padded: tuple[Tensor, Tensor, Tensor] | None = None  # likewise
 
     def inputs(self) -> dict[str, Any]:
         """Keyword arguments for a model whose attention is `tree`."""
@@ -105,12 +106,19 @@ class Layout:
         starts = [[0, *accumulate(self.queries)], [0, *accumulate(self.depths)]]
         return torch.tensor(starts, dtype=torch.int32, device=self.keys.device).unbind()  # type: ignore[return-value]
 
-    @functools.cached_property
-    def padded(self) -> tuple[Tensor, Tensor]:
-        """The paths as a rectangle [runs, longest], and which of its entries are real."""
-        depths = torch.tensor(self.depths, device=self.keys.device)
-        real = torch.arange(max(self.depths), device=self.keys.device) < depths[:, None]
-        return self.keys[0].expand(real.shape).masked_scatter(real, self.keys), real
+    def padded(self, kv_heads: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The paths as a rectangle of B runs by the longest, L, for `group` query heads to each KV head.
+
+        Rows of the keys, flattened to [nodes x Hkv, d], by KV head [B, Hkv, L] and by query head [B x H, L];
+        and what to add to the scores [B, 1, 1, L]: -inf past a path's end.
+        """
+        if self._padded is None:
+            count = functools.partial(torch.arange, device=self.keys.device)
+            real = count(max(self.depths)) < self.offsets[1].diff()[:, None]
+            paths = self.keys[0].expand(real.shape).masked_scatter(real, self.keys)
+            rows = paths[:, None] * kv_heads + count(kv_heads)[:, None]
+            self._padded = rows, rows.repeat_interleave(group, 1).flatten(0, 1), real.log()[:, None, None]
+        return self._padded
 
 
 def tree_attention(
@@ -153,18 +161,17 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Ten
 
 def _decode(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
     """One query a run, as a padded batch. The query heads that share a KV head act as its rows."""
-    (paths, real), (_, kv_heads, d) = layout.padded, k.shape  # [B, L]
-    rows = paths[:, None] * kv_heads + torch.arange(kv_heads, device=q.device)[:, None]  # [B, Hkv, L]
-    folded = q.unflatten(1, (kv_heads, -1))  # [B, Hkv, H / Hkv, d]
-    k, v, real = F.embedding(rows, k.reshape(-1, d)), v.reshape(-1, d), real[:, None, None]
-    if not q.is_cpu:
-        return F.scaled_dot_product_attention(folded, k, F.embedding(rows, v), real, scale=scale).flatten(
-            1, 2
-        )
-    weights = (folded * scale @ k.mT).masked_fill_(~real, -torch.inf).softmax(-1)  # [B, Hkv, H / Hkv, L]
-    # This is weights @ v[rows], read in place: on a CPU, copying the values out costs more than using them.
-    bags = rows[:, :, None].expand_as(weights).flatten(0, 2)
-    return F.embedding_bag(bags, v, mode="sum", per_sample_weights=weights.flatten(0, 2)).view(q.shape)
+    (runs, heads, d), kv_heads = q.shape, k.shape[1]
+    rows, bags, padding = layout.padded(kv_heads, heads // kv_heads)
+    q = q.reshape(runs, kv_heads, -1, d)  # [B, Hkv, H / Hkv, d]
+    k, v = F.embedding(rows, k.reshape(-1, d)), v.reshape(-1, d)
+    if q.is_cpu:
+        weights = (q * scale @ k.mT).add_(padding).softmax(-1).view(bags.shape)  # [B x H, L]
+        # This is weights @ v[rows], read in place: copying the values out would cost more than using them.
+        out = F.embedding_bag(bags, v, mode="sum", per_sample_weights=weights)
+    else:
+        out = F.scaled_dot_product_attention(q, k, F.embedding(rows, v), padding == 0, scale=scale)
+    return out.reshape(runs, heads, d)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:

@@ -58,6 +58,8 @@ def test_greedy_sampling_equals_generate_across_turns(family, engine, pool, tmp_
             assert reply == expected[0, len(prompt) :].tolist()
         prompts = [p + r + rng.choices(range(5, 300), k=rng.randint(0, 6)) for p, r in zip(prompts, replies)]
     assert bool(evictions) == (pool == 90)
+    if engine == "tree":  # seven requests of at most 55 tokens
+        assert ours.sampler.pool[0].shape[1] <= min(pool, 7 * 55)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
