@@ -35,7 +35,8 @@ ARMS = {
 
 def run(args: argparse.Namespace, out: Path, *overrides: str, warm: Path | None = None) -> Path:
     """Train into `out`, or finish what is there. With `warm`, the first stage comes from that run."""
-    how = ["--from-stage=rl", f"--from-run={warm}"] if warm and not out.exists() else ["--resume"]
+    begun = (out / "config.yaml").exists()
+    how = ["--from-stage=rl", f"--from-run={warm}"] if warm and not begun else ["--resume"]
     train.main([f"--config={args.config}", *args.overrides, *overrides, "data.test=null", f"out={out}", *how])
     stage = out / ("rl" if warm else "warm")
     remove(stage / "checkpoints")  # it is finished, and every run's optimiser state would fill a disk

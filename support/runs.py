@@ -49,10 +49,16 @@ def _mark(run: Path) -> str:
 
 
 def start(run: Path, stages: Stages) -> Stages:
-    if any(not path.name.startswith(".") for path in run.iterdir()):
-        raise UserError(f"{run} is not empty; pass --resume to go on with it, or choose another out")
+    _require_empty(run)
     write_text(run / "config.yaml", dump_stages(stages))
     return stages
+
+
+def _require_empty(run: Path) -> None:
+    if _was_stopped_copying(run):
+        raise UserError(f"{run} was stopped while copying another run's stages; repeat the --from-run command")
+    if any(not path.name.startswith(".") for path in run.iterdir()):
+        raise UserError(f"{run} is not empty; pass --resume to go on with it, or choose another out")
 
 
 def resume(run: Path, stages: Stages) -> Stages:
@@ -105,24 +111,45 @@ def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
     rows = [row for row in read_rows(source / "metrics.jsonl") if row["stage"] in reused]
 
     if source.resolve() == run.resolve() and saved:
-        aside = next(path for n in itertools.count(1) if not (path := run / f"replaced.{n}").exists())
-        aside.mkdir()
-        for name in ["config.yaml", "metrics.jsonl", "report.html", *(saved.keys() - reused)]:
-            if (run / name).exists():
-                (run / name).rename(aside / name)
-        for name in reused:  # a frozen role of what is set aside may be served by one of them
-            (aside / name).symlink_to(Path("..", name))
-        write_text(run / "config.yaml", dump_stages(stages))
+        _set_aside(run, list(saved), reused)
     else:
-        start(run, stages)
-        for name in reused:
-            with replacing(run / name) as copy:
-                shutil.copytree(
-                    source / name, copy, ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
-                )
+        _copy_stages(source, run, reused)
     write_rows(run / "metrics.jsonl", rows)
-    write_json(run / "reused.json", {"stages": reused})
+    write_text(run / "config.yaml", dump_stages(stages))  # last: a new folder is not a run until it has this
     return stages
+
+
+def _set_aside(run: Path, names: list[str], reused: list[str]) -> None:
+    """Later stages move first, so that a kill at any point leaves a run that can go on."""
+    aside = next(path for n in itertools.count(1) if not (path := run / f"replaced.{n}").exists())
+    aside.mkdir()
+    for name in ("config.yaml", "metrics.jsonl", "report.html"):
+        if (run / name).exists():
+            shutil.copy(run / name, aside)
+    for name in reversed(names):
+        if name in reused:  # a frozen role of what is set aside may be served by it
+            (aside / name).symlink_to(Path("..", name))
+        elif (run / name).exists():
+            (run / name).rename(aside / name)
+    write_json(run / "reused.json", {"stages": reused})
+
+
+def _copy_stages(source: Path, run: Path, reused: list[str]) -> None:
+    if _was_stopped_copying(run):
+        for name in read_json(run / "reused.json")["stages"]:
+            remove(run / name)
+    else:
+        _require_empty(run)
+    write_json(run / "reused.json", {"stages": reused})
+    for name in reused:
+        with replacing(run / name) as copy:
+            shutil.copytree(
+                source / name, copy, ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
+            )
+
+
+def _was_stopped_copying(run: Path) -> bool:
+    return (run / "reused.json").exists() and not (run / "config.yaml").exists()
 
 
 def has_trained(run: Path, name: str) -> bool:

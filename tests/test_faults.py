@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -14,6 +15,7 @@ from common import command, metrics, same_weights, train
 from servers import openai_mock
 
 from runtime import Runtime
+from support import runs
 from support.errors import ServiceError, UserError
 from support.monitor import collapses
 from support.records import read_episodes
@@ -71,6 +73,32 @@ def test_a_signal_saves_and_stops(smoke_run, tmp_path, number):
     assert_same_run(tmp_path, smoke_run)
 
 
+def full_disk(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize("failing", [(shutil, "copytree"), (runs, "write_rows"), (runs, "write_text")])
+def test_a_half_copied_run_is_not_taken_for_a_new_one(smoke_run, tmp_path, monkeypatch, failing):
+    branch = [f"out={tmp_path}", "--from-stage=rl", f"--from-run={smoke_run}"]
+    with monkeypatch.context() as patch, pytest.raises((OSError, UserError), match="No space left"):
+        patch.setattr(*failing, full_disk)
+        train("smoke", *branch)
+    with pytest.raises(UserError, match="repeat the --from-run command"):
+        train("smoke", f"out={tmp_path}", "--resume")
+    train("smoke", *branch)
+    assert_same_run(tmp_path, smoke_run)
+
+
+def test_a_stop_while_a_stage_is_set_aside_loses_nothing(smoke_run, tmp_path, monkeypatch):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises((OSError, UserError), match="No space left"):
+        patch.setattr(runs, "write_rows", full_disk)
+        train("smoke", f"out={run}", "--from-stage=rl")
+    train("smoke", f"out={run}", "--resume")
+    assert_same_run(run, smoke_run)
+    assert_same_run(run / "replaced.1", smoke_run)
+
+
 @pytest.fixture
 def rl(warm_model, tmp_path):
     """One RL stage over six questions, two a step."""
@@ -94,13 +122,10 @@ def test_pitfall_21_a_resume_inside_or_between_epochs(rl, tmp_path, first):
 
 
 def test_pitfall_22_a_full_disk_leaves_the_last_checkpoint(rl, tmp_path, monkeypatch):
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     rl("straight", "steps=2")
     rl("run", "steps=1")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
-        patch.setattr(checkpoint_files, "_write_item", full)
+        patch.setattr(checkpoint_files, "_write_item", full_disk)
         rl("run", "steps=2", "--resume")
     assert [path.name for path in (tmp_path / "run/rl/checkpoints").iterdir()] == ["step-000001"]
     rl("run", "steps=2", "--resume")
