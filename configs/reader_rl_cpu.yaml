@@ -9,7 +9,7 @@ memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 64}
 
 stages:
   rl:
-    steps: 12
+    steps: 32
     batch_size: 6
-    group_size: 8
-    optim: {lr: 2e-5}
+    group_size: 16
+    optim: {lr: 3e-5}
