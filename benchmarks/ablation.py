@@ -70,6 +70,7 @@ def plot(results: dict[str, dict[str, Any]], file: Path) -> None:
     right.axvline(0, color="grey", linewidth=1)
     left.set(yticks=range(len(results)), yticklabels=list(results), xlabel="test EM, a dot a seed")
     right.set(xlabel="difference from GRPO, with its paired 95% interval")
+    right.locator_params(axis="x", nbins=5)
     left.invert_yaxis()
     figure.savefig(file, dpi=120)
 

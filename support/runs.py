@@ -56,7 +56,7 @@ def start(run: Path, stages: Stages) -> Stages:
 
 def _require_empty(run: Path) -> None:
     if _was_stopped_copying(run):
-        raise UserError(f"{run} was stopped while copying another run's stages; repeat the --from-run command")
+        raise UserError(f"{run} stopped while copying another run's stages; repeat the --from-run command")
     if any(not path.name.startswith(".") for path in run.iterdir()):
         raise UserError(f"{run} is not empty; pass --resume to go on with it, or choose another out")
 
