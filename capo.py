@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from sampler import new_pool
-from support import models, ranks
+from support import formats, models, ranks
 from support.config import Capo, Config
 from support.errors import UserError, run_command
 from support.records import ACTION, ARGS, ROUTES, Action, Call, Episode, read_episodes
@@ -82,12 +82,12 @@ class Routing:
                 parameter.data *= torch.maximum(action, args)
 
     def save(self, path: Path) -> None:
-        write_json(path, asdict(self), indent=None)
+        write_json(path, asdict(self), indent=None, format=formats.ROUTING)
 
 
 def load_routing(path: Path, model: Any, mode: str) -> Routing:
     try:
-        routing = Routing(**read_json(path))
+        routing = Routing(**read_json(path, formats.ROUTING))
     except TypeError:
         raise UserError(f"{path} is not a routing file; write one with capo.py") from None
     if routing.fingerprint != models.fingerprint(model):

@@ -15,16 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from evidence import share_found
 from rewards import holds_answer
 from scoring import score_predictions
-from support import cpu, scores
+from support import cpu, formats, scores
 from support.config import Config, Role
 from support.data import load_data
 from support.errors import ServiceError, UserError, run_command
 from support.files import read_table
 from support.layouts import read_tasks
 from support.records import Episode, Task, write_episodes
-from support.stages import SAVED_SETTINGS, load_settings, load_stages
+from support.stages import SAVED_SETTINGS, load_settings, load_stages, with_defaults
 from support.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
 
 if TYPE_CHECKING:  # what needs torch is imported on use, so that scoring starts at once
@@ -46,7 +47,9 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | None = None)
 
     def save(episodes: list[Episode], folder: Path) -> None:
         write_episodes(folder / "episodes" / f"batch-{digest([e.task_id for e in episodes])}.jsonl", episodes)
-        append_rows(folder / "predictions.jsonl", (rows[episode.task_id] for episode in episodes))
+        append_rows(
+            folder / "predictions.jsonl", (rows[episode.task_id] for episode in episodes), formats.EVALUATION
+        )
 
     with tqdm(
         desc="eval", total=len(todo), leave=False, disable=None if ranks.is_main() else True
@@ -60,7 +63,7 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | None = None)
 
     def score() -> dict[str, Any]:
         if out:  # a void question that was tried again has two rows by now
-            write_rows(out / "predictions.jsonl", rows.values())
+            write_rows(out / "predictions.jsonl", rows.values(), formats.EVALUATION)
         predictions = [rows[task.id] for task in tasks]
         searched = any(row["searches"] for row in predictions)
         setup = config.model_dump(mode="json", include={"harness", "budget"})
@@ -72,19 +75,29 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | None = None)
 
 
 def _earlier_predictions(out: Path, config: Config) -> dict[str, dict[str, Any]]:
-    settings = config.model_dump(mode="json", include=GENERATION)
-    settings["roles"].pop("judge", None)
-    weights = sorted(Path(config.model).glob("*.safetensors"))  # a folder may be trained again, or moved
-    settings["model"] = [_file_digest(file) for file in weights] or config.model
+    settings = _generation_settings(config)
     if (out / "generation.json").exists():
-        if read_json(out / "generation.json") != settings:
+        if _stored_settings(out / "generation.json") != settings:
             raise UserError(
                 f"{out} holds predictions made with other settings or weights; choose another --out"
             )
     elif (out / "predictions.jsonl").exists():
         raise UserError(f"{out} holds predictions from elsewhere; choose another --out")
-    write_json(out / "generation.json", settings)
-    return {row["id"]: row for row in read_rows(out / "predictions.jsonl")}
+    write_json(out / "generation.json", settings, format=formats.EVALUATION)
+    return {row["id"]: row for row in read_rows(out / "predictions.jsonl", formats.EVALUATION)}
+
+
+def _generation_settings(config: Config) -> dict[str, Any]:
+    settings = config.model_dump(mode="json", include=GENERATION)
+    settings["roles"].pop("judge", None)
+    weights = sorted(Path(config.model).glob("*.safetensors"))  # a folder may be trained again, or moved
+    settings["model"] = [_file_digest(file) for file in weights] or config.model
+    return settings
+
+
+def _stored_settings(file: Path) -> dict[str, Any]:
+    stored = read_json(file, formats.EVALUATION)
+    return with_defaults(stored, GENERATION - {"model"}) | {"model": stored["model"]}
 
 
 def _file_digest(file: Path) -> str:
@@ -99,15 +112,14 @@ def _file_digest(file: Path) -> str:
 
 def prediction_row(task: Task, episode: Episode) -> dict[str, Any]:
     passages = [passage for search in episode.searches for passage in search.passages]
-    gold = set(task.supporting_ids or task.supporting_titles)
-    found = {passage.id if task.supporting_ids else passage.title for passage in passages}
+    labelled = task.supporting_ids or task.supporting_titles
     return {
         "id": task.id,
         "prediction": episode.answer,
         "status": episode.status,
         "searches": len(episode.searches),
         "tokens": sum(call.reply_tokens for call in episode.calls),
-        "retrieval_recall": len(gold & found) / len(gold) if gold else None,
+        "retrieval_recall": share_found(task, passages) if labelled else None,
         "answer_retrieved": int(holds_answer(task, passages)),
     }
 
@@ -151,13 +163,21 @@ def generate(args: argparse.Namespace) -> None:
     tasks = load_data(config.data).test
     if not tasks:
         raise UserError("there are no test questions; set data.test")
-    out = args.out or folder / f"eval-{digest(config.model_dump(include=GENERATION))[:8]}"
+    out = args.out or _default_folder(folder, config)
     cpu.tune_memory()
     with ranks.joined(config.device):
         summary = evaluate(Runtime(config), tasks, out)
         if ranks.is_main():
             print(f"model: {config.model}")
             _print_summary(summary, out)
+
+
+def _default_folder(stage: Path, config: Config) -> Path:
+    """One that these settings have been scored into before, whatever release named it; else a new one."""
+    for earlier in sorted(stage.glob("eval-????????/generation.json")):
+        if _stored_settings(earlier) == _generation_settings(config):
+            return earlier.parent
+    return stage / f"eval-{digest(_generation_settings(config))[:8]}"
 
 
 def score_file(args: argparse.Namespace) -> None:

@@ -22,6 +22,7 @@ from tqdm import tqdm
 
 from harness import conversation, search
 from rewards import exact_match, judged, normalize, token_recall
+from support import formats
 from support.actions import unlisted
 from support.config import Config, Role
 from support.endpoint import Endpoint
@@ -196,7 +197,7 @@ def write_tasks(args: argparse.Namespace) -> int:
     """Stream the corpus. Each row says where it came from, so a rerun resumes from the file itself."""
     recipe = digest(args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target)
     passages, count = enumerate(read_passages(args.corpus)), 0
-    if last := last_row(args.out):
+    if last := last_row(args.out, formats.RAMP_TASKS):
         found = last.get("recipe") == recipe and next(islice(passages, last["position"], None), None)
         if not found or found[1].id != last["passage_id"]:
             raise UserError(f"{args.out} was written from another corpus or options; choose another --out")
@@ -214,7 +215,11 @@ def write_tasks(args: argparse.Namespace) -> int:
                 )
                 if row:
                     count += 1
-                    append_rows(args.out, [row | {"number": count, "position": position, "recipe": recipe}])
+                    append_rows(
+                        args.out,
+                        [row | {"number": count, "position": position, "recipe": recipe}],
+                        formats.RAMP_TASKS,
+                    )
                     progress.update()
     return count
 

@@ -7,7 +7,7 @@ import asyncio
 import copy
 import functools
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -66,13 +66,15 @@ class EpisodeEnv:
         scratch, seed = Episode(self.episode.task_id, self.episode.question), seed_of(self.seed, purpose)
         return replace(self, episode=scratch, seed=seed, teach=None, replies=[])
 
-    async def search(self, query: str, k: int = 3) -> list[Passage]:
+    async def search(self, query: str, k: int = 3, skip: Collection[str] = ()) -> list[Passage]:
         if k < 1:
             raise UserError(f"the harness searched with k={k}; ask for 1 passage or more")
-        request = Query(query, k + len(self.hidden))
+        unwanted = {*self.hidden, *skip}
+        request = Query(query, k + len(unwanted))
         await self._watch(self.batcher.submit(self.runtime.search, request, SEARCH, self.job))
-        passages = [passage for passage in request.passages if passage.id not in self.hidden][:k]
-        self.episode.searches.append(Search(query, passages, len(self.episode.calls)))
+        passages = [passage for passage in request.passages if passage.id not in unwanted][:k]
+        calls = self.episode.calls
+        self.episode.searches.append(Search(query, passages, len(calls), _parent(calls, session=None)))
         return list(passages)
 
     def fit(self, passages: Sequence[Passage]) -> list[Passage]:
@@ -175,7 +177,7 @@ class EpisodeEnv:
             raise
 
 
-def _parent(calls: Sequence[Call], session: str) -> int | None:
+def _parent(calls: Sequence[Call], session: str | None) -> int | None:
     """The session's last call; else this coroutine's; else, for a request from outside, the last answered."""
     in_session = [i for i, call in enumerate(calls) if call.session == session]
     latest = _latest_call.get()
@@ -206,14 +208,15 @@ async def play(task: Task, env: EpisodeEnv, teacher: Teacher | None = None, scor
             episode.answer = "" if answer is None else str(answer)
         except PolicyFailure as failure:
             episode.status = failure.status
+        finally:  # before the reward, which may add to these or replace them
+            for call, reply in env.replies:
+                call.process_reward = reply.process_reward
         if score and not episode.error:
             _set_reward(episode, await runtime.reward(task, episode, env.aside("reward")), runtime)
     except ServiceError as error:
         episode.error = str(error)
     if episode.error:
         episode.status = "void"
-    for call, reply in env.replies:
-        call.process_reward = reply.process_reward
     return episode
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import evidence
 import harness
 import rewards
 from retriever import Retriever, open_retriever
@@ -23,6 +24,7 @@ from support.plugins import load_plug
 from support.records import Passage
 
 REWARDS = {name: getattr(rewards, name) for name in ("em", "f1", "recall", "span", "judge")}
+REWARDS["evidence"] = evidence.reward
 
 
 class LocalModel:

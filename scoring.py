@@ -13,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rewards import JUDGE_PROMPT_HASH, METRICS, Ask, verdict
+from support import formats
 from support.config import Role
 from support.endpoint import Endpoint
 from support.errors import PolicyFailure, ServiceError, UserError, warn
@@ -45,8 +46,8 @@ def score_predictions(
         warn(f"{len(errors)} of {len(rows)} answers have no verdict: {errors[0]}")
     if out is not None:
         (out / "summary.json").unlink(missing_ok=True)  # never an old summary beside new scores
-        write_rows(out / "scores.jsonl", rows)
-        write_json(out / "summary.json", summary)
+        write_rows(out / "scores.jsonl", rows, formats.EVALUATION)
+        write_json(out / "summary.json", summary, format=formats.EVALUATION)
     return summary
 
 

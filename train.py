@@ -35,7 +35,7 @@ from support.report import write_report
 from support.scores import format_runs
 from support.sources import SOURCES, TaskEnv
 from support.stages import Stages, load_settings, load_stages, save_settings
-from support.storage import digest, remove, replacing
+from support.storage import remove, replacing
 from update import Updater, assign_advantages
 
 PROBE_ATTEMPTS = 4  # a weak policy's successes come in clumps, and one draw may miss them
@@ -54,7 +54,7 @@ class Stage:
             config.batch_size,
             config.steps,
             seed=f"{config.seed} {folder.name}",
-            folder=folder / f"cache-{digest(config.model_dump(exclude=set(runs.MAY_CHANGE)))[:8]}",
+            folder=runs.task_cache(folder, config),
             map=functools.partial(map_tasks, self.runtime, label="tasks"),
         )
         self.demonstrations = Demonstrations(self.runtime, self.draw, folder, self.task_env.folder)

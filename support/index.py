@@ -21,6 +21,7 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from support import formats
 from support.config import Data
 from support.errors import UserError
 from support.files import resolve
@@ -90,7 +91,11 @@ def open_index(data: Data, recipe: dict[str, Any], build: Build, location: str |
             if not current():  # another rank may have built it while this one waited
                 passages = read_passages(names, data.columns, data.chunk_words)
                 corpus_hash = _refresh(root, passages, build, replace=not location)
-                write_json(root / _MANIFEST, {"recipe": recipe, "corpus": corpus_hash, "stamp": stamp})
+                write_json(
+                    root / _MANIFEST,
+                    {"recipe": recipe, "corpus": corpus_hash, "stamp": stamp},
+                    format=formats.INDEX,
+                )
     corpus_hash = _manifest(root)["corpus"]
     folder = root / f"{_DATA}{corpus_hash}"
     with reading(folder):
@@ -120,7 +125,7 @@ def _file_stamps(path: Path) -> list[tuple[str, int, int, int]]:
 
 
 def _manifest(root: Path) -> dict[str, Any]:
-    return read_json(root / _MANIFEST) if (root / _MANIFEST).exists() else {}
+    return read_json(root / _MANIFEST, formats.INDEX) if (root / _MANIFEST).exists() else {}
 
 
 def _check_location(root: Path, corpus: list[Path]) -> None:

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from support import ranks
+from support import formats, ranks
 from support.config import Config
 from support.errors import require, warn
 from support.records import Episode
@@ -69,7 +69,7 @@ def collapses(rows: Sequence[Row]) -> list[str]:
 class Monitor:
     def __init__(self, folder: Path, config: Config, done: int) -> None:
         self.path, self.stage, self.config = folder.parent / "metrics.jsonl", folder.name, config
-        self.rows = [row for row in read_rows(self.path) if row["stage"] == self.stage]
+        self.rows = [row for row in read_rows(self.path, formats.METRICS) if row["stage"] == self.stage]
         self.times: Row = {}
         self.warned: set[str] = set()
         pause = 0.1 if sys.stderr.isatty() else 10.0  # in a log file, every redraw stays
@@ -93,7 +93,7 @@ class Monitor:
         row, self.times = row | self.times, {}
         if not ranks.is_main():
             return
-        append_rows(self.path, [{"stage": self.stage, "step": step, **row}])
+        append_rows(self.path, [{"stage": self.stage, "step": step, **row}], formats.METRICS)
         if self.wandb:
             self.wandb.log(row, step=step)
         self.bar.set_postfix(

@@ -1,10 +1,11 @@
 """What flows through the loop: tasks in, episodes of calls out, and the `Env` that a harness sees."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from support import formats
 from support.errors import UserError
 from support.storage import read_rows, write_rows
 
@@ -90,7 +91,7 @@ class Call:
     logprobs: list[float] = field(default_factory=list)  # the sampler's; none for a demonstration
     routes: list[int] = field(default_factory=list)  # ACTION or ARGS, per sampled id
     pieces: list[str] = field(default_factory=list)  # the text of each sampled id, for display
-    process_reward: float | None = None
+    process_reward: float | None = None  # the harness's, which a reward function may change
     advantage: float = 0.0
 
 
@@ -99,6 +100,7 @@ class Search:
     query: str
     passages: list[Passage]
     after: int = 0  # how many calls the episode had begun by then
+    call: int | None = None  # index of the call whose reply led to it
 
 
 @dataclass
@@ -153,8 +155,8 @@ class Env(Protocol):
         Raises PolicyFailure("length") if the prompt leaves no room for a reply.
         """
 
-    async def search(self, query: str, k: int = 3) -> list[Passage]:
-        """Up to `k` passages, best first."""
+    async def search(self, query: str, k: int = 3, skip: Collection[str] = ()) -> list[Passage]:
+        """Up to `k` passages, best first, passing over those whose ids are in `skip`."""
 
     def fit(self, passages: Sequence[Passage]) -> list[Passage]:
         """The same passages, their texts cut so that together they fit `budget.observation` tokens."""
@@ -168,7 +170,7 @@ class Env(Protocol):
 
 
 def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
-    write_rows(path, map(asdict, episodes))
+    write_rows(path, map(asdict, episodes), formats.EPISODES)
 
 
 def read_episodes(path: Path) -> list[Episode]:
@@ -177,7 +179,7 @@ def read_episodes(path: Path) -> list[Episode]:
         raise UserError(f"{path} does not exist; name a stage's episodes folder")
     files = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
     try:
-        return [_episode(row) for file in files for row in read_rows(file)]
+        return [_episode(row) for file in files for row in read_rows(file, formats.EPISODES)]
     except (TypeError, KeyError) as error:
         raise UserError(f"{path} does not hold episodes ({error}); name a stage's episodes folder") from None
 

@@ -22,6 +22,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
 
+from support import formats
 from support.errors import UserError
 from support.records import ACTION, Call, Episode, read_episodes
 from support.storage import read_json, read_rows, write_text
@@ -68,7 +69,7 @@ class _Branch:
 def write_report(run: Path) -> None:
     """Write `run`/report.html from what the folder holds now."""
     rows: dict[str, list[_Row]] = defaultdict(list)
-    for row in read_rows(run / "metrics.jsonl"):
+    for row in read_rows(run / "metrics.jsonl", formats.METRICS):
         rows[row["stage"]].append(row)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -106,9 +107,9 @@ def _stage(run: Path, name: str, rows: list[_Row]) -> dict[str, Any]:
     }
     try:
         if (path := folder / "eval" / "summary.json").exists():
-            stage["test"] = read_json(path)
+            stage["test"] = read_json(path, formats.EVALUATION)
         if (path := folder / "routing.json").exists():
-            stage["routing"] = _routing(read_json(path))
+            stage["routing"] = _routing(read_json(path, formats.ROUTING))
         files = sorted((folder / "episodes").glob("*.jsonl"), key=lambda file: (len(file.name), file.name))
         for path in dict.fromkeys(files[:1] + files[-1:]):
             episodes = read_episodes(path)

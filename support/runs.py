@@ -13,10 +13,20 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from filelock import FileLock, Timeout
 
-from support import ranks
+from support import formats, ranks
+from support.config import Config
 from support.errors import UserError
-from support.stages import SAVED_SETTINGS, Stages, dump_stages, load_settings, load_stages
-from support.storage import read_json, read_rows, remove, replacing, write_json, write_rows, write_text
+from support.stages import SAVED_SETTINGS, Stages, dump_stages, load_settings, load_stages, read_settings
+from support.storage import (
+    digest,
+    read_json,
+    read_rows,
+    remove,
+    replacing,
+    write_json,
+    write_rows,
+    write_text,
+)
 
 MAY_CHANGE = ("out", "device", "steps", "max_void_rate", "memory", "eval", "checkpoints", "wandb")
 
@@ -81,8 +91,25 @@ def resume(run: Path, stages: Stages) -> Stages:
         done = max(checkpoint_steps(run / name), default=0)
         if old["steps"] != new["steps"] and (name != begun[-1] or new["steps"] < done):
             raise UserError(f"stage {name} is past that number of steps; pass --from-stage {name} to redo it")
+    _rename_task_caches(run, saved)
     write_text(run / "config.yaml", dump_stages(stages))
     return stages
+
+
+def task_cache(folder: Path, config: Config) -> Path:
+    """Where a stage's task source keeps its work. Defaults are left out, so a new setting keeps the name."""
+    settings = config.model_dump(exclude=set(MAY_CHANGE), exclude_defaults=True)
+    return folder / f"cache-{digest(settings)[:8]}"
+
+
+def _rename_task_caches(run: Path, saved: Stages) -> None:
+    """The first release named a cache by all of the settings that config.yaml spells out."""
+    for name, spelled in read_settings(run / "config.yaml")["stages"].items():
+        settings = {key: value for key, value in spelled.items() if key not in MAY_CHANGE}
+        old = run / name / f"cache-{digest(settings)[:8]}"
+        new = task_cache(run / name, saved[name])
+        if old.exists() and not new.exists():
+            old.rename(new)
 
 
 def _saved_stages(run: Path, now: Stages) -> Stages:
@@ -108,13 +135,13 @@ def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
             raise UserError(f"{source} has no finished stage {name}; train it, or name a run with --from-run")
     saved = _saved_stages(source, stages) if (source / "config.yaml").exists() else {}
     stages = stages | {name: saved[name] for name in reused}  # record how they really were trained
-    rows = [row for row in read_rows(source / "metrics.jsonl") if row["stage"] in reused]
+    rows = [row for row in read_rows(source / "metrics.jsonl", formats.METRICS) if row["stage"] in reused]
 
     if source.resolve() == run.resolve() and saved:
         _set_aside(run, list(saved), reused)
     else:
         _copy_stages(source, run, reused)
-    write_rows(run / "metrics.jsonl", rows)
+    write_rows(run / "metrics.jsonl", rows, formats.METRICS)
     write_text(run / "config.yaml", dump_stages(stages))  # last: a new folder is not a run until it has this
     return stages
 
@@ -164,7 +191,9 @@ def is_finished(folder: Path, steps: int) -> bool:
 def rewind(folder: Path, step: int) -> None:
     """Forget what a stage logged after `step`: it is about to be done again."""
     log = folder.parent / "metrics.jsonl"
-    write_rows(log, [row for row in read_rows(log) if row["stage"] != folder.name or row["step"] <= step])
+    rows = read_rows(log, formats.METRICS)
+    kept = [row for row in rows if row["stage"] != folder.name or row["step"] <= step]
+    write_rows(log, kept, formats.METRICS)
     for path in folder.glob("episodes/step-*.jsonl"):
         if int(path.stem.removeprefix("step-")) > step:
             path.unlink()
@@ -187,7 +216,7 @@ def save_checkpoint(folder: Path, step: int, state: dict[str, Any], keep: int) -
         raise UserError(f"could not save {final} ({_cause(error)}); free some disk, then resume") from None
 
     def publish() -> None:
-        write_json(partial / "checkpoint.json", {"step": step})
+        write_json(partial / "checkpoint.json", {"step": step}, format=formats.CHECKPOINT)
         partial.rename(final)
         for old in checkpoint_steps(folder)[:-keep]:
             remove(final.with_name(f"step-{old:06d}"))
@@ -200,7 +229,7 @@ def load_checkpoint(folder: Path, state: dict[str, Any]) -> int:
     if not (steps := checkpoint_steps(folder)):
         return 0
     path = folder / "checkpoints" / f"step-{steps[-1]:06d}"
-    step = read_json(path / "checkpoint.json")["step"]
+    step = read_json(path / "checkpoint.json", formats.CHECKPOINT)["step"]
     try:
         with warnings.catch_warnings(action="ignore"):
             dcp.load(state, checkpoint_id=path)

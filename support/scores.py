@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import yaml
 
+from support import formats
+from support.config import Budget
 from support.errors import UserError
 from support.storage import digest, read_json, read_rows
 
@@ -84,8 +86,13 @@ def format_table(summaries: dict[str, Summary]) -> str:
 def format_runs(runs: Sequence[Path]) -> str:
     """A table of every evaluation in these folders."""
     found = {name: folder for run in runs for name, folder in find_evaluations(run).items()}
-    table = format_table({name: read_json(folder / "summary.json") for name, folder in found.items()})
-    asked = {frozenset(row["question"] for row in read_rows(f / "scores.jsonl")) for f in found.values()}
+    table = format_table(
+        {name: read_json(folder / "summary.json", formats.EVALUATION) for name, folder in found.items()}
+    )
+    asked = {
+        frozenset(row["question"] for row in read_rows(f / "scores.jsonl", formats.EVALUATION))
+        for f in found.values()
+    }
     return table + ("\nnote: these were not all scored on the same questions" if len(asked) > 1 else "")
 
 
@@ -133,8 +140,14 @@ def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
     if not dirs or not against:
         raise UserError("a comparison has two sides; name at least one folder for each")
     folders = [_last_evaluation(Path(folder)) for folder in (*dirs, *against)]
-    summaries = [read_json(folder / "summary.json") for folder in folders]
-    runs = [{row["id"]: row for row in read_rows(folder / "scores.jsonl")} for folder in folders]
+    summaries = [read_json(folder / "summary.json", formats.EVALUATION) for folder in folders]
+    for summary in summaries:  # so that a setting added between two runs is no difference
+        if budget := summary["setup"].get("budget"):
+            summary["setup"]["budget"] = Budget().model_dump() | budget
+    runs = [
+        {row["id"]: row for row in read_rows(folder / "scores.jsonl", formats.EVALUATION)}
+        for folder in folders
+    ]
     _refuse_mismatch(folders, summaries, runs)
 
     warnings = [

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from support import formats
 from support.errors import UserError
 from support.records import Env, Task
 from support.storage import read_json, write_json
@@ -40,10 +41,10 @@ class TaskEnv:
         from support import ranks  # it needs torch, which importing a task source should not
 
         path = self.folder / f"{name}.json"
-        if saved := ranks.on_main(lambda: path.exists() and read_json(path)):
+        if saved := ranks.on_main(lambda: path.exists() and read_json(path, formats.TASK_CACHE)):
             return saved["value"]
         value = compute()
-        ranks.on_main(lambda: write_json(path, {"value": value}, indent=None))
+        ranks.on_main(lambda: write_json(path, {"value": value}, indent=None, format=formats.TASK_CACHE))
         return value
 
 

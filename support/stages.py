@@ -3,17 +3,18 @@
 import copy
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
+from support import formats
 from support.config import Config, Plug
 from support.errors import UserError
 from support.plugins import HOME
-from support.storage import VERSION, write_text
+from support.storage import write_text
 
 Stages = dict[str, Config]
 # Where a function is named, with stages left out of the path, and what it is by default.
@@ -87,8 +88,8 @@ def read_settings(file: str | Path, heirs: Sequence[Path] = ()) -> dict[str, Any
     settings = _parse_yaml(path.read_bytes(), str(path))
     if not isinstance(settings, dict):
         raise UserError(f"{path} holds no settings; write lines such as `model: tiny`")
-    if (version := settings.pop("version", VERSION)) != VERSION:
-        raise UserError(f"{path} has format version {version}, not {VERSION}; upgrade nanocapo")
+    version = settings.pop("version", formats.CONFIG.version)  # a file that a person wrote has none
+    settings = formats.CONFIG.upgrade(settings, version, path)
     if path.resolve() in heirs:
         raise UserError(f"{path} extends itself; remove one `extends`")
     if parent := str(settings.pop("extends", None) or ""):
@@ -102,7 +103,7 @@ def read_settings(file: str | Path, heirs: Sequence[Path] = ()) -> dict[str, Any
 def dump_stages(stages: Stages) -> str:
     """Every setting spelled out, as a file that `load_stages` reads back."""
     spelled = {name: config.model_dump(mode="json") for name, config in stages.items()}
-    return yaml.safe_dump({"version": VERSION, "stages": spelled}, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(formats.CONFIG.stamp({"stages": spelled}), sort_keys=False, allow_unicode=True)
 
 
 def save_settings(config: Config, model_folder: Path) -> None:
@@ -111,9 +112,7 @@ def save_settings(config: Config, model_folder: Path) -> None:
     for role in settings["roles"].values():
         if role["served_by"] == "frozen":
             role["model"] = role["model"] or config.model
-    write_text(
-        model_folder / SAVED_SETTINGS, yaml.safe_dump({"version": VERSION, **settings}, sort_keys=False)
-    )
+    write_text(model_folder / SAVED_SETTINGS, yaml.safe_dump(formats.CONFIG.stamp(settings), sort_keys=False))
 
 
 def find_model(path: Path) -> Path:
@@ -131,6 +130,17 @@ def load_settings(model_folder: Path, overrides: Sequence[str] = ()) -> Config:
     return config.model_copy(
         update={"model": str(model_folder), "out": str(model_folder.resolve().parents[1])}
     )
+
+
+def with_defaults(stored: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Some keys of stored settings. A setting that has been added since gets its default."""
+    filled = {}
+    for key in keys:
+        field = Config.model_fields[key]
+        kind: TypeAdapter[Any] = TypeAdapter(field.annotation)
+        value = kind.validate_python(stored.get(key, field.default))
+        filled[key] = kind.dump_python(value, mode="json")
+    return filled
 
 
 def _parse_yaml(text: str | bytes, where: str) -> Any:

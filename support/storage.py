@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from support.errors import UserError
+from support.formats import PLAIN, Format
 
-VERSION = 1  # of every format that nanocapo stores
+VERSION = 1  # that every format began at; support/formats.py has their present versions
 
 
 def cache_folder() -> Path:
@@ -66,35 +67,35 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(doomed))
 
 
-def write_json(path: Path, value: dict[str, Any], indent: int | None = 2) -> None:
-    write_text(path, json.dumps({"version": VERSION, **value}, indent=indent, ensure_ascii=False) + "\n")
+def write_json(path: Path, value: dict[str, Any], indent: int | None = 2, format: Format = PLAIN) -> None:
+    write_text(path, json.dumps(format.stamp(value), indent=indent, ensure_ascii=False) + "\n")
 
 
-def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    write_text(path, "".join(map(_line, rows)))
+def write_rows(path: Path, rows: Iterable[dict[str, Any]], format: Format = PLAIN) -> None:
+    write_text(path, _lines(rows, format))
 
 
-def append_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+def append_rows(path: Path, rows: Iterable[dict[str, Any]], format: Format = PLAIN) -> None:
     """Add to a log. A last line that a kill cut short is dropped first, so that rows never merge."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         if file.read(1) not in (b"", b"\n"):
             file.truncate(path.read_bytes().rfind(b"\n") + 1)
-        file.write("".join(map(_line, rows)).encode(errors="backslashreplace"))
+        file.write(_lines(rows, format).encode(errors="backslashreplace"))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return _parse(path.read_bytes(), str(path))
+def read_json(path: Path, format: Format = PLAIN) -> dict[str, Any]:
+    return _parse(path.read_bytes(), str(path), format)
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path, format: Format = PLAIN) -> list[dict[str, Any]]:
     """The complete rows of one of our own JSONL files; none if it does not exist yet."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [_parse(line, f"{path}:{number}") for number, line in enumerate(lines, 1)]
+    return [_parse(line, f"{path}:{number}", format) for number, line in enumerate(lines, 1)]
 
 
-def last_row(path: Path) -> dict[str, Any] | None:
+def last_row(path: Path, format: Format = PLAIN) -> dict[str, Any] | None:
     """The last complete row of a log that may be too large to hold; None if it has none yet."""
     if not path.exists():
         return None
@@ -103,20 +104,19 @@ def last_row(path: Path) -> dict[str, Any] | None:
             raise UserError(f"{path} was not written by nanocapo; choose another path")
         file.seek(0)
         lines = deque((line for line in file if line.endswith(b"\n")), maxlen=1)
-    return _parse(lines[0], str(path)) if lines else None
+    return _parse(lines[0], str(path), format) if lines else None
 
 
-def _line(row: dict[str, Any]) -> str:
-    return json.dumps({"version": VERSION, **row}, ensure_ascii=False) + "\n"
+def _lines(rows: Iterable[dict[str, Any]], format: Format) -> str:
+    return "".join(json.dumps(format.stamp(row), ensure_ascii=False) + "\n" for row in rows)
 
 
-def _parse(data: bytes, where: str) -> dict[str, Any]:
+def _parse(data: bytes, where: str, format: Format) -> dict[str, Any]:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{where} is damaged ({error}); restore or delete it") from None
     if not isinstance(value, dict) or "version" not in value:
         raise UserError(f"{where} has no format version, so nanocapo did not write it; check the path")
-    if (version := value.pop("version")) != VERSION:
-        raise UserError(f"{where} has format version {version}, not {VERSION}; upgrade nanocapo")
-    return value
+    version = value.pop("version")
+    return format.upgrade(value, version, where)

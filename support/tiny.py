@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from support.actions import tool_call
-from support.storage import VERSION, cache_folder, replacing
+from support.storage import cache_folder, replacing
 from support.toy import make_world
 
 TEMPLATE = (
@@ -18,7 +18,7 @@ TEMPLATE = (
 
 
 def tiny_model() -> Path:
-    folder = cache_folder() / f"tiny-{VERSION}"
+    folder = cache_folder() / "tiny-1"  # change the number with the model
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
