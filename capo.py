@@ -1,17 +1,26 @@
-"""CAPO: which tokens are the action, which parameters each route may move, and the routed gradient.
+"""CAPO: the tokens that choose an action, and those that fill it in, train different parameters.
 
-    g = W_action * grad(L_action) + W_args * grad(L_args)
+(1) label    a sampled token is on the `action` route if it spells an action's name, and else on `args`
+(2) split    L = L_action + L_args, where each is the ordinary loss summed over one route's tokens
+(3) route    g = W_action * grad(L_action) + W_args * grad(L_args)
 
-W is per parameter, so the two gradients are needed apart: masking the gradient of their sum is not the same.
-As a command, this probes recorded episodes and writes a routing file. To try another W, start at `probe`.
+The optimiser gets g in place of grad(L); with W = 1 that is plain GRPO. W has an entry for each parameter,
+so the two gradients are needed apart: one forward pass, and a backward pass for each route. With gradients
+[2, 4, 6, 8] and [1, 1, 1, 1], and W of [1, 1, 0, 0] and [0, 1, 1, 0], g is [2, 5, 1, 0].
+
+A probe finds W from successful episodes before a stage's first step, and W then stays fixed. By `capo.mode`:
+
+    units    W is 1 on the MLP units that are most active where a route's tokens are predicted, else 0
+    random   the same, on units drawn by lot: the control
+    layers   W is one number near 1 for each layer and route
+
+Start at `RouteGradients`. As a command, this probes recorded episodes and writes a routing file.
 """
 
-import argparse
-import contextlib
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +28,14 @@ import torch
 from torch import Tensor, nn
 
 from sampler import new_pool
-from support import formats, models, ranks
+from support import formats
 from support.config import Capo, Config
 from support.errors import UserError, run_command
-from support.records import ACTION, ARGS, ROUTES, Action, Call, Episode, read_episodes
-from support.stages import load_stages
+from support.model import loading
+from support.model._hooks import after_each
+from support.model._shards import all_dot, local_rows
+from support.plugins import load_plug
+from support.records import ACTION, ARGS, Action, Call, Episode
 from support.storage import read_json, write_json
 from tree import Layout, Pack, Run, pack_calls, token_logprobs
 
@@ -32,18 +44,78 @@ DAMPING = 0.9
 
 
 def label_routes(token_spans: Sequence[tuple[int, int]], actions: Sequence[Action]) -> list[int]:
-    """ACTION for a token whose characters overlap an action's name; ARGS for all else, syntax included."""
-    in_name = [0] * max((end for _, end in token_spans), default=0)
+    """Equation 1, from the characters that each token covers. Syntax and free text are ARGS too."""
+    in_a_name: set[int] = set()
     for action in actions:
         for start, end in action.spans:
-            in_name[start:end] = [1] * (end - start)
-    before = [0, *accumulate(in_name)]
-    return [ACTION if before[end] > before[start] else ARGS for start, end in token_spans]
+            in_a_name.update(range(start, end))
+    routes = []
+    for start, end in token_spans:
+        is_args = in_a_name.isdisjoint(range(start, end))
+        routes.append(ARGS if is_args else ACTION)
+    return routes
+
+
+# The routed gradient.
+
+
+class RouteGradients:
+    """Equation 3, for one optimiser step: call `backward` for each pack, and then `combine`."""
+
+    def __init__(self, model: nn.Module, routing: "Routing") -> None:
+        self._routing = routing
+        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        # For each route, parameter name -> its gradient, summed over the packs so far.
+        self._sums: list[dict[str, Any]] = [{} for _ in routing.routes]
+
+    def backward(self, route_losses: Sequence[Tensor]) -> None:
+        """A backward pass for each route, through the graph of one forward pass.
+
+        A route with no token in this pack still gets its pass: every rank must run the same collectives.
+        """
+        for sums, loss in zip(self._sums, route_losses, strict=True):
+            for name, parameter in self._parameters.items():
+                parameter.grad = sums.get(name)  # autograd adds to whatever it finds here
+            loss.backward(retain_graph=sums is not self._sums[-1])
+            for name, parameter in self._parameters.items():
+                sums[name] = parameter.grad
+
+    def combine(self) -> dict[str, float]:
+        """Leave g in each parameter's `.grad`. The metrics describe the routes' gradients before W."""
+        metrics = self._conflict()
+        for name, parameter in self._parameters.items():
+            routed = None
+            for route_name, sums in zip(self._routing.routes, self._sums):
+                weight = self._routing.weight(route_name, name)
+                if weight is None or sums[name] is None:
+                    continue
+                gradient = loading.local(sums[name])  # under FSDP, a rank holds only some rows
+                weight = local_rows(weight).to(gradient.device)
+                if routed is None:
+                    routed = sums[name]
+                    gradient.mul_(weight)
+                else:
+                    loading.local(routed).addcmul_(gradient, weight)
+            parameter.grad = routed
+        return metrics
+
+    def _conflict(self) -> dict[str, float]:
+        """A cosine below 0 is the conflict that CAPO is for: a step for one route undoes the other's."""
+        metrics = {}
+        for route_name, sums in zip(self._routing.routes, self._sums):
+            metrics[f"grad_norm_{route_name}"] = math.sqrt(all_dot(sums, sums))
+        dot = all_dot(self._sums[ACTION], self._sums[ARGS])
+        norms = metrics["grad_norm_action"] * metrics["grad_norm_args"]
+        metrics["route_cosine"] = dot / norms if norms else 0.0
+        return metrics
 
 
 def route(action_grad: Tensor, args_grad: Tensor, action_weight: Tensor, args_weight: Tensor) -> Tensor:
-    """The equation above. It reuses the memory of `args_grad`."""
+    """Equation 3 for one tensor, for a loop of your own. It reuses the memory of `args_grad`."""
     return args_grad.mul_(args_weight).addcmul_(action_grad, action_weight)
+
+
+# W.
 
 
 @dataclass
@@ -52,186 +124,251 @@ class Routing:
 
     mode: str
     model: str
-    fingerprint: str
+    fingerprint: str  # of the weights that were probed
     width: int  # MLP units a layer
-    units: dict[str, list[list[int]]] | None = None  # route -> layer -> its partition
+    units: dict[str, list[list[int]]] | None = None  # route -> layer -> the units where W is 1
     weights: dict[str, list[float]] | None = None  # route -> layer -> W
 
+    @property
+    def routes(self) -> list[str]:
+        """Their names, by number. `capo.routes` may add more to ARGS and ACTION."""
+        names = ["args", "action", *(self.units or self.weights or {})]
+        return list(dict.fromkeys(names))
+
     def weight(self, route: str, name: str) -> Tensor | None:
-        """W for a parameter, in a shape that broadcasts over it. None if neither route may move it."""
-        found = re.search(r"\.(\d+)\.", name)
-        if self.weights:
-            return torch.tensor(self.weights[route][int(found[1])] if found else 1.0)
-        part = re.search(r"\.mlp\.(gate|up|down)_proj\.(weight|bias|lora_A|lora_B)", name)
-        if not (self.units and found and part) or part.groups() == ("down", "bias"):
+        """W for a parameter, in a shape that broadcasts over it. None if no route may move it."""
+        layer = re.search(r"\.(\d+)\.", name)
+        if self.weights:  # the embeddings and the head keep 1
+            return torch.tensor(self.weights[route][int(layer[1])] if layer else 1.0)
+
+        in_mlp = re.search(r"\.mlp\.(gate|up|down)_proj\.(weight|bias|lora_A|lora_B)", name)
+        if not (self.units and layer and in_mlp):
             return None
         mask = torch.zeros(self.width)
-        mask[self.units[route][int(found[1])]] = 1
-        if part[1] == "down":  # a unit is a column of down [hidden, units], or of its LoRA A
-            return torch.tensor(1.0) if part[2] == "lora_B" else mask[None, :]
-        # ... and a row of gate and up [units, hidden], or of their LoRA B.
-        return torch.tensor(1.0) if part[2] == "lora_A" else mask if part[2] == "bias" else mask[:, None]
+        mask[self.units[route][int(layer[1])]] = 1
+        # A unit is a row of the gate and up projections [units, hidden], and a column of down [hidden, units].
+        match in_mlp.groups():
+            case ("gate" | "up", "weight" | "lora_B"):
+                return mask[:, None]
+            case ("gate" | "up", "bias"):
+                return mask
+            case ("down", "weight" | "lora_A"):
+                return mask[None, :]
+            case ("down", "bias"):
+                return None
+            case _:  # LoRA's other factor has no axis of units, so all routes share it
+                return torch.tensor(1.0)
 
     def restrict(self, model: nn.Module) -> None:
-        """Freeze what no route may move. It then needs no gradient and no optimiser state."""
+        """Freeze what no route may move: with `units`, all but the MLPs. It then needs no optimiser state."""
         for name, parameter in model.named_parameters():
-            action, args = self.weight("action", name), self.weight("args", name)
-            if action is None or args is None:
+            weights: list[Any] = [self.weight(route, name) for route in self.routes]
+            if weights[0] is None:
                 parameter.requires_grad_(False)
-            elif self.units and "down_proj.lora_A" in name:  # B A must be zero outside the partitions
-                parameter.data *= torch.maximum(action, args)
+            elif self.units and "down_proj.lora_A" in name:  # B A must be zero outside the chosen units
+                parameter.data *= torch.stack(weights).amax(0).to(parameter.device)
 
-    def save(self, path: Path) -> None:
-        write_json(path, asdict(self), indent=None, format=formats.ROUTING)
+    def save(self, path: Path | str) -> None:
+        write_json(Path(path), asdict(self), indent=None, format=formats.ROUTING)
 
 
-def load_routing(path: Path, model: Any, mode: str) -> Routing:
+def load_routing(path: Path | str, model: Any, mode: str) -> Routing:
     try:
-        routing = Routing(**read_json(path, formats.ROUTING))
+        routing = Routing(**read_json(Path(path), formats.ROUTING))
     except TypeError:
         raise UserError(f"{path} is not a routing file; write one with capo.py") from None
-    if routing.fingerprint != models.fingerprint(model):
+    if routing.fingerprint != loading.fingerprint(model):
         raise UserError(f"{path} was probed on other weights ({routing.model}); probe this model instead")
     if routing.mode != mode:
         raise UserError(f"{path} holds {routing.mode} routing; set capo.mode={routing.mode}")
     return routing
 
 
-def probe(model: Any, engine: str, episodes: Sequence[Episode], config: Config) -> Routing:
-    """Find W from successful episodes, on an unsharded model."""
-    settings = config.capo
-    routing = Routing(settings.mode, config.model, models.fingerprint(model), width=0)
-    if settings.mode == "layers":
-        calls = _successful_calls(episodes, config)
-        tokens = torch.tensor([route for call in calls for route in call.routes]).bincount()
-        weights = layer_weights(layer_signals(model, engine, calls), tokens / tokens.sum(), settings.strength)
-        routing.weights = {name: weights[route].tolist() for name, route in ROUTES.items()}
-        return routing
+# The probe.
 
-    projections = _down_projections(model)
-    routing.width = projections[0].in_features
-    if settings.mode == "units":
-        scores = unit_scores(model, engine, _successful_calls(episodes, config), config)
-    else:
-        generator = torch.Generator().manual_seed(config.seed)
-        scores = torch.rand(2, len(projections), routing.width, generator=generator)
-    top = scores.topk(max(round(settings.keep * routing.width), 1)).indices.sort().values
-    routing.units = {name: top[route].tolist() for name, route in ROUTES.items()}
+
+def probe(model: Any, engine: str, episodes: Sequence[Episode], config: Config) -> Routing:
+    """Find W from successful episodes, on an unsharded model. `capo.rule` replaces a mode's own rule."""
+    settings = config.capo
+    rule: Callable[..., Tensor] = _RULES[settings.mode]
+    if settings.rule:
+        rule = load_plug(settings.rule, "capo.rule", {}, takes=4)
+    calls = [] if settings.mode == "random" else _successful_calls(episodes, settings)
+    scores = rule(model, engine, calls, config)
+
+    routing = Routing(settings.mode, config.model, loading.fingerprint(model), width=0)
+    shape = [len(settings.routes), len(loading.decoder_layers(model))]
+    if settings.mode != "layers":
+        routing.width = _down_projections(model)[0].in_features
+        shape.append(routing.width)
+    if list(scores.shape) != shape:
+        raise UserError(f"capo.rule gave scores of shape {list(scores.shape)}; {settings.mode} needs {shape}")
+
+    if settings.mode == "layers":
+        routing.weights = dict(zip(settings.routes, scores.tolist()))
+    else:  # each route keeps its best share of each layer; a unit may be in several routes' sets, or in none
+        count = max(round(settings.keep * routing.width), 1)
+        best = scores.topk(count).indices.sort().values
+        routing.units = dict(zip(settings.routes, best.tolist()))
     return routing
 
 
 def successful(episodes: Sequence[Episode], settings: Capo) -> list[Episode]:
-    scored = [episode for episode in episodes if episode.reward is not None and episode.trained_calls]
-    return [episode for episode in scored if (episode.reward or 0.0) > settings.probe_reward]
+    good = []
+    for episode in episodes:
+        if episode.trained_calls and episode.reward is not None and episode.reward > settings.probe_reward:
+            good.append(episode)
+    return good
 
 
-def _successful_calls(episodes: Sequence[Episode], config: Config) -> list[Call]:
-    settings = config.capo
+def _successful_calls(episodes: Sequence[Episode], settings: Capo) -> list[Call]:
     good = successful(episodes, settings)
     if len(good) < settings.probe_min_episodes:
         raise UserError(
             f"CAPO needs {settings.probe_min_episodes} episodes with reward above {settings.probe_reward} to "
             f"probe, and has {len(good)} of {len(episodes)}; raise capo.probe_rollouts or add a warm start"
         )
-    calls = [call for episode in good[: settings.probe_max_episodes] for call in episode.trained_calls]
-    if {route for call in calls for route in call.routes} != {ACTION, ARGS}:
-        raise UserError(
-            "the probed episodes hold no action; use a harness with tools or tags, or capo.mode=off"
-        )
+    calls = []
+    for episode in good[: settings.probe_max_episodes]:
+        calls += episode.trained_calls
+    for number, name in enumerate(settings.routes):
+        if not any(number in call.routes for call in calls):
+            raise UserError(
+                f"the probed episodes hold no {name}; use a harness with tools or tags, or capo.mode=off"
+            )
     return calls
 
 
+def route_masks(calls: Sequence[Call], routes: int, device: torch.device) -> Tensor:
+    """[routes, T]: 1 where a sampled token is on the route."""
+    labels = []
+    for call in calls:
+        labels += call.routes
+    one_hot = nn.functional.one_hot(torch.tensor(labels, device=device), routes)
+    return one_hot.T.float()
+
+
 def _down_projections(model: Any) -> list[Any]:
-    mlps: list[Any] = [getattr(layer, "mlp", None) for layer in models.decoder_layers(model)]
-    if not all(hasattr(mlp, name) for mlp in mlps for name in ("gate_proj", "up_proj", "down_proj")):
-        raise UserError("CAPO units need MLPs with gate, up and down projections; set capo.mode=layers")
-    return [mlp.down_proj for mlp in mlps]
-
-
-@contextlib.contextmanager
-def _hooked(
-    modules: Sequence[nn.Module], hook: Callable[[int, Tensor, Tensor], Tensor | None]
-) -> Iterator[None]:
-    """Call `hook(index, input, output)` after each module. A result replaces the output."""
-
-    def adapt(index: int) -> Callable[..., Any]:
-        def call(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
-            if not isinstance(output, tuple):
-                return hook(index, inputs[0], output)
-            changed = hook(index, inputs[0], output[0])
-            return None if changed is None else (changed, *output[1:])
-
-        return call
-
-    with contextlib.ExitStack() as hooks:
-        for index, module in enumerate(modules):
-            hooks.enter_context(module.register_forward_hook(adapt(index)))
-        yield
-
-
-def _route_masks(calls: Sequence[Call], device: torch.device) -> Tensor:
-    """[2, T]: 1 where a sampled token is on the route."""
-    routes = torch.tensor([route for call in calls for route in call.routes], device=device)
-    return nn.functional.one_hot(routes, 2).T.float()
+    """The last matrix of each layer's MLP. Its input is the units' activations."""
+    projections = []
+    for layer in loading.decoder_layers(model):
+        mlp: Any = getattr(layer, "mlp", None)
+        if not all(hasattr(mlp, name) for name in ("gate_proj", "up_proj", "down_proj")):
+            raise UserError("CAPO units need MLPs with gate, up and down projections; set capo.mode=layers")
+        projections.append(mlp.down_proj)
+    return projections
 
 
 @torch.no_grad()
 def unit_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) -> Tensor:
-    """[2, layers, units]: each unit's mean positive activation where a route's tokens are predicted."""
+    """[routes, layers, units]: each unit's mean positive activation where a route's tokens are predicted."""
     projections = _down_projections(model)
-    sums = torch.zeros(2, len(projections), projections[0].in_features, device=model.device)
+    routes = len(config.capo.routes)
+    units = projections[0].in_features
+    sums = torch.zeros(routes, len(projections), units, device=model.device)
 
-    def add(layer: int, units: Tensor, _: Tensor) -> None:
-        sums[:, layer] += masks @ units[0, pack.predictors].float().clamp(min=0)
+    def add_activations(layer: int, inputs: Tensor, _: Tensor) -> None:
+        activations = inputs[0, pack.predictors].float()  # [T, units]
+        sums[:, layer] += masks @ activations.clamp(min=0)
 
-    with _hooked(projections, add):
+    with after_each(projections, add_activations):
         for pack in pack_calls(calls, config.memory, engine):
-            masks = _route_masks([calls[i] for i in pack.members], model.device)
+            members = [calls[index] for index in pack.members]
+            masks = route_masks(members, routes, model.device)
             token_logprobs(model, pack, engine)
-    return (sums / _route_masks(calls, model.device).sum(1)[:, None, None]).cpu()
+    tokens = route_masks(calls, routes, model.device).sum(1)
+    return (sums / tokens[:, None, None]).cpu()
 
 
-def layer_signals(model: Any, engine: str, calls: Sequence[Call]) -> Tensor:
-    """[3, 2, layers]: separation, gradient and damping, for each route.
-
-    Calls go one at a time: on a shared node, one call's damping and gradient would leak into another's.
-    """
-    states, gradient, change = (
-        sum(parts) for parts in zip(*(_call_signals(model, engine, c) for c in calls))
+def _random_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) -> Tensor:
+    projections = _down_projections(model)
+    generator = torch.Generator().manual_seed(config.seed)
+    return torch.rand(
+        len(config.capo.routes), len(projections), projections[0].in_features, generator=generator
     )
-    count = _route_masks(calls, model.device).sum(1)[:, None]  # [2, 1]
-    means = states / count[..., None]  # [2, layers, hidden]
-    separation = (means[ACTION] - means[ARGS]).norm(dim=-1) / means.shape[-1] ** 0.5
-    return torch.stack([separation.expand(2, -1), gradient / count, (change / count).abs()]).cpu()
 
 
-def _call_signals(model: Any, engine: str, call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """Per route, sums of layer outputs [2, layers, hidden], gradient norms and NLL changes [2, layers]."""
-    layers, pack = list(models.decoder_layers(model)), Pack()
+# The `layers` rule, from the paper's released code. A first reading can stop here.
+
+
+def _probed_layer_weights(model: Any, engine: str, calls: Sequence[Call], config: Config) -> Tensor:
+    routes = len(config.capo.routes)
+    tokens = route_masks(calls, routes, torch.device("cpu")).sum(1)
+    signals = layer_signals(model, engine, calls, routes)
+    return layer_weights(signals, tokens / tokens.sum(), config.capo.strength)
+
+
+def layer_weights(signals: Tensor, token_share: Tensor, strength: float) -> Tensor:
+    """[routes, layers]: W = 1 + strength x how much more a layer matters to a route than to the mean token."""
+    signal_weights = torch.tensor(SIGNAL_WEIGHTS)[:, None, None]
+    score = _min_max((signal_weights * _min_max(signals)).sum(0))
+    residual = score - token_share @ score
+    largest = residual.abs().amax(0)
+    direction = torch.where(largest > 1e-6, residual / largest, 0.0)  # a tie is not a direction
+    return 1 + strength * direction
+
+
+def _min_max(x: Tensor) -> Tensor:
+    low, high = x.aminmax(dim=-1, keepdim=True)
+    return (x - low) / (high - low).clamp(min=1e-12)
+
+
+def layer_signals(model: Any, engine: str, calls: Sequence[Call], routes: int = 2) -> Tensor:
+    """[3, routes, layers]: three measures of how much a layer's output matters to a route.
+
+    separation   how far its mean on the route lies from its mean on the others
+    gradient     the norm of the route's NLL gradient there
+    damping      how much the route's NLL changes when it is scaled by DAMPING
+    """
+    # Calls go one at a time: on a shared node, one call's damping and gradient would leak into another's.
+    states, gradient, change = _call_signals(model, engine, calls[0], routes)
+    for call in calls[1:]:
+        for total, part in zip((states, gradient, change), _call_signals(model, engine, call, routes)):
+            total += part
+    tokens = route_masks(calls, routes, model.device).sum(1)[:, None]  # [routes, 1]
+    means = states / tokens[..., None]  # [routes, layers, hidden]
+    distances = (means[:, None] - means[None]).norm(dim=-1)  # [routes, routes, layers]
+    separation = distances.sum(1) / (routes - 1) / means.shape[-1] ** 0.5
+    return torch.stack([separation, gradient / tokens, (change / tokens).abs()]).cpu()
+
+
+def _call_signals(model: Any, engine: str, call: Call, routes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Sums over a route's tokens: of layer outputs [routes, layers, hidden], gradient norms, NLL changes."""
+    layers = list(loading.decoder_layers(model))
+    pack = Pack()
     pack.add(0, call)
-    masks, outputs = _route_masks([call], model.device), []
+    masks = route_masks([call], routes, model.device)
+    outputs = []
 
     def record(_: int, __: Tensor, output: Tensor) -> Tensor:
-        outputs.append(output if output.requires_grad else output.detach().requires_grad_())
-        return outputs[-1]
-
-    def damp(_: int, __: Tensor, output: Tensor) -> Tensor:
-        output[0, -len(mask) :] *= torch.where(mask > 0, DAMPING, 1.0)[:, None].to(output.dtype)
+        if not output.requires_grad:
+            output = output.detach().requires_grad_()
+        outputs.append(output)
         return output
 
-    with _hooked(layers, record):
-        nll = -token_logprobs(model, pack, engine)[0]
+    def damp(_: int, __: Tensor, output: Tensor) -> Tensor:
+        factor = torch.where(mask > 0, DAMPING, 1.0).to(output.dtype)
+        output[0, -len(mask) :] *= factor[:, None]
+        return output
+
+    with after_each(layers, record):
+        logprobs, _ = token_logprobs(model, pack, engine)
+    states = [masks @ output.detach()[0, pack.predictors].float() for output in outputs]
+
     rescore = _rescorer(model, engine, pack)
     undamped = rescore()
-    gradient, change = torch.zeros(2, 2, len(layers), device=model.device)
-    for route, mask in enumerate(masks):
-        grads = torch.autograd.grad(nll @ mask, outputs, retain_graph=True)
-        for index, layer in enumerate(layers if mask.any() else []):
-            gradient[route, index] = grads[index][0, pack.predictors].float().norm(dim=-1) @ mask
-            with _hooked([layer], damp):
-                change[route, index] = (rescore() - undamped) @ mask
-    states = torch.stack([masks @ output.detach()[0, pack.predictors].float() for output in outputs], dim=1)
-    return states, gradient, change
+    gradient = torch.zeros(routes, len(layers), device=model.device)
+    change = torch.zeros_like(gradient)
+    for number, mask in enumerate(masks):
+        if not mask.any():
+            continue
+        output_gradients = torch.autograd.grad(-logprobs @ mask, outputs, retain_graph=True)
+        for index, layer in enumerate(layers):
+            at_predictors = output_gradients[index][0, pack.predictors].float()
+            gradient[number, index] = at_predictors.norm(dim=-1) @ mask
+            with after_each([layer], damp):
+                change[number, index] = (rescore() - undamped) @ mask
+    return torch.stack(states, dim=1), gradient, change
 
 
 @torch.no_grad()
@@ -239,9 +376,11 @@ def _rescorer(model: Any, engine: str, pack: Pack) -> Callable[[], Tensor]:
     """A function that gives one call's NLL [T] afresh. Damping cannot reach the prompt, so that is cached."""
     if engine == "hf":
         return torch.no_grad()(lambda: -token_logprobs(model, pack, engine)[0])
-    (run,), targets = pack.runs, torch.tensor(pack.targets, device=model.device)
+    [run] = pack.runs
+    targets = torch.tensor(pack.targets, device=model.device)
     pool = new_pool(model, len(run.path))
-    model(**Layout([run], model.device, pool).inputs(), use_cache=False, logits_to_keep=1)
+    whole_call = Layout([run], model.device, pool)
+    model(**whole_call.inputs(), use_cache=False, logits_to_keep=1)
     reply = Layout([Run(run.tokens[-len(targets) :], run.path)], model.device, pool)
 
     @torch.no_grad()
@@ -252,40 +391,13 @@ def _rescorer(model: Any, engine: str, pack: Pack) -> Callable[[], Tensor]:
     return nll
 
 
-def layer_weights(signals: Tensor, token_share: Tensor, strength: float) -> Tensor:
-    """[2, layers]: W = 1 + strength x residual, from signals [3, 2, layers] and token shares [2]."""
-
-    def min_max(x: Tensor) -> Tensor:
-        low, high = x.aminmax(dim=-1, keepdim=True)
-        return (x - low) / (high - low).clamp(min=1e-12)
-
-    score = min_max((torch.tensor(SIGNAL_WEIGHTS)[:, None, None] * min_max(signals)).sum(0))
-    residual = score - token_share @ score
-    largest = residual.abs().amax(0)
-    return 1 + strength * torch.where(largest > 1e-6, residual / largest, 0.0)  # a tie is not a direction
+_RULES = {"units": unit_scores, "random": _random_scores, "layers": _probed_layer_weights}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Probe recorded episodes and write a CAPO routing file.")
-    parser.add_argument("--config", required=True)
-    parser.add_argument("--episodes", type=Path, required=True, help="a stage's episodes folder")
-    parser.add_argument("--out", type=Path, required=True, help="the file to write, for capo.file")
-    parser.add_argument(
-        "--stage", help="probe this stage's starting weights (default: the last with CAPO on)"
-    )
-    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
-    args = parser.parse_intermixed_args()
+    from _command_line import probe_command
 
-    stages = {n: c for n, c in load_stages(args.config, args.overrides).items() if c.capo.mode != "off"}
-    config = stages.get(args.stage or next(reversed(stages), ""))
-    if config is None:
-        raise UserError("no such stage has CAPO on; set capo.mode=units, layers or random")
-    episodes, path = read_episodes(args.episodes), models.locate(config.model, config)
-    engine, _ = models.choose_engine(path, config.engine)
-    model = models.load_model(path, engine, models.compute_dtype(config)).requires_grad_(False)
-    models.load_chat(path, config).check(episodes, args.episodes)
-    probe(model.to(ranks.pick_device(config.device)), engine, episodes, config).save(args.out)
-    print(f"wrote {args.out}")
+    probe_command(probe)
 
 
 if __name__ == "__main__":

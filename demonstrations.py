@@ -1,13 +1,15 @@
 """An SFT stage's data: have a teacher play episodes, keep the good ones, and deal them out in batches."""
 
+import math
 import random
 from collections.abc import Callable
 from pathlib import Path
 
 from rollout import rollout
 from runtime import Runtime
-from support import ranks
+from support._plumbing import deal
 from support.errors import UserError
+from support.model import ranks
 from support.records import Episode, Task, read_episodes, write_episodes
 from support.storage import remove
 from teacher import load_teacher
@@ -24,66 +26,99 @@ class Demonstrations:
     def __init__(
         self, runtime: Runtime, draw: Callable[[int, int], list[Task]], folder: Path, scratch: Path
     ) -> None:
-        self.runtime, self.config, self.draw = runtime, runtime.config, draw
-        self.folder, self.scratch = folder, scratch
+        self.runtime = runtime
+        self.config = runtime.config
+        self.draw = draw
+        self.folder = folder
+        self.scratch = scratch
         self.rounds: list[list[Episode]] = []
 
     def batch(self, step: int) -> list[Episode]:
-        config, rounds = self.config, self.config.demonstrations.rounds
-        steps_of = [
-            [s for s in range(1, config.steps + 1) if (s - 1) * rounds // config.steps == r]
-            for r in range(rounds)
-        ]
-        current = (step - 1) * rounds // config.steps
+        current = self._round_of(step)
         while len(self.rounds) <= current:
-            self.rounds.append(self._round(len(self.rounds), steps_of[len(self.rounds)]))
+            self.rounds.append(self._round(len(self.rounds)))
         pool = self.kept(current + 1)
 
-        # The first pass keeps the order in which tasks were drawn, and so a curriculum. Later ones shuffle.
-        # If there is more than one pass needs, batches are spread over it, so as to reach its end.
-        steps = steps_of[current]
-        first = steps.index(step) * max(config.batch_size * len(steps), len(pool)) // len(steps)
-        places = [divmod(i, len(pool)) for i in range(first, first + config.batch_size)]
-        orders = {}
-        for epoch in dict(places):
-            shuffle = random.Random(f"{config.seed} {current} {epoch}").sample
-            orders[epoch] = shuffle(pool, len(pool)) if epoch or current else pool
-        return [orders[epoch][place] for epoch, place in places]
+        # If the pool holds more than one pass needs, batches are spread over it, so as to reach its end.
+        steps = self._steps_of(current)
+        size = self.config.batch_size
+        covered = max(size * len(steps), len(pool))
+        first = steps.index(step) * covered // len(steps)
+
+        def order(epoch: int) -> list[Episode]:
+            if epoch == 0 and current == 0:  # as the tasks were drawn, which keeps a curriculum
+                return pool
+            return random.Random(f"{self.config.seed} {current} {epoch}").sample(pool, len(pool))
+
+        return deal(order, len(pool), first, size)
 
     def kept(self, rounds: int) -> list[Episode]:
-        return [episode for episodes in self.rounds[:rounds] for episode in episodes]
+        episodes = []
+        for written in self.rounds[:rounds]:
+            episodes += written
+        return episodes
 
-    def _round(self, number: int, steps: list[int]) -> list[Episode]:
+    def _round_of(self, step: int) -> int:
+        return (step - 1) * self.config.demonstrations.rounds // self.config.steps
+
+    def _steps_of(self, number: int) -> list[int]:
+        return [step for step in range(1, self.config.steps + 1) if self._round_of(step) == number]
+
+    def _round(self, number: int) -> list[Episode]:
         settings = self.config.demonstrations
         path = self.folder / "episodes" / f"demonstrations-{number + 1}.jsonl"
-        if ranks.on_main(path.exists):
+        if ranks.broadcast_from_main(path.exists):
             return read_episodes(path)
         if settings.file and number == 0:
-            episodes = read_episodes(Path(settings.file))
+            episodes = read_episodes(settings.file)
             self.runtime.policy.chat.check(episodes, settings.file)
         else:
-            tasks = self._tasks(steps)
-            episodes = [e for i in range(0, len(tasks), PART) for e in self._play(number, tasks, i)]
+            tasks = self._tasks(self._steps_of(number))
+            episodes = []
+            for start in range(0, len(tasks), PART):
+                episodes += self._play(number, tasks, start)
 
-        kept = [e for e in episodes if e.status == "ok" and e.trained_calls]
-        kept = [e for e in kept if settings.min_reward is None or (e.reward or 0.0) >= settings.min_reward]
-        if not kept and number == 0:
-            ranks.on_main(lambda: remove(self.scratch / "drafts"))
-            raise UserError(
-                f"none of {len(episodes)} demonstrations finished with enough reward; "
+        kept = list(filter(self._is_good, episodes))
+        if number == 0 and (problem := self._problem(kept, len(episodes))):
+            ranks.broadcast_from_main(lambda: remove(self.scratch / "drafts"))
+            raise UserError(problem)
+        for episode in kept:
+            for call in episode.calls:
+                call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
+
+        def save() -> None:
+            print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
+            write_episodes(path, kept)
+            remove(self.scratch / "drafts")
+
+        ranks.broadcast_from_main(save)
+        return kept
+
+    def _is_good(self, episode: Episode) -> bool:
+        if episode.status != "ok" or not episode.trained_calls:
+            return False
+        least = self.config.demonstrations.min_reward
+        return least is None or (episode.reward or 0.0) >= least
+
+    def _problem(self, kept: list[Episode], tried: int) -> str | None:
+        if not kept:
+            return (
+                f"none of {tried} demonstrations finished with enough reward; "
                 "use a better teacher, raise demonstrations.samples or lower demonstrations.min_reward"
             )
-        for call in [call for episode in kept for call in episode.calls]:
-            call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
-        if ranks.is_main():
-            print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
-        ranks.on_main(lambda: write_episodes(path, kept))
-        ranks.on_main(lambda: remove(self.scratch / "drafts"))
-        return kept
+        settings = self.config.demonstrations
+        scripted = not settings.file and settings.teacher and settings.teacher.name == "scripted"
+        outside = self.config.harness.name.endswith("outside.py:agent")
+        if scripted and outside and not any(episode.searches for episode in kept):
+            return (
+                "the scripted teacher does not know how this agent searches, and would teach it to guess; "
+                "set demonstrations.teacher to model, or to your own as in examples/agents_sdk_teacher.py"
+            )
+        return None
 
     def _play(self, number: int, tasks: list[Task], start: int) -> list[Episode]:
         draft = self.scratch / "drafts" / f"{number}-{start}-of-{len(tasks)}.jsonl"
-        if ranks.on_main(draft.exists):
+        if ranks.broadcast_from_main(draft.exists):
             return read_episodes(draft)
         episodes = rollout(
             self.runtime,
@@ -93,12 +128,17 @@ class Demonstrations:
             teacher=load_teacher(self.config) if number == 0 else None,
             label="demonstrations",
         )
-        ranks.on_main(lambda: write_episodes(draft, episodes))
+        ranks.broadcast_from_main(lambda: write_episodes(draft, episodes))
         return episodes
 
     def _tasks(self, steps: list[int]) -> list[Task]:
         """The task source's draws for these steps. For more it is asked again; fewer are spread out."""
-        count = self.config.demonstrations.tasks or len(steps) * self.config.batch_size
-        draws = -(-count // (len(steps) * self.config.batch_size))
-        tasks = [task for step in steps for attempt in range(draws) for task in self.draw(step, attempt)]
-        return [tasks[i * len(tasks) // count] for i in range(count)] if len(tasks) > count else tasks
+        one_pass = len(steps) * self.config.batch_size
+        count = self.config.demonstrations.tasks or one_pass
+        tasks = []
+        for step in steps:
+            for attempt in range(math.ceil(count / one_pass)):
+                tasks += self.draw(step, attempt)
+        if len(tasks) <= count:
+            return tasks
+        return [tasks[number * len(tasks) // count] for number in range(count)]

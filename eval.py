@@ -18,13 +18,15 @@ from tqdm import tqdm
 from evidence import share_found
 from rewards import holds_answer
 from scoring import score_predictions
-from support import cpu, formats, scores
-from support.config import Config, Role
-from support.data import load_data
+from support import formats
+from support.config import Config, Role, stage_named
+from support.corpus.files import read_table
+from support.corpus.layouts import read_tasks
+from support.corpus.splits import load_data
 from support.errors import ServiceError, UserError, run_command
-from support.files import read_table
-from support.layouts import read_tasks
+from support.model import cpu
 from support.records import Episode, Task, write_episodes
+from support.run import summaries
 from support.stages import SAVED_SETTINGS, load_settings, load_stages, with_defaults
 from support.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
 
@@ -35,43 +37,78 @@ if TYPE_CHECKING:  # what needs torch is imported on use, so that scoring starts
 GENERATION = {"model", "template", "data", "retriever", "roles", "budget", "harness", "precision", "seed"}
 
 
-def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | None = None) -> dict[str, Any]:
+def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None = None) -> dict[str, Any]:
     """Predict and score. `out` gets predictions batch by batch, and keeps those that it has."""
     from rollout import rollout
-    from support import ranks
+    from support.model import ranks
 
     config = runtime.config
-    rows = ranks.on_main(lambda: _earlier_predictions(out, config)) if out else {}
-    todo = [task for task in tasks if rows.get(task.id, {"status": "void"})["status"] == "void"]
+    folder = Path(out) if out else None
+    rows = {}  # by task id
+    if folder:
+        rows = ranks.broadcast_from_main(lambda: _earlier_predictions(folder, config))
+    todo = [task for task in tasks if task.id not in rows or rows[task.id]["status"] == "void"]
+
     size = config.memory.episodes * ranks.world_size()
-
-    def save(episodes: list[Episode], folder: Path) -> None:
-        write_episodes(folder / "episodes" / f"batch-{digest([e.task_id for e in episodes])}.jsonl", episodes)
-        append_rows(
-            folder / "predictions.jsonl", (rows[episode.task_id] for episode in episodes), formats.EVALUATION
-        )
-
-    with tqdm(
-        desc="eval", total=len(todo), leave=False, disable=None if ranks.is_main() else True
-    ) as progress:
-        for batch in (todo[start : start + size] for start in range(0, len(todo), size)):
+    hidden = None if ranks.is_main() else True
+    with tqdm(desc="eval", total=len(todo), leave=False, disable=hidden) as progress:
+        for start in range(0, len(todo), size):
+            batch = todo[start : start + size]
             episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=True, score=False)
-            rows |= {task.id: prediction_row(task, episode) for task, episode in zip(batch, episodes)}
-            if out and ranks.is_main():
-                save(episodes, out)
+            new_rows = list(map(prediction_row, batch, episodes))
+            for row in new_rows:
+                rows[row["id"]] = row
+            if folder and ranks.is_main():
+                name = digest([task.id for task in batch])
+                write_episodes(folder / "episodes" / f"batch-{name}.jsonl", episodes)
+                append_rows(folder / "predictions.jsonl", new_rows, formats.EVALUATION)
             progress.update(len(batch))
 
     def score() -> dict[str, Any]:
-        if out:  # a void question that was tried again has two rows by now
-            write_rows(out / "predictions.jsonl", rows.values(), formats.EVALUATION)
+        if folder:  # a void question that was tried again has two rows by now
+            write_rows(folder / "predictions.jsonl", rows.values(), formats.EVALUATION)
         predictions = [rows[task.id] for task in tasks]
         searched = any(row["searches"] for row in predictions)
         setup = config.model_dump(mode="json", include={"harness", "budget"})
         setup["retriever"] = runtime.retriever.identity if searched else None
         judge = config.roles["judge"] if config.eval.judge else None
-        return score_predictions(list(tasks), predictions, out, judge, setup)
+        return score_predictions(list(tasks), predictions, folder, judge, setup)
 
-    return ranks.on_main(score)
+    return ranks.broadcast_from_main(score)
+
+
+def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
+    """The metrics of a periodic evaluation."""
+    summary = evaluate(runtime, tasks)
+    metrics = {}
+    for name in ("em", "f1", "judge", "retrieval_recall"):
+        if summary.get(name) is not None:
+            metrics[f"valid/{name}"] = summary[name]
+    return metrics
+
+
+def score_stage(folder: Path, config: Config) -> None:
+    """Score a trained stage on `data.test`, from its saved model as a user would load it, and report.
+
+    That is done once. Only the questions that a failing service left unscored are tried again.
+    """
+    from runtime import Runtime
+    from support.model import ranks
+    from support.run.folders import MAY_CHANGE
+    from support.run.report import write_report
+
+    summary = folder / "eval" / "summary.json"
+
+    def is_scored() -> bool:
+        return summary.exists() and not any(read_json(summary, formats.EVALUATION)["unscored"].values())
+
+    cpu.release_memory()
+    if not ranks.broadcast_from_main(is_scored) and (tasks := load_data(config.data).test):
+        present = {key: getattr(config, key) for key in MAY_CHANGE}
+        saved = load_settings(folder / "model").model_copy(update=present)
+        evaluate(Runtime(saved), tasks, folder / "eval")
+        cpu.release_memory()
+    ranks.broadcast_from_main(lambda: write_report(folder.parent))
 
 
 def _earlier_predictions(out: Path, config: Config) -> dict[str, dict[str, Any]]:
@@ -134,30 +171,33 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
     name = stage or next(reversed(stages))
     if name not in stages:
         raise UserError(f"there is no stage {name}; choose from {', '.join(stages)}")
-    config, folder = stages[name], Path(stages[name].out) / name
+    config = stages[name]
+    folder = Path(config.out) / name
     named = [override.removeprefix("model=") for override in overrides if override.startswith("model=")]
     if named:
-        model = (
-            Path(config.out) / named[-1][6:] / "model" if named[-1].startswith("stage:") else Path(named[-1])
-        )
         config = config.model_copy(update={"model": named[-1]})
-    elif not (model := folder / "model").exists():
-        if config.model.startswith("stage:"):
-            raise UserError(f"{model} does not exist; train it, or name a model with model=NAME")
+        earlier = stage_named(config.model)
+        model = Path(config.out, earlier, "model") if earlier else Path(config.model)
+    elif (folder / "model").exists():
+        model = folder / "model"
+    elif stage_named(config.model):
+        raise UserError(f"{folder / 'model'} does not exist; train it, or name a model with model=NAME")
+    else:
         model = Path(config.model)
     if not (model / SAVED_SETTINGS).exists():
         return config, folder
 
     plain = [override.removeprefix(f"stages.{name}.") for override in overrides]
     saved = load_settings(model, [override for override in plain if not override.startswith("stages.")])
-    update = {key: getattr(saved, key) for key in ("model", "out", "harness", "budget", "template")}
-    judge = {"judge": config.roles["judge"]} if "judge" in config.roles else {}
-    return config.model_copy(update=update | {"roles": saved.roles | judge}), folder
+    update = {key: getattr(saved, key) for key in ("model", "out", "harness", "budget", "template", "roles")}
+    if "judge" in config.roles:
+        update["roles"]["judge"] = config.roles["judge"]
+    return config.model_copy(update=update), folder
 
 
 def generate(args: argparse.Namespace) -> None:
     from runtime import Runtime
-    from support import ranks
+    from support.model import ranks
 
     config, folder = resolve(args.config, args.overrides, args.stage)
     tasks = load_data(config.data).test
@@ -195,9 +235,9 @@ def score_file(args: argparse.Namespace) -> None:
 
 
 def _print_summary(summary: dict[str, Any], out: Path) -> None:
-    print(scores.format_table({out.name: summary}), f"saved in {out}", sep="\n")
+    print(summaries.format_table({out.name: summary}), f"saved in {out}", sep="\n")
     if summary["em"] is None or (summary["judged_by"] and summary.get("judge") is None):
-        raise ServiceError("a service failed on every question; mend it and run this again")
+        raise ServiceError("a service failed on every question; fix it and run this again")
 
 
 def main() -> None:
@@ -230,9 +270,9 @@ def main() -> None:
     elif args.compare:
         if not args.against:
             raise UserError("--compare needs --against DIR...")
-        print(scores.format_comparison(scores.compare(args.compare, args.against)))
+        print(summaries.format_comparison(summaries.compare(args.compare, args.against)))
     else:
-        print(scores.format_runs(args.table))
+        print(summaries.format_runs(args.table))
 
 
 if __name__ == "__main__":

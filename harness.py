@@ -2,6 +2,10 @@
 
 `central` decides over a memory stack while specialists do the work; `search` is one agent with tags;
 `rag` and `direct` are the baselines. To write your own, start from `search`.
+
+`env.chat` asks the model that serves a role, and only the roles that the policy serves are trained: by default
+`agent` and `central`, while `researcher` and `reporter` are frozen. A reply's `actions` are its tool calls and
+tags, such as `delegate` or `<search>`. Their names are what CAPO routes apart from the rest of the reply.
 """
 
 import asyncio
@@ -11,9 +15,9 @@ from typing import Any, Literal, get_args
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from support.actions import defuse, run_tool
 from support.errors import PolicyFailure, UserError
-from support.records import Env, Message, Passage
+from support.model.actions import defuse, run_tool
+from support.records import Env, Message, Passage, Reply
 
 CENTRAL_PROMPT = "You lead a research team. Read your memory, then act. Finish with a short answer."
 RESEARCHER_PROMPT = "You are a researcher. Report briefly what the sources say about the task."
@@ -25,6 +29,7 @@ SEARCH_PROMPT = (
 )
 RAG_PROMPT = "Answer the question from the passages, in a few words."
 DIRECT_PROMPT = "Answer the question in a few words."
+_MAX_QUERIES = 4  # in one <search>
 
 CentralAction = Literal["think", "plan", "delegate", "backtrack", "reflect", "summarize", "finish"]
 ResearcherMode = Literal["agent", "read", "lookup"]
@@ -36,9 +41,10 @@ def conversation(system: str, user: str) -> list[Message]:
 
 def show(passages: Sequence[Passage], env: Env, numbered: bool = False) -> str:
     """Passages as the model reads them: cut to the budget, and with any tags in them broken."""
-    lines = [defuse(f"{p.title}: {p.text}" if p.title else p.text) for p in env.fit(passages)]
-    if numbered:
-        lines = [f"[{number}] {line}" for number, line in enumerate(lines, 1)]
+    lines = []
+    for number, passage in enumerate(env.fit(passages), 1):
+        line = defuse(f"{passage.title}: {passage.text}" if passage.title else passage.text)
+        lines.append(f"[{number}] {line}" if numbered else line)
     return "\n".join(lines) or "No results."
 
 
@@ -51,44 +57,64 @@ def user_tools(env: Env, role: str, taken: Sequence[str]) -> list[Callable[..., 
 
 
 async def direct(question: str, env: Env, role: str = "agent") -> str:
-    return (await env.chat(conversation(DIRECT_PROMPT, question), role=role)).conclusion
+    reply = await env.chat(conversation(DIRECT_PROMPT, question), role=role)
+    return reply.conclusion
 
 
 async def rag(question: str, env: Env, k: PositiveInt = 3, role: str = "agent") -> str:
-    return await read(question, await env.search(question, k), env, role)
+    passages = await env.search(question, k)
+    return await read(question, passages, env, role)
 
 
 async def read(
     question: str, passages: Sequence[Passage], env: Env, role: str, session: str | None = None
 ) -> str:
     messages = conversation(RAG_PROMPT, f"{show(passages, env)}\n\nQuestion: {question}")
-    return (await env.chat(messages, role=role, session=session)).conclusion
+    reply = await env.chat(messages, role=role, session=session)
+    return reply.conclusion
 
 
 async def search(
     question: str, env: Env, turns: PositiveInt = 4, k: PositiveInt = 3, prompt: str = SEARCH_PROMPT
 ) -> str:
     """One agent that thinks, searches and answers. Tools listed under the `agent` role are offered too."""
-    messages, tags = conversation(prompt, question), ["think", "search", "answer"]
+    messages = conversation(prompt, question)
+    tags = ["think", "search", "answer"]
     tools = user_tools(env, "agent", tags)
     for _ in range(turns):
         reply = await env.chat(messages, tools=tools, actions=tags, stop=["</search>", "</answer>"])
-        acts = [action for action in reply.actions if action.name != "think"]
-        if not acts or (acts[0].error and not tools):
-            raise PolicyFailure("length" if reply.finish == "length" else "malformed")
+        actions = [action for action in reply.actions if action.name != "think"]
+        if not actions or (actions[0].error and not tools):
+            raise _unreadable(reply)
         results = []
-        for action in acts:
+        for action in actions:
             if action.name == "answer":
                 return action.text
-            if action.name == "search":  # a line a query
-                queries = [line for line in action.text.splitlines() if line.strip()][:4]
-                hits = await asyncio.gather(*(env.search(query, k) for query in queries))
-                results.append(show(list({p.id: p for found in hits for p in found}.values()), env))
+            if action.name == "search":
+                passages = await _search_each_line(action.text, k, env)
+                results.append(show(passages, env))
             else:
-                results.append(defuse(await run_tool(action, tools) or "Done."))
-        observation = "<information>{}</information>".format("\n".join(results))
-        messages += [{"role": "assistant", "content": reply.text}, {"role": "user", "content": observation}]
+                result = await run_tool(action, tools)
+                results.append(defuse(result or "Done."))
+        observation = "\n".join(results)
+        messages.append({"role": "assistant", "content": reply.text})
+        messages.append({"role": "user", "content": f"<information>{observation}</information>"})
     raise PolicyFailure("out_of_turns")
+
+
+async def _search_each_line(text: str, k: int, env: Env) -> list[Passage]:
+    queries = [line for line in text.splitlines() if line.strip()]
+    searches = [env.search(query, k) for query in queries[:_MAX_QUERIES]]
+    by_id = {}
+    for hits in await asyncio.gather(*searches):
+        for passage in hits:
+            by_id[passage.id] = passage
+    return list(by_id.values())
+
+
+def _unreadable(reply: Reply) -> PolicyFailure:
+    """It ends the episode with no answer. The episode is still scored, so the policy learns from it."""
+    return PolicyFailure("length" if reply.finish == "length" else "malformed")
 
 
 async def central(
@@ -116,15 +142,21 @@ async def central(
         # Stack actions take effect in order; delegates then run in parallel, and report in order.
         results = await asyncio.gather(*(run_tool(action, tools) for action in reply.actions))
         for action, result in zip(reply.actions, results):
-            if result is not None:
-                kind = "error" if action.error else "report" if action.name == "delegate" else action.name
+            if action.error:
+                team.stack.append(Entry("error", str(result)))
+            elif result is not None:
+                kind = "report" if action.name == "delegate" else action.name
                 team.stack.append(Entry(kind, result))
-        reply.process_reward = float(readable and not any(action.error for action in reply.actions))
+        # A process reward scores this one call, here for its form; see losses.py.
+        all_ran = not any(action.error for action in reply.actions)
+        reply.process_reward = float(readable and all_ran)
 
         if team.answer is not None:
             return team.answer
-        if not readable and (retries := retries - 1) < 0:
-            raise PolicyFailure("length" if reply.finish == "length" else "malformed")
+        if not readable:
+            if retries == 0:
+                raise _unreadable(reply)
+            retries -= 1
         if not reply.actions:
             team.stack.append(Entry("error", "Reply with a tool call."))
     raise PolicyFailure("out_of_turns")
@@ -149,7 +181,10 @@ class Team:
     sessions: int = 0
 
     def render(self) -> str:
-        return "".join(f"[{number}] {e.kind}: {defuse(e.text)}\n" for number, e in enumerate(self.stack, 1))
+        text = ""
+        for number, entry in enumerate(self.stack, 1):
+            text += f"[{number}] {entry.kind}: {defuse(entry.text)}\n"
+        return text
 
     def think(self, note: str) -> None:
         """Add a note to memory."""
@@ -157,7 +192,8 @@ class Team:
 
     def plan(self, steps: str) -> None:
         """Set the plan, replacing the old one."""
-        self.stack = [entry for entry in self.stack if entry.kind != "plan"] + [Entry("plan", steps)]
+        self.stack = [entry for entry in self.stack if entry.kind != "plan"]
+        self.stack.append(Entry("plan", steps))
 
     async def delegate(self, agent: str, task: str) -> str:
         """Give a task to the researcher, who searches, or the reporter, who writes from memory."""
@@ -205,12 +241,14 @@ async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, tu
 
     async def search(query: str) -> str:
         """Search the library."""
-        return show(await env.search(query, k), env)
+        passages = await env.search(query, k)
+        return show(passages, env)
 
     if mode == "lookup":
         return await search(task)
     if mode == "read":
-        return await read(task, await env.search(task, k), env, "researcher", session)
+        passages = await env.search(task, k)
+        return await read(task, passages, env, "researcher", session)
     tools: list[Callable[..., Any]] = [search, *user_tools(env, "researcher", ["search"])]
     messages = conversation(RESEARCHER_PROMPT, f"Task: {task}")
     for _ in range(turns):
@@ -219,13 +257,15 @@ async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, tu
             return reply.conclusion
         results = await asyncio.gather(*(run_tool(action, tools) for action in reply.actions))
         messages.append({"role": "assistant", "content": reply.text})
-        messages += [{"role": "tool", "content": defuse(result or "Done.")} for result in results]
+        for result in results:
+            messages.append({"role": "tool", "content": defuse(result or "Done.")})
     return "The researcher ran out of turns."
 
 
 async def reporter(task: str, evidence: str, env: Env, session: str) -> str:
     messages = conversation(REPORTER_PROMPT, f"Evidence:\n{evidence}\nTask: {task}")
-    return (await env.chat(messages, role="reporter", session=session)).conclusion
+    reply = await env.chat(messages, role="reporter", session=session)
+    return reply.conclusion
 
 
 HARNESSES: dict[str, Callable[..., Any]] = {

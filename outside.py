@@ -4,7 +4,7 @@
     harness: {name: outside.py:agent, command: [node, agent.js]}        # question on stdin, answer on stdout
 
 Its requests become `env.chat` calls, so they join the same batches, tries and CAPO labels as any other.
-See docs/agents.md. The endpoint is support/chat_server.py; the agent runs under support/agent_host.py.
+See docs/agents.md. The endpoint is support/api/chat_server.py; the agent runs under support/api/agent_host.py.
 """
 
 import asyncio
@@ -25,13 +25,13 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
-from support.actions import defuse
-from support.chat_protocol import ChatRequest, SearchRequest
-from support.chat_server import Account, ChatServer
+from support.api.chat_protocol import ChatRequest, SearchRequest
+from support.api.chat_server import Account, ChatServer
 from support.errors import PolicyFailure, ServiceError, UserError, require, warn
+from support.model.actions import defuse
 from support.plugins import HOME, find_function
 from support.records import Env, Message, Passage, Reply
-from support.serving import listen
+from support.sockets import listen
 
 TICK = 0.1  # seconds
 
@@ -171,7 +171,7 @@ def _host(spec: str) -> str:
     with socket.create_server(f"{folder}/agent", family=socket.AF_UNIX, backlog=4096) as listener, theirs:
         shared = listener.fileno(), theirs.fileno()
         subprocess.Popen(
-            [sys.executable, "-P", HOME / "support" / "agent_host.py", spec, *map(str, shared)],
+            [sys.executable, "-P", HOME / "support/api/agent_host.py", spec, *map(str, shared)],
             stdin=subprocess.DEVNULL,
             pass_fds=shared,
             start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach the agents

@@ -6,20 +6,18 @@ from pathlib import Path
 from statistics import fmean
 
 import harness
-import losses
 from rewards import holds_answer
-from runtime import Runtime
-from support import models
-from support.config import Config
-from support.data import Splits, is_function, listed, load_data
+from runtime import Runtime, load_advantage, load_loss
+from support.config import Config, stage_named
+from support.corpus.sources import SOURCES
+from support.corpus.splits import Splits, is_function, listed, load_data
 from support.errors import UserError, require
-from support.footprint import estimate_memory, frozen_role_memory
+from support.model import loading
+from support.model.footprint import estimate_memory, frozen_role_memory
 from support.plugins import load_plug
-from support.sources import SOURCES
 from support.stages import Stages, dump_stages
 from support.storage import write_json
 from teacher import load_teacher
-from update import load_loss
 
 
 def check(stages: Stages) -> None:
@@ -36,7 +34,9 @@ def check(stages: Stages) -> None:
         Runtime(config)
         load_loss(config)
         load_teacher(config)
-        load_plug(config.advantage, "advantage", losses.ADVANTAGES, takes=1)
+        load_advantage(config)
+        if config.capo.rule:
+            load_plug(config.capo.rule, "capo.rule", {}, takes=4)
         load_plug(config.tasks, "tasks", SOURCES, takes=2)
 
 
@@ -53,15 +53,15 @@ def dry_run(stages: Stages) -> None:
         if not any(path.startswith("hf://") for path in _paths(config)):
             print(f"#   {_counts(load_data(config.data))}")
         start = config
-        while start.model.startswith("stage:") and start.model[6:] in stages:
-            start = stages[start.model[6:]]
-        path = models.locate(start.model, config)
+        while (earlier := stage_named(start.model)) and earlier in stages:
+            start = stages[earlier]
+        path = loading.locate(start.model, config)
         try:
-            models.load_config(path)
+            loading.load_config(path)
         except UserError as error:
             print(f"#   memory unknown: {error}")
             continue
-        print("#   engine {}: {}".format(*models.choose_engine(path, config.engine)))
+        print("#   engine {}: {}".format(*loading.choose_engine(path, config.engine)))
         for world in sorted({1, 8, int(os.environ.get("WORLD_SIZE", 1))}):
             parts = estimate_memory(config, path, world)
             detail = ", ".join(f"{part} {size:.1f}" for part, size in parts.items() if size >= 0.05)
@@ -72,7 +72,7 @@ def dry_run(stages: Stages) -> None:
 def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
     """Say what is about to be trained, and save which questions are held out."""
     config, policy = runtime.config, runtime.policy
-    dtype = str(models.compute_dtype(config)).removeprefix("torch.")
+    dtype = str(loading.compute_dtype(config)).removeprefix("torch.")
     print(
         f"stage {folder.name}: {config.kind} from {config.model} in {dtype};",
         f"engine {policy.engine} ({policy.why})",

@@ -4,7 +4,7 @@
 
 A config names the harness `fill`, the task source `curriculum` and `reward`; with `data.train:
 ramp.py:from_corpus` it needs no task file. See configs/masksearch_cpu.yaml and docs/masksearch.md.
-The rules that find spans are in support/spans.py. To mask in another way, start at `make_task`.
+The rules that find spans are in support/corpus/spans.py. To mask in another way, start at `make_task`.
 """
 
 import argparse
@@ -23,14 +23,15 @@ from tqdm import tqdm
 from harness import conversation, search
 from rewards import exact_match, judged, normalize, token_recall
 from support import formats
-from support.actions import unlisted
+from support._plumbing import run_async
+from support.api.endpoint import Endpoint
 from support.config import Config, Role
-from support.endpoint import Endpoint
+from support.corpus.layouts import read_passages
+from support.corpus.sources import TaskEnv
+from support.corpus.spans import MASK, find_spans, mask_passage, masked_task, usable_spans
 from support.errors import PolicyFailure, UserError, run_command
-from support.layouts import read_passages
+from support.model.actions import unlisted
 from support.records import Call, Env, Episode, Passage, Task
-from support.sources import TaskEnv
-from support.spans import MASK, find_spans, mask_passage, masked_task, usable_spans
 from support.storage import append_rows, digest, last_row
 
 Target = Literal["spans", "paragraph"]
@@ -208,7 +209,7 @@ def write_tasks(args: argparse.Namespace) -> int:
     with tqdm(total=args.limit, initial=count, unit=" tasks", disable=None) as progress:
         while batch := list(islice(passages, min(max(args.limit - count, 0), 64) if args.limit else 64)):
             texts = [passage for _, passage in batch]
-            found_spans = asyncio.run(extract(texts, llm)) if llm else map(find_spans, texts)
+            found_spans = run_async(extract(texts, llm)) if llm else map(find_spans, texts)
             for (position, passage), spans in zip(batch, found_spans):
                 row = make_task(
                     passage, spans, args.seed, args.max_masks, surprise, args.hide_source, args.target

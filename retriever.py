@@ -24,13 +24,14 @@ import Stemmer
 from pydantic import ValidationError
 from tqdm import tqdm
 
+from support._plumbing import well_formed
 from support.config import Data, Retrieval
 from support.errors import ServiceError, UserError, run_command
-from support.index import Passages, last_line, open_index, reading
 from support.records import Passage
-from support.retrieve_client import public_url, retrieve
-from support.retrieve_server import serve
-from support.serving import listen
+from support.search.index import Passages, last_line, open_index, reading
+from support.search.retrieve_client import public_url, retrieve
+from support.search.retrieve_server import serve
+from support.sockets import listen
 from support.storage import digest
 
 MAX_QUERY_CHARS = 2000  # a longer query is cut
@@ -99,7 +100,10 @@ class Dense:
     """Cosine similarity between an encoder's vectors, searched by faiss."""
 
     def __init__(self, settings: Retrieval, data: Data) -> None:
-        from support import encoder, vectors  # here, so that other kinds load neither torch nor faiss
+        from support.search import (
+            encoder,
+            vectors,  # here, so that other kinds load neither torch nor faiss
+        )
 
         self._encoder = encoder.Encoder(settings)
         self._lock = threading.Lock()  # neither a tokenizer nor a GPU index is safe across threads
@@ -157,7 +161,7 @@ class Reranked:
     """Another retriever's best `rerank_depth` hits (or `k`, if that is more), in a cross-encoder's order."""
 
     def __init__(self, first: Retriever, settings: Retrieval) -> None:
-        from support.reranker import Reranker  # here, as for `Dense`
+        from support.search.reranker import Reranker  # here, as for `Dense`
 
         reranker = Reranker(str(settings.reranker), settings.max_tokens)
         self.first, self._depth = first, settings.rerank_depth
@@ -176,8 +180,8 @@ class Reranked:
 
 
 def _clean(query: str) -> str:
-    """A model can write anything. Bound it, and replace lone surrogates, which are not UTF-8."""
-    return query[:MAX_QUERY_CHARS].encode(errors="replace").decode()
+    """A model can write anything."""
+    return well_formed(query[:MAX_QUERY_CHARS])
 
 
 def _best(passages: Passages, rows: np.ndarray, scores: np.ndarray, k: int) -> list[Passage]:

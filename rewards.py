@@ -46,9 +46,12 @@ def span_match(prediction: str, answers: Sequence[str]) -> float:
 
 
 def holds_answer(task: Task, passages: Sequence[Passage]) -> bool:
-    """Whether some passage has a gold answer; for a task with `masks`, each of its spans."""
-    wanted = [[mask] for mask in task.extra.get("masks", [])] or [task.answers]
-    return all(any(span_match(f"{p.title} {p.text}", forms) for p in passages) for forms in wanted)
+    """Whether each part of the answer is in some passage."""
+    texts = [f"{passage.title} {passage.text}" for passage in passages]
+    for forms in task.answer_parts:
+        if not any(span_match(text, forms) for text in texts):
+            return False
+    return True
 
 
 METRICS = {"em": exact_match, "f1": token_f1, "recall": token_recall, "span": span_match}

@@ -5,45 +5,82 @@ Everything is loaded on first use, so a run pays only for what its harness asks.
 
 import contextlib
 import functools
-from collections import deque
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import evidence
 import harness
+import losses
 import rewards
 from retriever import Retriever, open_retriever
 from sampler import HFSampler, Request, TreeSampler
-from support import cpu, models, ranks
-from support.chat import ChatFormat
 from support.config import Config, Role
-from support.data import corpus_of
+from support.corpus.splits import corpus_of
 from support.errors import UserError
+from support.model import cpu, loading, ranks
+from support.model.chat import ChatFormat
 from support.plugins import load_plug
 from support.records import Passage
+from support.run._outages import Outages
 
 REWARDS = {name: getattr(rewards, name) for name in ("em", "f1", "recall", "span", "judge")}
 REWARDS["evidence"] = evidence.reward
+
+
+def load_advantage(config: Config) -> Callable[..., Any]:
+    return load_plug(config.advantage, "advantage", losses.ADVANTAGES, takes=1, offers=["episodes"])
+
+
+def load_loss(config: Config) -> Callable[[losses.Tokens], losses.Terms]:
+    if config.kind == "sft":
+        return losses.nll
+    return load_plug(config.loss, "loss", losses.LOSSES, takes=1)
+
+
+class _Needs(NamedTuple):
+    reference: bool  # log-probs under the reference model
+    every_call: bool  # even those whose advantage is 0
+
+
+def loss_needs(config: Config) -> _Needs:
+    """Work is left out only for `losses.clipped`, where its settings show that the result is not used."""
+    if config.kind == "sft":
+        return _Needs(reference=False, every_call=True)
+    loss: Any = load_loss(config)
+    settings = {name: parameter.default for name, parameter in inspect.signature(loss).parameters.items()}
+    known = loss.func is losses.clipped and settings.keys() == {
+        "tokens",
+        "clip_low",
+        "clip_high",
+        "kl",
+        "entropy",
+    }
+    reference = not known or settings["kl"] or (config.critic and config.critic.kl)
+    every_call = reference or settings["entropy"] or config.critic
+    return _Needs(bool(reference), bool(every_call))
 
 
 class LocalModel:
     """A model in this process: an unsharded copy in the compute dtype, with a sampler of its own."""
 
     def __init__(self, name: str, config: Config, adapters: bool = False) -> None:
-        self.path, self.config, self.adapters = models.locate(name, config), config, adapters
-        self.engine, self.why = models.choose_engine(self.path, config.engine)
-        self.chat: ChatFormat = models.load_chat(self.path, config)
-        limit = getattr(models.load_config(self.path), "max_position_embeddings", None)
+        self.path = loading.locate(name, config)
+        self.config = config
+        self.adapters = adapters
+        self.engine, self.why = loading.choose_engine(self.path, config.engine)
+        self.chat: ChatFormat = loading.load_chat(self.path, config)
+        limit = getattr(loading.load_config(self.path), "max_position_embeddings", None)
         self.context = min(config.budget.context, limit or config.budget.context)
         self.weights: Callable[[], Any] = contextlib.nullcontext  # entered around every use of `model`
 
     @functools.cached_property
     def model(self) -> Any:
-        dtype = models.compute_dtype(self.config)
-        model = models.load_model(self.path, self.engine, dtype)
+        dtype = loading.compute_dtype(self.config)
+        model = loading.load_model(self.path, self.engine, dtype)
         if self.adapters and self.config.lora:
-            models.add_adapters(model, self.config.lora, self.config)
+            loading.add_adapters(model, self.config.lora, self.config)
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
         model.requires_grad_(False).to(ranks.pick_device(self.config.device))
@@ -72,14 +109,17 @@ class Query:
 
 class Runtime:
     def __init__(self, config: Config, training: bool = False) -> None:
-        self.config, self.training = config, training
+        self.config = config
+        self.training = training
         self.harness = load_plug(config.harness, "harness", harness.HARNESSES, takes=2)
         self.reward = load_plug(config.reward, "reward", REWARDS, takes=3)
         self.tools = {
             name: [load_plug(tool, f"roles.{name}.tools", {}, takes=0) for tool in role.tools]
             for name, role in config.roles.items()
         }
-        self.recent_errors: deque[str] = deque(maxlen=64)  # one an episode; empty unless it was void
+        labels = config.capo.labels
+        self.relabel = load_plug(labels, "capo.labels", {}, takes=3) if labels else None
+        self.outages = Outages(config.max_void_rate)
         self._frozen: dict[str, LocalModel] = {}
 
     def role(self, name: str) -> Role:
@@ -97,14 +137,22 @@ class Runtime:
         return "policy" in vars(self)
 
     def frozen(self, name: str | None = None) -> LocalModel:
-        """By default the stage's starting weights, which are also the KL reference."""
+        """By default the stage's starting weights."""
         name = name or self.config.model
         if name not in self._frozen:
             frozen = self._frozen[name] = LocalModel(name, self.config)
             if name == self.config.model and (self.config.lora or not self.training):  # no second copy
                 frozen.model = self.policy.model
-                frozen.weights = functools.partial(models.without_adapters, frozen.model)
+                frozen.weights = functools.partial(loading.without_adapters, frozen.model)
         return self._frozen[name]
+
+    def reference(self) -> LocalModel:
+        """The model behind a loss's `ref_logprob`. It reads the policy's ids, so they must mean the same."""
+        name = self.config.reference
+        model = self.frozen(name)
+        if name and model.chat.vocabulary != self.policy.chat.vocabulary:
+            raise UserError(f"the reference {name} has another tokenizer; choose one of the policy's family")
+        return model
 
     @functools.cached_property
     def retriever(self) -> Retriever:

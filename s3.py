@@ -19,9 +19,9 @@ import teacher
 from harness import conversation, read, show
 from rewards import judged, normalize, span_match
 from support.config import Share
+from support.corpus.sources import TaskEnv
 from support.errors import PolicyFailure, ServiceError, UserError, warn
 from support.records import Env, Episode, Passage, Task, Turn
-from support.sources import TaskEnv
 
 PROMPT = (
     "Find passages for another model to answer from. Keep up to {select} of the latest results, as "

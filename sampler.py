@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from support.chat import ReplyText
 from support.config import Memory
-from support.cpu import forwarding, packed_linears
-from support.models import kv_shape
+from support.model.chat import ReplyText
+from support.model.cpu import forwarding, packed_linears
+from support.model.loading import kv_shape
 from tree import Layout, Run, Trie
 
 
@@ -33,7 +33,8 @@ class Request:
     def push(self, token: int, logprob: float) -> None:
         self.reply.push(token)
         self.logprobs.append(logprob)
-        text, start = self.reply.text, self.reply.spans[-1][0]
+        text = self.reply.text
+        start, _ = self.reply.spans[-1]
         if token in self.reply.chat.end_ids:
             self.finish = "eos"
         elif any(stop in text[max(start - len(stop), 0) :] for stop in self.stop):
@@ -41,32 +42,46 @@ class Request:
         elif len(self.logprobs) >= self.max_tokens:
             self.finish = "length"
 
+    def dictate(self, text: str) -> None:
+        """Fill the reply as if `text` had been sampled: the same stop strings and limits end it."""
+        chat = self.reply.chat
+        for token in [*chat.encode(text), chat.end_of_turn]:
+            if not self.finish:
+                self.push(token, 0.0)
+        self.logprobs.clear()
+
 
 def pick(logits: Tensor, requests: Sequence[Request]) -> None:
     """Give each request its next token, from logits [B, vocab], by inverting the CDF at one uniform draw."""
-    settings = [(r.temperature or 1.0, r.rng.random(), r.temperature == 0) for r in requests]
+    settings = []
+    for request in requests:
+        settings.append((request.temperature or 1.0, request.rng.random(), request.temperature == 0))
     temperature, uniform, greedy = torch.tensor(settings, device=logits.device).T[..., None]  # each [B, 1]
     logp = (logits.float() / temperature).log_softmax(-1)
     cdf = logp.exp().cumsum(-1)
-    drawn = torch.searchsorted(cdf, uniform * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
-    tokens = torch.where(greedy.bool(), logp.argmax(-1, keepdim=True), drawn) if greedy.any() else drawn
-    for request, token, logprob in zip(
-        requests, tokens[:, 0].tolist(), logp.gather(1, tokens)[:, 0].tolist()
-    ):
+    tokens = torch.searchsorted(cdf, uniform * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
+    if greedy.any():
+        tokens = torch.where(greedy.bool(), logp.argmax(-1, keepdim=True), tokens)
+    logprobs = logp.gather(1, tokens)
+    for request, [token], [logprob] in zip(requests, tokens.tolist(), logprobs.tolist()):
         request.push(token, logprob)
 
 
 def new_pool(model: Any, slots: int) -> dict[int, Tensor]:
     """Layer -> room for keys and values [2, slots, Hkv, d]."""
-    shape, layers = (2, slots, *kv_shape(model.config)), range(model.config.num_hidden_layers)
-    return {layer: torch.empty(shape, dtype=model.dtype, device=model.device) for layer in layers}
+    shape = (2, slots, *kv_shape(model.config))
+    pool = {}
+    for layer in range(model.config.get_text_config().num_hidden_layers):
+        pool[layer] = torch.empty(shape, dtype=model.dtype, device=model.device)
+    return pool
 
 
 class TreeSampler:
     """A trie node's number is its slot in the KV pool, so a prefix is computed once for all who share it."""
 
     def __init__(self, model: Any, limits: Memory) -> None:
-        self.model, self.limits = model, limits
+        self.model = model
+        self.limits = limits
         self.clear()
 
     def clear(self) -> None:
@@ -78,7 +93,8 @@ class TreeSampler:
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> None:
         if not self.pool:
-            self.pool, self.linears = new_pool(self.model, 0), packed_linears(self.model)
+            self.pool = new_pool(self.model, 0)
+            self.linears = packed_linears(self.model)
         with forwarding(self.linears):
             # Sorted, a prompt comes before those that extend it and next to those that share most with it.
             for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
@@ -89,62 +105,82 @@ class TreeSampler:
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
         """Batches that fit the pool, and the cap on keys, even if every reply runs its full length."""
         batch: list[Request] = []
-        prompts, slots, longest = Trie(), 0, 0
+        prompts = Trie()
+        slots = longest = 0
         for request in requests:
             length = len(request.prompt) + request.max_tokens
-            slots += prompts.insert(request.prompt)[1] + request.max_tokens
+            _, new = prompts.insert(request.prompt)
+            slots += new + request.max_tokens
             longest = max(longest, length)
-            if batch and (
-                slots > self.limits.pool_tokens or longest * (len(batch) + 1) > self.limits.decode_keys
-            ):
+            keys = longest * (len(batch) + 1)
+            if batch and (slots > self.limits.pool_tokens or keys > self.limits.decode_keys):
                 yield batch
-                batch, prompts, slots, longest = [], Trie(), length, length
+                batch = []
+                prompts = Trie()
                 prompts.insert(request.prompt)
+                slots = longest = length
             batch.append(request)
         yield batch
 
     def _make_room(self, batch: Sequence[Request]) -> None:
         """If the batch might not fit, evict all that it does not use. The pool grows only as it must."""
-        cached, prompts = [self.trie.match(request.prompt) for request in batch], Trie()
-        needed = sum(
-            min(len(r.prompt) - len(path), prompts.insert(r.prompt)[1]) + r.max_tokens
-            for r, path in zip(batch, cached)
-        )
+        prompts = Trie()
+        in_use: set[int] = set()
+        needed = 0
+        for request in batch:
+            cached = self.trie.match(request.prompt)
+            in_use.update(cached)
+            _, new_in_batch = prompts.insert(request.prompt)
+            needed += min(len(request.prompt) - len(cached), new_in_batch) + request.max_tokens
         if len(self.trie) + needed > self.limits.pool_tokens:
-            self.trie.keep({node for path in cached for node in path})
+            self.trie.keep(in_use)
+
+        slots = len(self.trie) + needed
         for layer, old in self.pool.items():
-            if len(self.trie) + needed > (slots := old.shape[1]):
-                self.pool[layer] = old.new_empty(2, len(self.trie) + needed, *old.shape[2:])
-                self.pool[layer][:, :slots] = old
+            if slots > old.shape[1]:
+                self.pool[layer] = old.new_empty(2, slots, *old.shape[2:])
+                self.pool[layer][:, : old.shape[1]] = old
 
     def _prefill(self, batch: Sequence[Request]) -> tuple[list[list[int]], Tensor]:
         """Each prompt's path, and the logits [B, vocab] at its end. Only uncached tokens are computed."""
-        paths, chunks = [], [list[Run]()]
-        row: dict[int, int] = {}  # a prompt's last node -> its row of logits
+        paths = []
+        row_of: dict[int, int] = {}  # a prompt's last node -> its row of logits
+        chunks: list[list[Run]] = []  # a forward pass each
+        room = 0
         for request in batch:
             path, new = self.trie.insert(request.prompt)
             paths.append(path)
-            if path[-1] not in row:
-                row[path[-1]] = len(row)
-                run = Run(request.prompt[-max(new, 1) :], path[:])  # logits are not cached: redo the last
-                if chunks[-1] and sum(len(r.tokens) for r in [*chunks[-1], run]) > self.limits.pack_nodes:
-                    chunks.append([])
-                chunks[-1].append(run)
+            if path[-1] in row_of:
+                continue
+            row_of[path[-1]] = len(row_of)
+            count = max(new, 1)  # logits are not cached, so the last token is always computed
+            if count > room:
+                chunks.append([])
+                room = self.limits.pack_nodes
+            chunks[-1].append(Run(request.prompt[-count:], list(path)))
+            room -= count
         logits = torch.cat([self._forward(chunk) for chunk in chunks])
-        return paths, logits[[row[path[-1]] for path in paths]]
+        rows = [row_of[path[-1]] for path in paths]
+        return paths, logits[rows]
 
     def _decode(self, batch: Sequence[Request], paths: list[list[int]], logits: Tensor) -> None:
-        live = list(zip(batch, paths))
         while True:
-            pick(logits, [request for request, _ in live])
-            if not (live := [(request, path) for request, path in live if not request.finish]):
+            pick(logits, batch)
+            paths = [path for request, path in zip(batch, paths) if not request.finish]
+            batch = [request for request in batch if not request.finish]
+            if not batch:
                 return
-            runs: dict[int, Run] = {}  # rows that have sampled alike so far stand on one node
-            for request, path in live:
-                path.append(self.trie.add(path[-1], request.reply.ids[-1]))
-                runs[path[-1]] = Run(request.reply.ids[-1:], path)
-            row = {node: i for i, node in enumerate(runs)}
-            logits = self._forward(list(runs.values()))[[row[path[-1]] for _, path in live]]
+            runs = []
+            row_of: dict[int, int] = {}  # requests that have sampled alike so far stand on one node
+            for request, path in zip(batch, paths):
+                token = request.reply.ids[-1]
+                node = self.trie.add(path[-1], token)
+                path.append(node)
+                if node not in row_of:
+                    row_of[node] = len(runs)
+                    runs.append(Run([token], path))
+            rows = [row_of[path[-1]] for path in paths]
+            logits = self._forward(runs)[rows]
 
     def _forward(self, runs: Sequence[Run]) -> Tensor:
         layout = Layout(runs, self.model.device, self.pool)
@@ -156,7 +192,8 @@ class HFSampler:
     """`model.generate` with its own KV cache, started afresh for each batch. It runs any causal LM."""
 
     def __init__(self, model: Any, limits: Memory) -> None:
-        self.model, self.limits = model, limits
+        self.model = model
+        self.limits = limits
         model.generation_config = GenerationConfig()  # or its penalties would act before `pick` does
 
     def clear(self) -> None:
@@ -169,11 +206,13 @@ class HFSampler:
             self._generate(requests[start : start + size])
 
     def _generate(self, batch: Sequence[Request]) -> None:
-        device, width = self.model.device, max(len(request.prompt) for request in batch)
-        ids = torch.tensor([[0] * (width - len(r.prompt)) + r.prompt for r in batch], device=device)
-        mask = torch.tensor(
-            [[0] * (width - len(r.prompt)) + [1] * len(r.prompt) for r in batch], device=device
-        )
+        device = self.model.device
+        width = max(len(request.prompt) for request in batch)
+        ids = torch.zeros(len(batch), width, dtype=torch.long)
+        mask = torch.zeros_like(ids)
+        for row, request in enumerate(batch):  # padded on the left
+            ids[row, -len(request.prompt) :] = torch.tensor(request.prompt)
+            mask[row, -len(request.prompt) :] = 1
 
         def force_our_pick(_: Tensor, scores: Tensor) -> Tensor:
             live = [i for i, request in enumerate(batch) if not request.finish]
@@ -186,8 +225,8 @@ class HFSampler:
 
         settings = GenerationConfig(max_new_tokens=max(r.max_tokens for r in batch), do_sample=False)
         self.model.generate(
-            ids,
-            attention_mask=mask,
+            ids.to(device),
+            attention_mask=mask.to(device),
             generation_config=settings,
             logits_processor=[force_our_pick],
             stopping_criteria=[finished],

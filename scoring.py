@@ -1,6 +1,6 @@
 """Score predictions against their questions. Nothing is generated here, so they may come from any system.
 
-The metrics and the judge's prompt are in rewards.py; means, intervals and tables are in support/scores.py.
+The metrics and the judge's prompt are in rewards.py; means, intervals and tables are in support/run/summaries.py.
 """
 
 import asyncio
@@ -14,11 +14,12 @@ from tqdm import tqdm
 
 from rewards import JUDGE_PROMPT_HASH, METRICS, Ask, verdict
 from support import formats
+from support._plumbing import run_async
+from support.api.endpoint import Endpoint
 from support.config import Role
-from support.endpoint import Endpoint
 from support.errors import PolicyFailure, ServiceError, UserError, warn
 from support.records import Message, Task
-from support.scores import DIAGNOSTICS, Row, Summary, summarize
+from support.run.summaries import DIAGNOSTICS, Row, Summary, summarize
 from support.storage import cache_folder, digest, read_json, write_json, write_rows
 
 _JUDGE_TOKENS = 512  # unless the role sets max_tokens
@@ -36,7 +37,7 @@ def score_predictions(
     by_id = _match(tasks, predictions)
     rows = [_score(task, by_id[str(task.id)]) for task in tasks]
     if judge:
-        asyncio.run(_add_verdicts(rows, judge))
+        run_async(_add_verdicts(rows, judge))
     judged_by = {"model": judge.model, "prompt": JUDGE_PROMPT_HASH} if judge else None
     summary: Summary = summarize(rows) | {"judged_by": judged_by, "setup": setup or {}}
 
@@ -68,10 +69,10 @@ def _match(tasks: list[Task], predictions: list[dict[str, Any]]) -> dict[str, di
         ([id for id in given if id not in asked], "predictions have an unknown id", "check the questions"),
         ([id for id in asked if id not in given], "predictions are missing", 'add them, as "" if unanswered'),
     ]
-    for ids, cause, mend in checks:
+    for ids, cause, fix in checks:
         if ids:
             more = f" and {len(ids) - 3} more" if len(ids) > 3 else ""
-            raise UserError(f"{cause} ({', '.join(map(repr, ids[:3]))}{more}); {mend}")
+            raise UserError(f"{cause} ({', '.join(map(repr, ids[:3]))}{more}); {fix}")
     return dict(zip(given, predictions))
 
 

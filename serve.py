@@ -16,13 +16,13 @@ from pathlib import Path
 from outside import search_for_agent
 from rollout import EpisodeEnv
 from runtime import Runtime
+from support.api.chat_protocol import ChatRequest, SearchRequest
+from support.api.chat_server import ANY_KEY, Account, ChatServer
+from support.api.endpoint import Endpoint
 from support.batching import Batcher
-from support.chat_protocol import ChatRequest, SearchRequest
-from support.chat_server import ANY_KEY, Account, ChatServer
-from support.endpoint import Endpoint
 from support.errors import UserError, run_command
 from support.records import Episode, Passage, Reply
-from support.serving import listen
+from support.sockets import listen
 from support.stages import find_model, load_settings
 
 

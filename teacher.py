@@ -14,9 +14,9 @@ from pydantic import PositiveInt
 from harness import conversation
 from rewards import span_match
 from rollout import Teacher
-from support.actions import defuse, parse_actions, tool_call, unlisted
 from support.config import Config, Share
 from support.errors import PolicyFailure, UserError
+from support.model.actions import defuse, parse_actions, tool_call, unlisted
 from support.plugins import load_plug
 from support.records import Env, Episode, Passage, Task, Turn
 

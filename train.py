@@ -1,237 +1,352 @@
-"""Train: the stages of a config, one after another, and the step.
+"""Train: one RL step, and the stages of a config that repeat it.
 
-    tasks -> harness -> calls -> rewards -> advantages -> trie -> loss per route -> routed gradient -> step
-
-    python train.py --config configs/smoke.yaml [key.sub=value ...]
+    python train.py --config smoke [key.sub=value ...]
     torchrun --nproc-per-node 8 train.py --config ...
 
-Read `Stage.step` first. To change the harness, reward or loss, name your own function in the config.
+`explore` and `learn` are the whole step. Read them first, and then harness.py, rollout.py, tree.py, losses.py
+and capo.py. To change the harness, reward or loss, name your own function in the config.
+
+The policy exists twice: the `Learner` holds the fp32 weights that are trained, sharded over the ranks, and
+each rank's `Runtime` samples from a whole copy, refreshed after every step. After a rollout every rank holds
+every episode, so all derive the same advantages and denominators. Each then computes its share of the packs.
 """
 
-import argparse
 import functools
-import sys
+import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 import capo
 import losses
+import ppo
 import preflight
+from _command_line import train_command
 from demonstrations import Demonstrations
-from eval import evaluate
+from eval import score_stage, validate
 from learner import Learner
+from minibatch import Minibatch, Sample, add_metrics, update_metrics
 from rollout import map_tasks, rollout
-from runtime import Runtime
-from support import cpu, models, ranks, runs
+from runtime import LocalModel, Runtime, load_advantage, load_loss, loss_needs
 from support.config import Config
-from support.data import Splits, load_data
+from support.corpus.sources import SOURCES, TaskEnv
+from support.corpus.splits import Splits, load_data
 from support.errors import UserError, run_command
-from support.monitor import Monitor, Row, episode_metrics
+from support.model import loading, ranks
 from support.plugins import load_plug
-from support.records import Episode, Task, write_episodes
-from support.report import write_report
-from support.scores import format_runs
-from support.sources import SOURCES, TaskEnv
-from support.stages import Stages, load_settings, load_stages, save_settings
-from support.storage import remove, replacing
-from update import Updater, assign_advantages
+from support.records import Episode, Task, group_episodes
+from support.run import _saving as saving
+from support.run import folders
+from support.run._outages import lost_too_many
+from support.run.monitor import Monitor, Row, episode_metrics, outage_metrics, rollout_metrics
+from support.stages import Stages
+from tree import Pack, pack_calls, token_logprobs
 
 PROBE_ATTEMPTS = 4  # a weak policy's successes come in clumps, and one draw may miss them
 
 
+def explore(stage: "Stage", step: int) -> tuple[list[Episode], list[Episode], Row]:
+    """The first half of a step. It gives all the episodes played, those to train on, and their metrics."""
+    config = stage.config
+    played: list[Episode] = []
+    informative: list[list[Episode]] = []  # the groups in which some call did better than another
+    for attempt in range(config.refills + 1):  # just once, but for DAPO's dynamic sampling
+        tasks = stage.draw(step, attempt)  # 1. tasks
+        key = (stage.folder.name, step, attempt)
+        episodes = rollout(stage.runtime, tasks, key, config.group_size)  # 2. rollout, and 3. rewards
+        for group in _add_groups(played, episodes):
+            if losses.is_informative(group, stage.advantage, config.process_weight):
+                informative.append(group)
+        if len(informative) >= config.batch_size:
+            break
+
+    chosen = list(chain(*informative[: config.batch_size])) if config.refills else played
+    if lost_too_many(played, config.max_void_rate):  # what survived an outage is not a fair sample
+        return played, [], outage_metrics(played)
+    losses.assign_advantages(chosen, stage.advantage, config.process_weight)  # 4. advantages
+    return played, chosen, rollout_metrics(played, len(informative), attempt, config)
+
+
+def learn(updater: "Updater", episodes: Sequence[Episode], step: int) -> Row:
+    """The second half: from episodes with advantages to new weights. SFT has only this half."""
+    config, policy = updater.config, updater.policy
+    batches = updater.prepare(episodes, step)  # 5. pack the calls into tries
+    scale = schedule(step, config)
+    rows = []
+    for batch in batches * config.optim.epochs:  # by default, one batch once
+        sums: Row = defaultdict(float)  # of metrics
+        routed = capo.RouteGradients(policy.model, policy.routing) if policy.routing else None
+        for pack in batch.my_packs():
+            route_losses = updater.route_losses(batch, pack, sums)  # 6. loss: one forward pass
+            route_losses = [loss * ranks.world_size() for loss in route_losses]  # FSDP averages over ranks
+            if routed:
+                routed.backward(route_losses)  # 7. backward: with CAPO, a pass for each route, kept apart
+            else:
+                route_losses[0].backward()  # without, one pass for the whole loss
+        row = routed.combine() if routed else {}  # CAPO: .grad = the sum over routes of W x gradient
+        row |= policy.clip_and_step(scale * config.optim.lr)  # 8. optimiser: clip the norm once, then AdamW
+        if updater.critic:
+            row["nonfinite_steps"] += ppo.train_critic(updater.critic, batch, sums, scale)
+        rows.append(row | batch.all_means(sums))
+    return update_metrics(rows, batches, scale * config.optim.lr)
+
+
+def schedule(step: int, config: Config) -> float:
+    """The share of the learning rate at a step, counted from 1."""
+    warmup = config.optim.warmup
+    if step <= warmup:
+        return step / warmup
+    if config.optim.decay == "linear":
+        return (config.steps - step + 1) / (config.steps - warmup)
+    return 1.0
+
+
+def _add_groups(played: list[Episode], episodes: list[Episode]) -> list[list[Episode]]:
+    """Add a rollout to a step's episodes, numbering its groups on from theirs."""
+    first = played[-1].group + 1 if played else 0
+    for episode in episodes:
+        episode.group += first
+    played += episodes
+    return group_episodes(episodes)
+
+
+class Updater:
+    """What `learn` works with: the policy in training, its loss, and a reference and a critic if needed."""
+
+    def __init__(self, config: Config, policy: Learner, reference: Callable[[], LocalModel]) -> None:
+        self.config = config
+        self.policy = policy
+        self.reference = reference
+        self.critic = Learner(config, policy.engine, critic=True) if config.critic else None
+        self.loss = load_loss(config)
+        self.needs_reference, self.needs_every_call = loss_needs(config)
+        # Sampler, trainer and reference must agree on the distribution: softmax(logits / temperature).
+        self.temperature = config.sampling.temperature if config.kind == "rl" else 1.0
+
+    def prepare(self, episodes: Sequence[Episode], step: int) -> list[Minibatch]:
+        """Minibatches, with all that must be computed before the weights move."""
+        config = self.config
+        episodes = [episode for episode in episodes if episode.trained_calls and not episode.void]
+        batches = self.minibatches(episodes, step)
+        # With one optimiser step, the old log-probs are the new ones detached, and need no pass of their own.
+        several_steps = len(batches) * config.optim.epochs > 1
+        kl_in_reward = config.critic and config.critic.kl
+        for batch in batches:
+            if several_steps or kl_in_reward:
+                batch.fill("old", lambda pack: self._logprobs(pack)[0])
+            if self.needs_reference:
+                batch.fill("ref", self._reference_logprobs)
+        if self.critic and batches:
+            ppo.estimate_advantages(self.critic, batches, episodes)
+        return batches
+
+    def minibatches(self, episodes: Sequence[Episode], step: int) -> list[Minibatch]:
+        """Deal the episodes out, one minibatch for each optimiser step, and cut each into packs."""
+        config = self.config
+        count = config.optim.minibatches
+        order = list(range(len(episodes)))
+        if count > 1:
+            random.Random(f"{config.seed} {step}").shuffle(order)
+
+        batches = []
+        for first in range(count):
+            samples = []  # a sample is a trained call, with per-token columns such as its advantage
+            for index in order[first::count]:
+                for call in episodes[index].trained_calls:
+                    samples.append(Sample.of(call, episode=index))
+            if samples:
+                self._weigh(samples)
+            if not self.needs_every_call:  # no advantage, no gradient; but it has counted in the denominator
+                samples = [sample for sample in samples if sample.call.advantage]
+            if samples:
+                batches.append(Minibatch(samples, self._pack(samples)))
+        return batches
+
+    def _weigh(self, samples: list[Sample]) -> None:
+        by_episode = self.config.optim.average == "episode"
+        by_route = self.config.capo.mode != "off" and self.config.capo.denominator == "route"
+        episode = torch.cat([sample.columns["episode"] for sample in samples])
+        route = torch.cat([sample.columns["route"] for sample in samples])
+        weights = losses.token_weights(episode, route, by_episode, by_route)
+        lengths = [sample.length for sample in samples]
+        for sample, own_weights in zip(samples, weights.split(lengths)):
+            sample.columns["weight"] = own_weights
+
+    def _pack(self, samples: list[Sample]) -> list[Pack]:
+        memory = self.config.memory
+        calls = [sample.call for sample in samples]
+        together = [sample.episode for sample in samples] if memory.pack_whole_episodes else None
+        engine = self.policy.engine
+        if self.needs_reference and self.reference().engine == "hf":  # both models must run every pack
+            engine = "hf"
+        return pack_calls(calls, memory, engine, together)
+
+    def route_losses(self, batch: Minibatch, pack: Pack, sums: Row) -> list[Tensor]:
+        """A pack's part of the loss, split by route under CAPO and else whole. Metrics add up in `sums`."""
+        routing = self.policy.routing
+        routes = len(routing.routes) if routing else 1
+        logprob, entropy = self._logprobs(pack)  # [T] each
+        if not pack.members:  # padding: zero, but joined to the graph
+            return [logprob.sum()] * routes
+
+        tokens = batch.tokens(pack, logprob, entropy)  # a losses.Tokens, from the samples' columns
+        terms, metrics = self.loss(tokens)  # by default, losses.clipped
+        if terms.shape != logprob.shape:
+            raise UserError(f"loss {self.config.loss.name} must return one term a token; do not reduce them")
+        terms = terms * batch.column("weight", pack, terms.device)
+        if self.config.kind == "rl" and not self.needs_reference:
+            metrics.pop("kl", None)  # with no reference it was not measured
+        add_metrics(sums, tokens, terms, metrics)
+
+        if not routing:
+            return [terms.sum()]
+        return [terms[tokens.route == route].sum() for route in range(routes)]
+
+    def _logprobs(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        with loading.autocast(self.config):
+            return token_logprobs(self.policy.model, pack, self.policy.engine, self.temperature)
+
+    def _reference_logprobs(self, pack: Pack) -> Tensor:
+        reference = self.reference()
+        with reference.weights():  # under LoRA, this turns the adapters off
+            logprob, _ = token_logprobs(reference.model, pack, reference.engine, self.temperature)
+        return logprob
+
+    def update(self, episodes: Sequence[Episode], step: int) -> Row:
+        return learn(self, episodes, step)
+
+    def policy_losses(self, batch: Minibatch, sums: Row) -> Iterator[list[Tensor]]:
+        """`route_losses` pack by pack, for `Learner.step`."""
+        for pack in batch.my_packs():
+            yield self.route_losses(batch, pack, sums)
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        state = {"policy": self.policy.state()}
+        if self.critic:
+            state["critic"] = self.critic.state()
+        return state
+
+
 class Stage:
-    """One stage, `sft` or `rl`, with a fresh optimiser and a CAPO probe of its own."""
+    """One stage of a config, `sft` or `rl`, with a fresh optimiser and a CAPO probe of its own."""
 
     def __init__(self, config: Config, folder: Path, data: Splits) -> None:
-        self.config, self.folder, self.data = config, folder, data
+        self.config = config
+        self.folder = Path(folder)
+        self.data = data
         self.runtime = Runtime(config, training=True)
-        self.advantage = load_plug(config.advantage, "advantage", losses.ADVANTAGES, takes=1)
+        self.advantage = load_advantage(config)
         self.source = load_plug(config.tasks, "tasks", SOURCES, takes=2)
         self.task_env = TaskEnv(
             data.train,
             config.batch_size,
             config.steps,
-            seed=f"{config.seed} {folder.name}",
-            folder=runs.task_cache(folder, config),
+            seed=f"{config.seed} {self.folder.name}",
+            folder=folders.task_cache(self.folder, config),
             map=functools.partial(map_tasks, self.runtime, label="tasks"),
         )
-        self.demonstrations = Demonstrations(self.runtime, self.draw, folder, self.task_env.folder)
-        ranks.on_main(lambda: preflight.describe_stage(self.runtime, folder, data))  # may build an index
+        self.demonstrations = Demonstrations(self.runtime, self.draw, self.folder, self.task_env.folder)
+        ranks.broadcast_from_main(lambda: preflight.describe_stage(self.runtime, self.folder, data))
 
         self.learner = Learner(config, self.runtime.policy.engine, self.routing())
-        self.updater = Updater(config, self.learner, reference=self.runtime.frozen)
-        self.done = runs.load_checkpoint(folder, self.updater.state())
+        self.updater = Updater(config, self.learner, self.runtime.reference)
+        self.done = saving.restore(self.folder, self.updater.state())  # steps, if this is a resume
         self.learner.copy_to(self.runtime.policy.model)
-        ranks.on_main(lambda: runs.rewind(folder, self.done))
-        self.monitor = Monitor(folder, config, self.done)
+        self.monitor = Monitor(self.folder, config, self.done)
 
     def train(self) -> None:
-        config = self.config
-        with runs.stop_requests() as signals, self.monitor.bar:  # an error gets a line of its own
-            for step in range(self.done + 1, config.steps + 1):
-                self.monitor.log(step, self.step(step))
-                stopping = max(ranks.gather(max(signals, default=0)))
-                if stopping or step % config.checkpoints.every == 0 or step == config.steps:
-                    runs.save_checkpoint(self.folder, step, self.updater.state(), config.checkpoints.keep)
-                    ranks.on_main(lambda: write_report(self.folder.parent))
-                if stopping:
-                    self.monitor.close()
-                    ranks.on_main(lambda: print("stopped and saved; go on with --resume", file=sys.stderr))
-                    sys.exit(128 + stopping)
-        self.monitor.close()
+        with saving.logging_and_saving(self.folder, self.monitor, self.updater.state) as record:
+            for step in range(self.done + 1, self.config.steps + 1):
+                record(step, self.step(step))
         weights = self.learner.gather_weights()
-        ranks.on_main(lambda: self.save_model(weights))
+        ranks.broadcast_from_main(lambda: self.save_model(weights))
 
     def step(self, step: int) -> Row:
-        config, timing = self.config, self.monitor.timing
-        with timing("rollout"):
-            if config.kind == "sft":
-                episodes = chosen = self.demonstrations.batch(step)
-                row = episode_metrics(episodes)
-            else:
-                episodes, chosen, row = self.explore(step)
-                assign_advantages(chosen, self.advantage, config.process_weight)
+        config = self.config
+        if config.kind == "sft":
+            with self.monitor.untimed():  # the first batch waits for the demonstrations to be written
+                chosen = self.demonstrations.batch(step)
+            row = episode_metrics(chosen)
+        else:
+            with self.monitor.timing("rollout"):
+                played, chosen, row = self.explore(step)
 
-        with timing("update"):
+        with self.monitor.timing("update"):
             row |= self.updater.update(chosen, step)
             self.learner.copy_to(self.runtime.policy.model)
 
         if config.kind == "rl":
-            ranks.on_main(
-                lambda: write_episodes(self.folder / "episodes" / f"step-{step:06d}.jsonl", episodes)
-            )
+            saving.save_episodes(self.folder, step, played)
         if config.eval.every and step % config.eval.every == 0:
-            with timing("eval"):
-                summary = evaluate(self.runtime, self.data.valid)
-            row |= {f"valid/{m}": summary[m] for m in ("em", "f1", "judge") if summary.get(m) is not None}
+            with self.monitor.timing("eval"):
+                row |= validate(self.runtime, self.data.valid)
         return row
 
-    def draw(self, step: int, attempt: int = 0) -> list[Task]:
-        return list(self.source(step, replace(self.task_env, attempt=attempt)))
-
     def explore(self, step: int) -> tuple[list[Episode], list[Episode], Row]:
-        """All of a step's episodes, those to train on, and their metrics.
+        return explore(self, step)
 
-        With `refills` (DAPO's dynamic sampling), groups of equal rewards are dropped and more are drawn.
-        """
-        config, groups, varied = self.config, list[list[Episode]](), list[list[Episode]]()
-        for attempt in range(config.refills + 1):
-            drawn, key = defaultdict(list), (self.folder.name, step, attempt)
-            for episode in rollout(self.runtime, self.draw(step, attempt), key, config.group_size):
-                episode.group += len(groups)
-                drawn[episode.group].append(episode)
-            groups += drawn.values()
-            varied = [group for group in groups if _outcomes_differ(group)]
-            if len(varied) >= config.batch_size:
-                break
-
-        episodes = [episode for group in groups for episode in group]
-        if any(e.status == "ok" for e in episodes) and not any(e.trained_calls for e in episodes):
-            raise UserError("the harness made no call to a role that the policy serves; check roles")
-        row = episode_metrics(episodes) | {"refills": attempt}
-        if config.group_size > 1:
-            row["groups_with_variance"] = len(varied) / len(groups)
-        chosen = [e for group in varied[: config.batch_size] for e in group] if config.refills else episodes
-        return episodes, chosen, row
+    def draw(self, step: int, attempt: int = 0) -> list[Task]:
+        """`batch_size` tasks: by default, the next of a shuffle of the training questions."""
+        return list(self.source(step, replace(self.task_env, attempt=attempt)))
 
     def routing(self) -> capo.Routing | None:
         """CAPO's W: as this stage saved it, from `capo.file`, or probed on the starting weights."""
-        settings, policy, path = self.config.capo, self.runtime.policy, self.folder / "routing.json"
+        settings = self.config.capo
+        policy = self.runtime.policy
         if settings.mode == "off":
             return None
-        if ranks.on_main(lambda: path.exists() and runs.has_trained(self.folder.parent, self.folder.name)):
-            routing = capo.load_routing(path, policy.model, settings.mode)
-        elif settings.file:
-            routing = capo.load_routing(Path(settings.file), policy.model, settings.mode)
+        file = saving.saved_routing(self.folder) or settings.file
+        if file:
+            routing = capo.load_routing(file, policy.model, settings.mode)
         else:
-            episodes = self.probe_episodes() if settings.mode != "random" else []
-            routing = ranks.on_main(lambda: capo.probe(policy.model, policy.engine, episodes, self.config))
-        ranks.on_main(lambda: routing.save(path))
+            episodes = [] if settings.mode == "random" else self.probe_episodes()
+            probe = functools.partial(capo.probe, policy.model, policy.engine, episodes, self.config)
+            routing = ranks.broadcast_from_main(probe)
+        if routing.routes != settings.routes:
+            raise UserError(f"{file} has the routes {routing.routes}; set capo.routes to those")
+        ranks.broadcast_from_main(lambda: routing.save(self.folder / "routing.json"))
         return routing
 
     def probe_episodes(self) -> list[Episode]:
         if self.config.kind == "sft":
             self.demonstrations.batch(1)
             return self.demonstrations.kept(rounds=1)
-        settings, key = self.config.capo, (self.folder.name, "probe")
+        settings = self.config.capo
+        key = (self.folder.name, "probe")
         episodes: list[Episode] = []
-        for attempt in range(PROBE_ATTEMPTS):
-            draws = range(attempt * settings.probe_rollouts, (attempt + 1) * settings.probe_rollouts)
-            tasks = [task for n in draws for task in self.draw(1, attempt=-1 - n)]
+        draws = 0
+        for _ in range(PROBE_ATTEMPTS):
+            tasks = []
+            for _ in range(settings.probe_rollouts):
+                draws += 1
+                tasks += self.draw(1, attempt=-draws)  # apart from the draws of any step
             episodes += rollout(self.runtime, tasks, key, self.config.group_size, label="probe")
             if len(capo.successful(episodes, settings)) >= settings.probe_min_episodes:
                 break
         return episodes
 
     def save_model(self, weights: dict) -> None:
-        remove(self.folder / "eval")  # a stage that was given more steps has scores of an older model
-        with replacing(self.folder / "model") as folder:
-            models.save_model(weights, self.config, folder)
-            save_settings(self.config, folder)
+        saving.export_model(self.folder, weights, self.config)
 
 
-def _outcomes_differ(group: list[Episode]) -> bool:
-    """Leaving out the overlong penalty: wrong answers of different lengths are still all wrong."""
-    outcomes = [(e.reward or 0.0) - e.reward_parts.get("overlong", 0.0) for e in group if not e.void]
-    return bool(outcomes) and max(outcomes) - min(outcomes) >= losses.SAME_REWARD
-
-
-def run_stages(stages: Stages, run: Path) -> None:
+def run_stages(stages: Stages, run: Path | str) -> None:
+    """Each stage starts from the weights of the one before, and ends with its scores on `data.test`."""
     for name, config in stages.items():
-        folder = run / name
-        finished = ranks.on_main(functools.partial(runs.is_finished, folder, config.steps))
-        if finished and (folder / "eval" / "summary.json").exists():
-            continue
-        data = load_data(config.data)
-        if not finished:
-            Stage(config, folder, data).train()
-            cpu.release_memory()
-        if data.test:  # scored once, from the saved model, as a user would load it
-            saved = load_settings(folder / "model").model_copy(
-                update={key: getattr(config, key) for key in runs.MAY_CHANGE}
-            )
-            evaluate(Runtime(saved), data.test, folder / "eval")
-            cpu.release_memory()
-        ranks.on_main(lambda: write_report(run))
+        folder = Path(run, name)
+        if not saving.is_trained(folder, config):
+            Stage(config, folder, load_data(config.data)).train()
+        score_stage(folder, config)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Train the stages of a config.")
-    parser.add_argument("--config", required=True, help="a YAML file, or the name of a shipped one")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key.sub=value", help="stages.NAME.key sets one stage"
-    )
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
-    mode.add_argument(
-        "--from-stage", metavar="NAME", help="train from this stage on, reusing those before it"
-    )
-    parser.add_argument("--from-run", type=Path, metavar="DIR", help="where those stages are (default: out)")
-    parser.add_argument("--dry-run", action="store_true", help="check the config and estimate memory")
-    args = parser.parse_intermixed_args(arguments)
-    if args.from_run and not args.from_stage:
-        raise UserError("--from-run needs --from-stage NAME")
-
-    stages = load_stages(args.config, args.overrides)
-    preflight.check(stages)
-    if args.dry_run:
-        return preflight.dry_run(stages)
-
-    first = next(iter(stages.values()))
-    run = Path(first.out)
-    cpu.tune_memory()
-    with ranks.joined(first.device), runs.locked(run):
-        if args.from_stage:
-            stages = ranks.on_main(lambda: runs.branch(run, stages, args.from_stage, args.from_run or run))
-        else:
-            stages = ranks.on_main(lambda: (runs.resume if args.resume else runs.start)(run, stages))
-        run_stages(stages, run)
-        if ranks.is_main():
-            if any(run.glob("*/eval/summary.json")):
-                print(format_runs([run]))
-            print(f"report: {run / 'report.html'}")
+    train_command(arguments, run_stages)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ from matplotlib.figure import Figure
 import train
 from eval import evaluate
 from runtime import Runtime
-from support import scores
-from support.data import Splits, load_data
+from support.corpus.splits import Splits, load_data
 from support.errors import UserError, run_command
+from support.run import summaries
 from support.stages import load_settings, load_stages
 from support.storage import read_json, remove, write_json
 
@@ -95,7 +95,7 @@ def main() -> None:
 
     print("\n| arm | rate | test EM | against GRPO | 95% interval |\n|---|---|---|---|---|")
     for name, arm in results.items():
-        em = arm["em"] = scores.compare(arm["runs"], results["grpo"]["runs"])["measures"]["em"]
+        em = arm["em"] = summaries.compare(arm["runs"], results["grpo"]["runs"])["measures"]["em"]
         interval = "[{:+.3f}, {:+.3f}]".format(*em["interval"])
         print(f"| {name} | {arm['lr'] or ''} | {em['mean']:.3f} | {em['difference']:+.3f} | {interval} |")
     write_json(folder / "ablation.json", {"arms": results})

@@ -26,8 +26,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from retriever import open_retriever
 from support.config import Data, Retrieval
+from support.corpus.layouts import read_passages, read_tasks
 from support.errors import UserError, run_command
-from support.layouts import read_passages, read_tasks
 from support.records import Passage
 
 DEPTHS = (1, 5, 20)

@@ -25,8 +25,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 import workloads
 
-from support import cpu, models
 from support.config import Config
+from support.model import cpu, loading
 
 LONG_PROMPTS, LONG_REPLIES = {"prompt": 400, "reply": 30}, {"prompt": 30, "reply": 200}
 Side = tuple[str, dict[str, Any], dict[str, Any]]  # a workload, its arguments, and changes to the config
@@ -83,7 +83,7 @@ def _time(case: str, side: str, model: str) -> dict[str, float]:
 
 
 def measure(case: str, model: str, runs: int) -> dict[str, Any]:
-    has_bf16 = models.compute_dtype(Config(model=model)) == torch.bfloat16
+    has_bf16 = loading.compute_dtype(Config(model=model)) == torch.bfloat16
     sides = [side for side in CASES[case] if has_bf16 or "bf16" not in side]  # emulated, it takes hours
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
@@ -115,7 +115,7 @@ def main() -> None:
     if set(args.cases) - set(CASES) or args.runs < 1:
         parser.error(f"choose from {', '.join(CASES)}, with --runs 1 or more")
 
-    dtype = models.compute_dtype(Config(model=args.model))
+    dtype = loading.compute_dtype(Config(model=args.model))
     print(f"{args.model}, {dtype} compute, {torch.get_num_threads()} threads, median of {args.runs}\n")
     print("| case | side | seconds | against the first | peak GB | GFLOP/s |\n|---|---|---|---|---|---|")
     results = {}

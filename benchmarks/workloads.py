@@ -16,9 +16,9 @@ from capo import probe
 from learner import Learner
 from runtime import LocalModel, Runtime
 from sampler import Request
-from support import models, ranks
-from support.chat import ReplyText
 from support.config import Config
+from support.model import loading, ranks
+from support.model.chat import ReplyText
 from support.records import ACTION, ARGS, Call, Episode
 from update import Updater, assign_advantages
 
@@ -73,7 +73,7 @@ def update(config: Config, questions: int = 4) -> Work:
     routing = None if config.capo.mode == "off" else probe(policy.model, policy.engine, episodes[:8], config)
     updater = Updater(config, Learner(config, policy.engine, routing), runtime.frozen)
     head = policy.model.get_output_embeddings().weight.numel()
-    body = sum(p.numel() for p in models.decoder_layers(policy.model).parameters())
+    body = sum(p.numel() for p in loading.decoder_layers(policy.model).parameters())
     trained = sum(len(call.sampled_ids) for episode in episodes for call in episode.calls)
     # 6 operations a weight for each token, forward and backward. Attention's own products are not counted.
     return lambda: 6.0 * (body * updater.update(episodes, step=1)["tokens_trie"] + head * trained)
@@ -81,7 +81,7 @@ def update(config: Config, questions: int = 4) -> Work:
 
 def matmul(config: Config) -> Work:
     """The best that this device does: large products in the compute dtype."""
-    x = torch.randn(2048, 2048).to(ranks.pick_device(config.device), models.compute_dtype(config))
+    x = torch.randn(2048, 2048).to(ranks.pick_device(config.device), loading.compute_dtype(config))
 
     def work() -> float:
         for _ in range(20):
@@ -110,7 +110,7 @@ def trl_step(config: Config, prompt: int, reply: int, weights: str = "float32") 
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    path = models.locate(config.model, config)
+    path = loading.locate(config.model, config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     texts = ["".join(random.Random(i).choices("0123456789", k=prompt)) for i in range(2)]
@@ -128,7 +128,7 @@ def trl_step(config: Config, prompt: int, reply: int, weights: str = "float32") 
         generation_kwargs={"min_new_tokens": reply},
         max_steps=1,
         beta=0.0,
-        bf16=models.compute_dtype(config) == torch.bfloat16,
+        bf16=loading.compute_dtype(config) == torch.bfloat16,
         use_cpu=not torch.cuda.is_available(),
         activation_checkpointing=False,
         model_init_kwargs={"dtype": weights},

@@ -1,6 +1,6 @@
 """Demonstrations for agents_sdk.py, which a model too small to call tools untrained needs first."""
 
-from support.actions import tool_call
+from support.model.actions import tool_call
 from support.records import Env, Episode, Task, Turn
 
 

@@ -6,7 +6,7 @@ python train.py --config examples/calculator.yaml
 import random
 from collections.abc import Iterable, Iterator
 
-from support.actions import tool_call
+from support.model.actions import tool_call
 from support.records import Env, Episode, Passage, Task, Turn
 
 

@@ -11,6 +11,13 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+def stage_named(model: str | None) -> str | None:
+    """The stage whose trained model `stage:NAME` means; None for any other model."""
+    if model and model.startswith("stage:"):
+        return model.removeprefix("stage:")
+    return None
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -140,6 +147,16 @@ class Capo(Section):
     probe_max_episodes: Count = 32
     probe_reward: float = 0.0  # an episode is probed if its reward is above this
     file: str | None = None  # a routing file to use instead of probing
+    rule: Plug | None = None  # (model, engine, calls, config) -> scores, in place of the mode's own
+    routes: list[str] = ["args", "action"]  # their names, by number
+    labels: Plug | None = None  # (text, token spans, routes) -> routes, to put tokens on further routes
+
+    @field_validator("routes")
+    @classmethod
+    def _ours_first(cls, routes: list[str]) -> list[str]:
+        if routes[:2] != ["args", "action"] or len(set(routes)) < len(routes):
+            raise ValueError("write args, action, and then each further route once")
+        return routes
 
     @field_validator("mode", mode="before")
     @classmethod
@@ -204,6 +221,7 @@ class Config(Section):
     out: str = "runs/default"
     seed: int = 0
     model: str  # a hub name, a folder, `tiny` (random weights, offline) or stage:NAME
+    reference: str | None = None  # the model behind a loss's ref_logprob (default: the starting weights)
     engine: Literal["auto", "tree", "hf"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 
 class UserError(Exception):
-    """A mistake in a command, config or file. The message is one line: the cause, then the mend."""
+    """A mistake in a command, config or file. The message is one line: the cause, then the fix."""
 
 
 class ServiceError(Exception):

@@ -1,11 +1,11 @@
-"""The doors: a config names a function, built in or `my_file.py:function`, and gives it keyword arguments."""
+"""Plug-ins: a config names a function, built in or `my_file.py:function`, and gives it keyword arguments."""
 
 import functools
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,9 +21,16 @@ AWAITED = ("harness", "reward", "demonstrations.teacher")
 
 
 def load_plug(
-    plug: Plug, door: str, built_in: Mapping[str, Callable[..., Any]], takes: int
+    plug: Plug,
+    door: str,
+    built_in: Mapping[str, Callable[..., Any]],
+    takes: int,
+    offers: Collection[str] = (),
 ) -> Callable[..., Any]:
-    """The function with its arguments checked and bound. The loop will pass it `takes` more."""
+    """The function with its arguments checked and bound. `door` is the config key that names it.
+
+    The loop will pass it `takes` more arguments, and by name those of `offers` that it asks for.
+    """
     if plug.name in built_in:
         function = built_in[plug.name]
     elif ":" in plug.name:
@@ -36,18 +43,22 @@ def load_plug(
     if door in AWAITED and not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
         raise UserError(f"{door} {plug.name} is a plain function; define it with `async def`")
 
-    signature, arguments = inspect.signature(function, eval_str=True), dict(plug.model_extra or {})
+    signature = inspect.signature(function, eval_str=True)
+    arguments = dict(plug.model_extra or {})
+    offered = {name: None for name in offers if name in signature.parameters}
+    bind = signature.bind if takes else signature.bind_partial
     try:
-        (signature.bind if takes else signature.bind_partial)(*[None] * takes, **arguments)
+        bind(*[None] * takes, **offered | arguments)
     except TypeError as error:
-        names = ", ".join(list(signature.parameters)[takes:]) or "none"
+        settings = [name for name in list(signature.parameters)[takes:] if name not in offered]
+        names = ", ".join(settings) or "none"
         raise UserError(f"{door} {plug.name}: {error}; its settings are: {names}") from None
     for key, parameter in signature.parameters.items():
         if key in arguments and parameter.annotation is not parameter.empty:
             try:
                 arguments[key] = TypeAdapter(parameter.annotation).validate_python(arguments[key])
             except ValidationError as error:
-                raise UserError(f"{door}.{key}: {error.errors()[0]['msg']}; mend it in the config") from None
+                raise UserError(f"{door}.{key}: {error.errors()[0]['msg']}; fix it in the config") from None
             except PydanticSchemaGenerationError:
                 pass  # a type of the user's own: theirs to check
 

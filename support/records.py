@@ -12,7 +12,7 @@ from support.storage import read_rows, write_rows
 Message = dict[str, Any]  # OpenAI's shape: role, content, and perhaps tool_calls or tool_call_id
 Tool = Callable[..., Any] | dict[str, Any]  # a typed, documented function, or an OpenAI tool schema
 
-ARGS, ACTION = 0, 1  # the two routes of a sampled token
+ARGS, ACTION = 0, 1  # the routes of a sampled token; `capo.routes` may add more
 ROUTES = {"action": ACTION, "args": ARGS}
 
 
@@ -33,6 +33,11 @@ class Task:
     supporting_ids: list[str] = field(default_factory=list)  # gold evidence, where the file has it
     supporting_titles: list[str] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)  # the row's other columns
+
+    @property
+    def answer_parts(self) -> list[list[str]]:
+        """The accepted forms of each part of the answer. A cloze task has a part for each mask; others, one."""
+        return [[mask] for mask in self.extra.get("masks", [])] or [self.answers]
 
 
 @dataclass
@@ -70,6 +75,10 @@ class Turn:
     tools: list[dict[str, Any]]  # OpenAI tool schemas
     actions: list[str]  # tag names
     stop: list[str]
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools]
 
 
 @dataclass
@@ -119,6 +128,7 @@ class Episode:
     passages_cut: int = 0  # by the observation budget
     overlapped: bool = False  # two policy calls were in flight at once, so its tokens have no one order
     notes: dict[str, Any] = field(default_factory=dict)
+    services: list[str] = field(default_factory=list)  # the retriever and roles that it or its reward used
 
     @property
     def void(self) -> bool:
@@ -131,6 +141,8 @@ class Episode:
 
 class Env(Protocol):
     """All that a harness can reach. It holds text only: no gold answer, token or tensor."""
+
+    seed: int  # for random choices that a rerun should repeat; each episode has its own
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -169,12 +181,20 @@ class Env(Protocol):
         """The names that `chat` accepts as `role`."""
 
 
-def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
-    write_rows(path, map(asdict, episodes), formats.EPISODES)
+def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    groups: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    return list(groups.values())
 
 
-def read_episodes(path: Path) -> list[Episode]:
+def write_episodes(path: Path | str, episodes: Iterable[Episode]) -> None:
+    write_rows(Path(path), map(asdict, episodes), formats.EPISODES)
+
+
+def read_episodes(path: Path | str) -> list[Episode]:
     """The episodes of one file, or of every .jsonl file in a folder."""
+    path = Path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist; name a stage's episodes folder")
     files = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]

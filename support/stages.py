@@ -149,7 +149,7 @@ def _parse_yaml(text: str | bytes, where: str) -> Any:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{where}{f':{mark.line + 1}' if mark else ''}: {cause}; mend the YAML") from None
+        raise UserError(f"{where}{f':{mark.line + 1}' if mark else ''}: {cause}; fix the YAML") from None
 
 
 def _parse_override(override: str) -> tuple[list[str], Any]:
@@ -212,5 +212,5 @@ def _check_order(stages: Stages) -> Stages:
     for index, (name, config) in enumerate(stages.items()):
         for model in [config.model, *(role.model or "" for role in config.roles.values())]:
             if len(names) > 1 and model.startswith("stage:") and model[6:] not in names[:index]:
-                raise UserError(f"stage {name} uses {model}, which is not an earlier stage; mend the name")
+                raise UserError(f"stage {name} uses {model}, which is not an earlier stage; fix the name")
     return stages

@@ -12,11 +12,11 @@ import train as train_script
 from learner import Learner
 from rollout import rollout
 from runtime import Runtime
-from support import models
 from support.config import Config
+from support.model import loading
+from support.model.tiny import tiny_model
 from support.records import Call, Episode, Task
 from support.storage import read_rows
-from support.tiny import tiny_model
 from update import Updater
 
 HOME = Path(__file__).resolve().parent.parent
@@ -105,7 +105,7 @@ def update_gradient(config, episodes, routing=None):
     updater.config.optim.clip = 1e30
 
     def record():
-        found.update({name: models.whole(p.grad).clone() for name, p in updater.policy.parameters.items()})
+        found.update({name: loading.whole(p.grad).clone() for name, p in updater.policy.parameters.items()})
 
     updater.policy.optimizer.step = record
     return found, updater.update(episodes, step=1)

@@ -14,8 +14,8 @@ from openai.resources import chat  # noqa: F401  (imported once here, and not ag
 
 sys.path.append(str(Path(__file__).parent.parent))
 import harness
-from support.actions import parse_actions
 from support.errors import PolicyFailure
+from support.model.actions import parse_actions
 from support.records import Passage, Reply
 
 

@@ -4,7 +4,7 @@ import json
 
 from common import run_script
 
-from support.layouts import read_tasks
+from support.corpus.layouts import read_tasks
 from support.stages import load_stages
 from support.storage import read_rows
 

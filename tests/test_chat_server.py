@@ -12,11 +12,11 @@ from common import call_main, command, make_config
 import ask
 from harness import Team
 from runtime import LocalModel
-from support.actions import parse_actions, tool_call, tool_schema
-from support.chat_server import Account, ChatServer
+from support.api.chat_server import Account, ChatServer
 from support.errors import UserError
+from support.model.actions import parse_actions, tool_call, tool_schema
 from support.records import Reply, read_episodes
-from support.serving import listen
+from support.sockets import listen
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]

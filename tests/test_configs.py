@@ -90,10 +90,10 @@ def test_every_shipped_config_dry_runs_offline_and_prints_itself(file, tmp_path,
 
 
 def test_the_memory_estimate_counts_16_bytes_a_trained_weight():
-    from support import footprint, models
+    from support.model import footprint, loading
 
-    path = models.locate("tiny", make_config())
-    count = models.load_model(path, "hf", torch.float32).num_parameters()
+    path = loading.locate("tiny", make_config())
+    count = loading.load_model(path, "hf", torch.float32).num_parameters()
     estimate = footprint.estimate_memory(make_config(), path, world=4)
     assert estimate["trainer"] * 1e9 == pytest.approx(count * 16 / 4)
     assert (

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.config import Data
-from support.data import load_data
+from support.corpus.splits import load_data
 from support.errors import UserError
 
 

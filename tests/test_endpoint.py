@@ -8,8 +8,8 @@ import traceback
 import pytest
 from servers import HANG_UP, STALL, TRICKLE, Response, completion, error, openai_mock
 
+from support.api.endpoint import Endpoint
 from support.config import Role
-from support.endpoint import Endpoint
 from support.errors import PolicyFailure, ServiceError, UserError
 from support.records import Reply
 
@@ -30,7 +30,7 @@ FAULTS = {
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("support.endpoint._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("support.api.endpoint._FIRST_PAUSE", 0.001)
 
 
 def chat(mock, role=None, times=1, **options):

@@ -15,10 +15,10 @@ from common import command, metrics, same_weights, train
 from servers import openai_mock
 
 from runtime import Runtime
-from support import runs
 from support.errors import ServiceError, UserError
-from support.monitor import collapses
 from support.records import read_episodes
+from support.run import folders
+from support.run.monitor import collapses
 
 KILLS = int(os.environ.get("KILLS", 3))
 
@@ -77,7 +77,7 @@ def full_disk(*_, **__):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-@pytest.mark.parametrize("failing", [(shutil, "copytree"), (runs, "write_rows"), (runs, "write_text")])
+@pytest.mark.parametrize("failing", [(shutil, "copytree"), (folders, "write_rows"), (folders, "write_text")])
 def test_a_half_copied_run_is_not_taken_for_a_new_one(smoke_run, tmp_path, monkeypatch, failing):
     branch = [f"out={tmp_path}", "--from-stage=rl", f"--from-run={smoke_run}"]
     with monkeypatch.context() as patch, pytest.raises((OSError, UserError), match="No space left"):
@@ -92,7 +92,7 @@ def test_a_half_copied_run_is_not_taken_for_a_new_one(smoke_run, tmp_path, monke
 def test_a_stop_while_a_stage_is_set_aside_loses_nothing(smoke_run, tmp_path, monkeypatch):
     run = shutil.copytree(smoke_run, tmp_path / "run")
     with monkeypatch.context() as patch, pytest.raises((OSError, UserError), match="No space left"):
-        patch.setattr(runs, "write_rows", full_disk)
+        patch.setattr(folders, "write_rows", full_disk)
         train("smoke", f"out={run}", "--from-stage=rl")
     train("smoke", f"out={run}", "--resume")
     assert_same_run(run, smoke_run)

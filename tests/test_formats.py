@@ -7,9 +7,10 @@ import yaml
 from common import call_main, make_config, train
 
 import eval as eval_script
-from support import formats, runs
+from support import formats
 from support.errors import UserError
 from support.records import Episode, read_episodes, write_episodes
+from support.run import folders
 from support.storage import digest, read_json, read_rows, write_json, write_rows
 
 
@@ -47,8 +48,8 @@ def test_a_new_key_keeps_the_task_cache_and_a_changed_one_does_not(tmp_path):
         added: int = 7
 
     later = Later(**config.model_dump())
-    assert runs.task_cache(tmp_path, later) == runs.task_cache(tmp_path, config)
-    assert runs.task_cache(tmp_path, make_config(seed=1)) != runs.task_cache(tmp_path, config)
+    assert folders.task_cache(tmp_path, later) == folders.task_cache(tmp_path, config)
+    assert folders.task_cache(tmp_path, make_config(seed=1)) != folders.task_cache(tmp_path, config)
 
 
 def test_a_resume_finds_the_task_cache_of_the_first_release(smoke_run, tmp_path):
@@ -56,12 +57,12 @@ def test_a_resume_finds_the_task_cache_of_the_first_release(smoke_run, tmp_path)
     saved = yaml.safe_load((run / "config.yaml").read_text())
     del saved["stages"]["rl"]["budget"]["observation"]  # as if it had been added since
     (run / "config.yaml").write_text(yaml.safe_dump(saved, sort_keys=False))
-    spelled = {key: value for key, value in saved["stages"]["rl"].items() if key not in runs.MAY_CHANGE}
+    spelled = {key: value for key, value in saved["stages"]["rl"].items() if key not in folders.MAY_CHANGE}
     write_json(run / f"rl/cache-{digest(spelled)[:8]}/work.json", {"value": 1})
 
     train("smoke", f"out={run}", "--resume")
-    config = runs.load_stages(run / "config.yaml")["rl"]
-    assert read_json(runs.task_cache(run / "rl", config) / "work.json") == {"value": 1}
+    config = folders.load_stages(run / "config.yaml")["rl"]
+    assert read_json(folders.task_cache(run / "rl", config) / "work.json") == {"value": 1}
 
 
 def test_one_format_moves_on_alone(tmp_path, monkeypatch):

@@ -27,12 +27,12 @@ from capo import label_routes
 from rollout import rollout
 from runtime import Runtime
 from s3 import query_text, selection
-from support.actions import JOINER, parse_actions, tool_call
-from support.chat import ReplyText
 from support.config import Memory
 from support.errors import ServiceError, UserError
-from support.monitor import episode_metrics
+from support.model.actions import JOINER, parse_actions, tool_call
+from support.model.chat import ReplyText
 from support.records import ACTION, Passage
+from support.run.monitor import episode_metrics
 from tree import pack_calls
 
 LIBRARY = FixedRetriever(lambda query: [Passage(query, query, f"All about {query}.")])
@@ -220,11 +220,11 @@ def test_a_rollout_repeats_exactly_whatever_its_batches(warm_model):
 
 def test_when_every_episode_fails_the_error_comes_once(caplog):
     async def broken(question, env):
-        raise UserError("mend me")
+        raise UserError("fix me")
 
     runtime = Runtime(make_config())
     runtime.harness = broken
-    with pytest.raises(UserError, match="mend me"):
+    with pytest.raises(UserError, match="fix me"):
         rollout(runtime, [TASK] * 3, "key")
     gc.collect()
     assert "never retrieved" not in caplog.text

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.columns import COLUMNS
+from support.corpus.columns import COLUMNS
+from support.corpus.layouts import read_passages, read_tasks, split_contents
 from support.errors import UserError
-from support.layouts import read_passages, read_tasks, split_contents
 from support.records import Passage, Task
 
 FORMATS = Path(__file__).parents[2] / "shared/data/formats"

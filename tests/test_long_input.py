@@ -7,9 +7,9 @@ import pytest
 from capo import label_routes
 from rewards import normalize
 from s3 import query_text, selection
-from support.actions import defuse, parse_actions, unlisted
-from support.chat import inline_tools
-from support.layouts import read_passages, read_tasks
+from support.corpus.layouts import read_passages, read_tasks
+from support.model.actions import defuse, parse_actions, unlisted
+from support.model.chat import inline_tools
 from support.records import ACTION, ARGS
 
 LENGTH = 300_000

@@ -9,7 +9,7 @@ from common import HOME, TASK, make_config, metrics, relative_error, train, upda
 
 from rollout import rollout
 from runtime import Runtime
-from support import chat_server
+from support.api import chat_server
 from support.errors import ServiceError, UserError
 from support.records import ACTION, Task, read_episodes
 

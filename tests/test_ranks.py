@@ -27,7 +27,7 @@ from common import (
 import capo
 from rollout import rollout
 from runtime import Runtime
-from support import models, ranks
+from support.model import loading, ranks
 from support.records import Task, read_episodes
 from support.storage import read_rows
 
@@ -53,7 +53,7 @@ def experiments(path):
         episodes = [episode_of(call, reward=1 + i % 2) for i, call in enumerate(calls)]
         config.capo.probe_min_episodes, routing = 1, None
         if config.capo.mode != "off":
-            routing = capo.probe(models.load_model(path, "tree", torch.float32), "tree", episodes, config)
+            routing = capo.probe(loading.load_model(path, "tree", torch.float32), "tree", episodes, config)
         found[name] = update_gradient(config, episodes, routing)
         if name == "units":
             config.optim.clip, config.optim.lr, config.optim.epochs = 0.01, 1e-3, 2
@@ -67,7 +67,7 @@ def experiments(path):
         config, [episode_of(make_call([5], [6], -1.0), make_call([7], [8] * 9, 0.0))]
     )
     broken = [episode_of(make_call([5], [6]), make_call([7], [8], float("nan")))]
-    found["broken"] = ranks.gather(make_updater(config).update(broken, 1)["nonfinite_steps"])
+    found["broken"] = ranks.all_gather(make_updater(config).update(broken, 1)["nonfinite_steps"])
 
     async def uneven(question, env):
         for _ in range(1 if question == "short" else 12):
@@ -159,4 +159,4 @@ def test_a_rank_that_fails_ends_the_run_with_its_reason(tmp_path):
 if __name__ == "__main__":
     with ranks.joined("cpu"):
         results = experiments(sys.argv[1])
-        ranks.on_main(lambda: torch.save(results, f"{sys.argv[1]}/found.pt"))
+        ranks.broadcast_from_main(lambda: torch.save(results, f"{sys.argv[1]}/found.pt"))

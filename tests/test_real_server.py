@@ -10,9 +10,9 @@ import teacher
 from rollout import rollout
 from runtime import Runtime
 from scoring import score_predictions
-from support.actions import tool_call
+from support.api.endpoint import Endpoint
 from support.config import Role
-from support.endpoint import Endpoint
+from support.model.actions import tool_call
 from support.records import Passage, Task
 
 

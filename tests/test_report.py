@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.image import imread
 
 from support.records import ACTION, ARGS, Call, Episode, Passage, Search, write_episodes
-from support.report import write_report
+from support.run.report import write_report
 from support.storage import write_json, write_rows
 
 

@@ -14,9 +14,9 @@ import pytest
 
 import retriever
 from retriever import open_retriever
-from support import index
 from support.config import Data, Retrieval
 from support.errors import UserError
+from support.search import index
 
 ROOT = Path(__file__).parents[1]
 

@@ -14,9 +14,9 @@ from test_retriever import corpus_of, ids, refuse
 from transformers import BertConfig, BertModel, BertTokenizer
 
 from retriever import open_retriever
-from support import vectors
 from support.config import Data, Retrieval
 from support.errors import UserError
+from support.search import vectors
 
 WORDS = [f"w{i}" for i in range(100)]
 TEXTS = [" ".join(random.Random(i).choices(WORDS, k=8 + i % 9)) for i in range(80)]

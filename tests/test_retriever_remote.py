@@ -15,10 +15,11 @@ import pytest
 from test_retriever import ROOT, corpus_of
 
 from retriever import open_retriever
-from support import retrieve_client, retrieve_server, serving
+from support import sockets
 from support.config import Data, Retrieval
 from support.errors import ServiceError, UserError
 from support.records import Passage
+from support.search import retrieve_client, retrieve_server
 
 HIT = {"document": {"id": 7, "contents": '"Otter"\nIt swims.\nIt dives.'}, "score": 0.5}
 
@@ -172,4 +173,4 @@ def test_the_server_refuses_bad_and_oversized_requests(served):
 
 def test_a_port_in_use_is_named(mock):
     with pytest.raises(UserError, match="choose another port"):
-        serving.listen("127.0.0.1", mock.server_port)
+        sockets.listen("127.0.0.1", mock.server_port)

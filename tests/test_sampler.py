@@ -21,8 +21,8 @@ from common import (
 from rollout import rollout
 from runtime import LocalModel, Runtime
 from sampler import Request, pick
-from support import models
-from support.chat import ChatFormat, ReplyText
+from support.model import loading
+from support.model.chat import ChatFormat, ReplyText
 from tree import Trie
 
 ENGINES = ["tree", "hf"]
@@ -30,7 +30,7 @@ ENGINES = ["tree", "hf"]
 
 @pytest.fixture(scope="module")
 def chat():
-    return models.load_chat(models.locate("tiny", make_config()), make_config())
+    return loading.load_chat(loading.locate("tiny", make_config()), make_config())
 
 
 def ask(model, prompts, max_tokens=8, temperature=0.0):

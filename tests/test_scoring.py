@@ -10,7 +10,14 @@ from scoring import score_predictions
 from support.config import Role
 from support.errors import UserError
 from support.records import Task
-from support.scores import bootstrap, compare, find_evaluations, format_comparison, format_runs, format_table
+from support.run.summaries import (
+    bootstrap,
+    compare,
+    find_evaluations,
+    format_comparison,
+    format_runs,
+    format_table,
+)
 from support.storage import read_json, read_rows
 
 TASKS = [Task(str(number), f"Question {number}?", ["New York"], "ab"[number // 3]) for number in range(4)]

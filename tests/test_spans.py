@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from support.corpus.spans import find_spans, mask_passage, masked_task, usable_spans
 from support.errors import UserError
 from support.records import Passage
-from support.spans import find_spans, mask_passage, masked_task, usable_spans
 
 CORPUS = Path(__file__).parents[2] / "shared/data/multihop/corpus.jsonl.gz"
 PAINTER = Passage(

@@ -9,9 +9,9 @@ from servers import openai_mock
 from demonstrations import Demonstrations
 from rollout import rollout
 from runtime import Runtime
-from support.actions import tool_call
-from support.data import load_data
+from support.corpus.splits import load_data
 from support.errors import ServiceError, UserError
+from support.model.actions import tool_call
 from support.records import read_episodes
 from teacher import load_teacher
 

@@ -18,15 +18,15 @@ from common import (
 )
 
 import tree
-from support import models
 from support.config import Memory
 from support.errors import UserError
+from support.model import loading
 
 SMALL_PACKS = Memory(pack_nodes=25, pack_positions=12, pack_keys=60)
 
 
 def compare(path, calls, limits, engine="tree"):
-    ours, stock = models.load_model(path, engine, torch.float32), stock_model(path)
+    ours, stock = loading.load_model(path, engine, torch.float32), stock_model(path)
     found = {}
     for pack in tree.pack_calls(calls, limits, engine):
         logprobs, _ = tree.token_logprobs(ours, pack, engine, temperature=0.7)
@@ -48,18 +48,18 @@ def test_log_probs_and_gradients_equal_separate_sequences(family, seed, tmp_path
     compare(save_random_model(tmp_path, family, seed), calls, SMALL_PACKS if seed % 2 else Memory())
 
 
-@pytest.mark.parametrize("family", [family for family in models.TREE_FAMILIES if family not in FAMILIES])
+@pytest.mark.parametrize("family", [family for family in loading.TREE_FAMILIES if family not in FAMILIES])
 def test_every_family_that_auto_gives_the_tree_engine(family, tmp_path):
     path = save_random_model(tmp_path, family, sliding_window=None)
-    assert models.choose_engine(path, "auto")[0] == "tree"
+    assert loading.choose_engine(path, "auto")[0] == "tree"
     compare(path, random_calls(random.Random(0), 10), Memory())
 
 
 def test_a_sliding_window_gets_the_hf_engine(tmp_path):
     path = save_random_model(tmp_path, "mistral", sliding_window=4)
-    assert models.choose_engine(path, "auto") == ("hf", "it has sliding-window or recurrent layers")
+    assert loading.choose_engine(path, "auto") == ("hf", "it has sliding-window or recurrent layers")
     with pytest.raises(UserError, match="set engine=hf"):
-        models.choose_engine(path, "tree")
+        loading.choose_engine(path, "tree")
     compare(path, random_calls(random.Random(0), 10), Memory(), engine="hf")
 
 
@@ -78,7 +78,7 @@ def test_bf16_errs_no_more_than_the_stock_model_does(family, tmp_path):
             logprobs = torch.cat([stock_logprobs(model, calls[i]) for i in pack.members])
         return {"logprobs": logprobs}, gradients(model, logprobs.sum())
 
-    model = models.load_model(path, "tree", torch.bfloat16)
+    model = loading.load_model(path, "tree", torch.bfloat16)
     ours = results(model, tree.token_logprobs(model, pack, "tree")[0])
     for found, stock, exact in zip(ours, results(stock_model(path).bfloat16()), results(stock_model(path))):
         assert relative_error(found, exact) < 2 * relative_error(stock, exact) < 0.2

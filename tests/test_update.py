@@ -22,7 +22,7 @@ from common import (
 from pytest import approx
 
 import capo
-from support import models
+from support.model import loading
 from support.records import ACTION, ARGS
 
 SMALL_PACKS = {"pack_nodes": 30}
@@ -34,7 +34,7 @@ def random_episodes(seed=0):
 
 
 def probed(config, episodes):
-    return capo.probe(models.load_model(config.model, "tree", torch.float32), "tree", episodes, config)
+    return capo.probe(loading.load_model(config.model, "tree", torch.float32), "tree", episodes, config)
 
 
 def route_gradient(path, episodes, routes, own_count=False):
@@ -124,7 +124,7 @@ def test_nothing_outside_both_partitions_moves(family, mode, lora, tmp_path):
     routing = probed(config, episodes)
     updater = make_updater(config, routing)
     updater.update(episodes, step=1)
-    models.save_model(updater.policy.gather_weights(), config, tmp_path / "end")
+    loading.save_model(updater.policy.gather_weights(), config, tmp_path / "end")
 
     before, after = weights(path), weights(tmp_path / "end")
     union = [action + args for action, args in zip(routing.units["action"], routing.units["args"])]
@@ -149,7 +149,7 @@ def test_units_are_those_most_active_where_a_route_is_predicted(tmp_path):
 
 def test_layer_signals(tmp_path):
     path, call = save_random_model(tmp_path), make_call([5, 6, 7], [8, 9, 10], routes=[ARGS, ACTION, ARGS])
-    found = capo.layer_signals(models.load_model(path, "tree", torch.float32), "tree", [call])[:, ACTION, 1]
+    found = capo.layer_signals(loading.load_model(path, "tree", torch.float32), "tree", [call])[:, ACTION, 1]
 
     model, outputs = stock_model(path), []
     hook = model.model.layers[1].register_forward_hook(lambda _, __, output: outputs.append(output))
@@ -219,7 +219,7 @@ def test_the_reference_stays_the_starting_model(tmp_path):
     config = make_config(model=path, loss={"name": "clipped", "kl": 0.1}, optim={"lr": 0.003})
     updater = make_updater(config)
     assert updater.update(episodes, 1)["kl"] == approx(0, abs=1e-6)
-    models.save_model(updater.policy.gather_weights(), config, tmp_path / "end")
+    loading.save_model(updater.policy.gather_weights(), config, tmp_path / "end")
     start, end, calls = (
         stock_model(path),
         stock_model(tmp_path / "end"),

@@ -1,0 +1,196 @@
+"""A searcher for multi-hop questions, and the baselines that it has to beat. See docs/multihop.md.
+
+The question fetches the first passage. On each turn the policy fetches one more: it writes a query, or asks
+for the next hit of the last one. So every episode ends with the same number of passages, and only better
+choices can raise its recall. Nothing here answers the question; a reader does that from the passages.
+
+configs/multihop.yaml names the harness `searcher`, the `teacher` and the task source `bridged`.
+To change what the policy sees or can do, start at `_play`.
+"""
+
+import random
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal, get_args
+
+from pydantic import PositiveInt
+
+from harness import conversation
+from rewards import span_match
+from support.config import Share
+from support.corpus.sources import TaskEnv
+from support.corpus.spans import content_words, find_names
+from support.model.actions import defuse, parse_actions
+from support.records import Env, Episode, Message, Passage, Reply, Task, Turn
+
+_PROMPT = "Find what the question needs. Write <search>words</search>, or <more></more> for the next hit."
+_TAGS = ("search", "more")
+_STOP = ("</search>", "</more>")
+_PASSAGE_WORDS = 60  # of the first passage that the policy sees; of later ones it sees the title
+_QUERY_WORDS = 6
+_MALFORMED = -0.1  # the process reward of a reply with no action, which is played as <more>
+
+Rule = Literal["more", "asked", "read", "all_read", "asked_or_read", "asked_or_all_read"]
+RULES: tuple[Rule, ...] = get_args(Rule)
+_Decide = Callable[[list[Message], list[Passage]], Awaitable[Reply]]
+
+
+async def searcher(question: str, env: Env, turns: PositiveInt = 2) -> str:
+    async def ask_policy(messages: list[Message], passages: list[Passage]) -> Reply:
+        return await env.chat(messages, role="searcher", actions=_TAGS, stop=_STOP)
+
+    return await _play(question, env, turns, ask_policy)
+
+
+async def _play(question: str, env: Env, turns: int, decide: _Decide) -> str:
+    query = question
+    passages = await env.search(query, 1)
+    opening = "".join(map(_opening, passages))
+    messages = conversation(_PROMPT, f"{opening}\n\n{question}")
+    for _ in range(turns):
+        reply = await decide(messages, passages)
+        actions = [action for action in reply.actions if not action.error]
+        if not actions:
+            reply.process_reward = _MALFORMED
+        elif actions[0].name == "search":
+            query = _full_query(actions[0].text, question, passages)
+
+        fetched = [passage.id for passage in passages]
+        hits = await env.search(query, 1, skip=fetched)
+        if not hits:  # the budget is always spent
+            query = question
+            hits = await env.search(query, 1, skip=fetched)
+        passages += hits
+        messages.append({"role": "assistant", "content": reply.text})
+        messages.append({"role": "user", "content": defuse(hits[0].title) if hits else "No results."})
+    return ""
+
+
+def _opening(passage: Passage) -> str:
+    words = passage.text.split()[:_PASSAGE_WORDS]
+    return defuse(f"{passage.title}: {' '.join(words)}")
+
+
+def _full_query(written: str, question: str, passages: Sequence[Passage]) -> str:
+    """The written words, after those of the question that no title so far accounts for."""
+    covered = _title_words(passages)
+    open_words = [word for word in re.findall(r"\w+", question.lower()) if word not in covered]
+    return " ".join(open_words + written.split()[:_QUERY_WORDS])
+
+
+def _title_words(passages: Sequence[Passage]) -> set[str]:
+    return content_words(" ".join(passage.title for passage in passages))
+
+
+# Baselines, and the warm start. None of them sees a label or an answer.
+
+
+async def one_shot(question: str, env: Env, turns: PositiveInt = 2) -> str:
+    """As many passages, from the question alone."""
+    await env.search(question, turns + 1)
+    return ""
+
+
+async def by_rule(question: str, env: Env, rules: Sequence[Rule] = ("all_read", "asked")) -> str:
+    """The searcher's harness with a fixed rule for each turn in place of the policy."""
+
+    async def follow_rule(messages: list[Message], passages: list[Passage]) -> Reply:
+        asked, read = _untried_names(question, messages, passages)
+        text = _reply_text(_choose(rules[_turn(messages)], asked, read))
+        return Reply(text, actions=parse_actions(text, tags=_TAGS))
+
+    return await _play(question, env, len(rules), follow_rule)
+
+
+async def teacher(
+    task: Task,
+    episode: Episode,
+    turn: Turn,
+    env: Env,
+    rules: Sequence[Rule] = ("all_read", "asked"),
+    explore: Share = 0.5,
+) -> str:
+    """Follow the rules; but on a share `explore` of turns, try any one name, so that RL can sample each."""
+    passages = []
+    for search in episode.searches:
+        passages += search.passages
+    asked, read = _untried_names(task.question, turn.messages, passages)
+    rng = random.Random(env.seed)
+    if asked + read and rng.random() < explore:
+        return _reply_text([rng.choice(asked + read)])
+    rule = rules[_turn(turn.messages) % len(rules)]
+    return _reply_text(_choose(rule, asked, read))
+
+
+def _turn(messages: Sequence[Message]) -> int:
+    return sum(message["role"] == "assistant" for message in messages)
+
+
+def _untried_names(
+    question: str, messages: Sequence[Message], passages: Sequence[Passage]
+) -> tuple[list[str], list[str]]:
+    """Names not yet found or searched for: those asked about in the question, and those read in the passage."""
+    said = " ".join(message["content"] for message in messages if message["role"] == "assistant")
+    found = _title_words(passages)
+    asked = []
+    for name in find_names(question):
+        if not content_words(name) <= found and name not in said:
+            asked.append(name)
+
+    known = found | content_words(question)
+    opening = "".join(map(_opening, passages[:1]))
+    read = []
+    for name in find_names(opening):
+        if content_words(name).isdisjoint(known) and name not in said:
+            read.append(name)
+    return asked, read
+
+
+def _choose(rule: Rule, asked: list[str], read: list[str]) -> list[str]:
+    """The names to search for. A name of several words is less often a mere place or adjective."""
+    full_asked = [name for name in asked if " " in name]
+    full_read = [name for name in read if " " in name]
+    choices = {
+        "more": [],
+        "asked": asked[:1],
+        "read": full_read[:1],
+        "all_read": read,
+        "asked_or_read": full_asked[:1] or full_read[:1],
+        "asked_or_all_read": full_asked[:1] or full_read,
+    }
+    return choices[rule]
+
+
+def _reply_text(names: list[str]) -> str:
+    if not names:
+        return "<more></more>"
+    words = " ".join(names).split()[:_QUERY_WORDS]
+    return (
+        f"<search> {' '.join(words)}</search>"  # after a space, a name has the tokens that it had in the text
+    )
+
+
+# The questions that RL trains on.
+
+
+def bridged(step: int, env: TaskEnv) -> list[Task]:
+    """Questions on which the policy can see the name of a supporting passage that it still lacks.
+
+    On the rest, a reward is mostly luck, and a CPU's time is better spent on these. Of questions that lack
+    the same passages one is kept, since MuSiQue builds many from a few hops.
+    """
+
+    async def named_evidence(task: Task, env: Env) -> list[str]:
+        first = await env.search(task.question, 1)
+        visible = " ".join([task.question, *map(_opening, first)])
+        lacking = set(task.supporting_titles) - {passage.title for passage in first}
+        # A page called "Mercury (planet)" is mentioned as "Mercury".
+        return [title for title in lacking if span_match(visible, [title.partition(" (")[0]])]
+
+    if "pool" not in env.cache:
+        by_evidence = {}
+        for task, titles in zip(env.tasks, env.map(named_evidence, env.tasks)):
+            if titles:
+                by_evidence[frozenset(titles)] = task
+        env.cache["pool"] = list(by_evidence.values()) or env.tasks  # a file may have no supporting titles
+    return env.draw(env.cache["pool"], step)

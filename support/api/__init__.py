@@ -1,0 +1,1 @@
+"""OpenAI's protocol in both directions, and the host of an outside agent."""

@@ -1,0 +1,240 @@
+"""From rows to tasks and passages, in the layouts that the field's data sets use.
+
+A layout is known by its columns, which support/corpus/columns.py names.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from support.corpus.columns import (
+    Columns,
+    as_text,
+    as_texts,
+    column_names,
+    find,
+    find_required,
+    get,
+    take,
+    take_id,
+    warn_of_unused,
+)
+from support.corpus.files import Row, read_table, resolve
+from support.corpus.prose import is_prose, prose_passages
+from support.errors import UserError, warn
+from support.records import Passage, Task
+from support.storage import digest
+
+
+def read_tasks(path: str, columns: dict[str, str] | None = None, dataset: str = "") -> list[Task]:
+    """The questions of one file. Rows that name no data set get `dataset`, or else the file's stem."""
+    return tasks_from_rows(_question_rows(path), path, columns, dataset or stem(path))
+
+
+def tasks_from_rows(
+    rows: Iterable[tuple[str, Row]], path: str, columns: dict[str, str] | None, dataset: str
+) -> list[Task]:
+    """Each row comes with its place, for messages."""
+    names = column_names(columns)
+    tasks: list[Task] = []
+    places: dict[tuple[str, str], str] = {}
+    unanswerable = 0
+    for number, (where, row) in enumerate(rows):
+        if number == 0:
+            warn_of_unused(columns, ["question", "answers", "dataset"], row, where)
+        if row.get("is_impossible") is True or row.get("answerable") is False:
+            unanswerable += 1
+            continue
+        task = _task(row, names, where, str(number), dataset)
+        if earlier := places.get((task.dataset, task.id)):
+            raise UserError(f"{where} repeats the id {task.id[:60]!r} of {earlier}; give each row its own")
+        places[task.dataset, task.id] = where
+        tasks.append(task)
+    if not tasks:
+        raise UserError(f"{path} has no question that can be answered; check the path")
+    if unanswerable:
+        warn(f"{path}: left out {unanswerable} questions that are marked as unanswerable")
+    if odd := next((task for task in tasks if re.fullmatch(r"\d{3,}\.0", task.answers[0])), None):
+        warn(f"{path}: the answer {odd.answers[0]} is scored as text; if an export added the .0, remove it")
+    if len({task.id for task in tasks}) < len(tasks):  # Search-R1 merges sets that each start at test_0
+        for task in tasks:
+            task.id = f"{task.dataset}/{task.id}"
+    return tasks
+
+
+def read_passages(
+    paths: str | list[str], columns: dict[str, str] | None = None, chunk_words: int = 100
+) -> Iterator[Passage]:
+    """The passages of corpus files, folders of text, and question files that carry their paragraphs.
+
+    A corpus file gives one passage a row, in order, because a ready-made index knows only row numbers.
+    """
+    names, numbers = column_names(columns), count()
+    seen: set[str] = set()
+    for path in [paths] if isinstance(paths, str) else paths:
+        if is_prose(local := resolve(path)):
+            yield from prose_passages(local, chunk_words)
+        elif carries_paragraphs(path, columns):
+            for passage in _carried_passages(path, names):
+                if passage.id not in seen:
+                    seen.add(passage.id)
+                    yield passage
+        else:
+            empty = 0
+            for index, (where, row) in enumerate(read_table(path)):
+                if index == 0:
+                    warn_of_unused(columns, ["title", "text"], row, where)
+                passage = _passage(row, names, where, str(next(numbers)))
+                empty += not passage.text
+                yield passage
+            if empty:
+                warn(f"{path}: {empty} passages have no text")
+
+
+def carries_paragraphs(path: str, columns: dict[str, str] | None = None) -> bool:
+    """Whether this is a question file that can supply its own corpus."""
+    names = column_names(columns)
+    for where, row in _question_rows(path):
+        if not find(row, names["question"]):
+            break
+        if _paragraphs(row, names, where):
+            return True
+    return False
+
+
+def split_contents(contents: str) -> tuple[str, str]:
+    """Search-R1's `contents` is a title, often in CSV quotes, then a line break, then the text."""
+    title, newline, text = contents.partition("\n")
+    if not newline:
+        return "", contents
+    title = title.strip()
+    if len(title) > 1 and title[0] == title[-1] == '"':
+        title = title[1:-1].replace('""', '"')
+    return title, text
+
+
+def stem(path: str) -> str:
+    """`data/nq.v2.jsonl.gz` gives `nq.v2`."""
+    return re.sub(r"(?i)(\.(jsonl?|ndjson|[ct]sv|txt|parquet|tar|t?gz|bz2|xz))+$", "", Path(path).name)
+
+
+# Questions
+
+
+def _question_rows(path: str) -> Iterator[tuple[str, Row]]:
+    """One row a question. SQuAD nests them in paragraphs, and those in articles."""
+    for where, row in read_table(path):
+        match row:
+            case {"paragraphs": [{"qas": _}, *_] as paragraphs}:
+                for index, paragraph in enumerate(paragraphs, 1):
+                    place = f"{where}, paragraph {index}"
+                    questions = paragraph.get("qas") if isinstance(paragraph, dict) else None
+                    if not isinstance(questions, list) or not all(isinstance(q, dict) for q in questions):
+                        raise UserError(f"{place} has no list of questions under qas; add one")
+                    shared = {"title": row.get("title"), "context": paragraph.get("context")}
+                    yield from ((place, question | shared) for question in questions)
+            case _:
+                yield where, row
+
+
+def _task(row: Row, names: Columns, where: str, number: str, dataset: str) -> Task:
+    question = as_text(take(row, find_required(row, names, "question", where)), where, "question")
+    if "masks" in row and not find(row, names["answers"]):  # RAMP: all the spans together are one answer
+        row["masks"] = as_texts(row["masks"], where, "masks")
+        answers = ["; ".join(row["masks"])]
+    else:
+        column = find_required(row, names, "answers", where)
+        answers = as_texts(take(row, column), where, column)
+    answers += as_texts(row.pop("answer_aliases", None), where, "answer_aliases")
+    if not question or not any(answers):
+        raise UserError(f"{where} has no {'answer' if question else 'question'}; fill it or remove the row")
+
+    ids = as_texts(take(row, find(row, names["supporting_ids"])), where, "supporting_ids")
+    titles = _supporting_titles(take(row, find(row, names["supporting_titles"])), where)
+    if paragraphs := _paragraphs(row, names, where):
+        take(row, find(row, names["paragraphs"]))
+        gold = [passage for passage, marked in paragraphs if marked]
+        gold = gold or [passage for title in titles for passage, _ in paragraphs if passage.title == title]
+        ids = ids or list(dict.fromkeys(passage.id for passage in gold))
+        titles = titles or [passage.title for passage in gold if passage.title]
+    if isinstance(row.get("prompt"), list):  # another trainer's chat messages; a harness writes its own
+        del row["prompt"]
+    return Task(
+        id=take_id(row, names, where, number),
+        question=question,
+        answers=list(dict.fromkeys(filter(None, answers))),
+        dataset=as_text(take(row, find(row, names["dataset"])), where, "dataset") or dataset,
+        supporting_ids=ids,
+        supporting_titles=titles,
+        extra=json.loads(json.dumps(row, default=str), parse_constant=lambda _: None),  # dates, NaN
+    )
+
+
+def _supporting_titles(value: Any, where: str) -> list[str]:
+    match value:
+        case {"title": titles}:  # HotpotQA on the hub
+            pass
+        case [[_, _], *_]:  # HotpotQA and 2Wiki: a title and a sentence number
+            titles = [fact[:1] if isinstance(fact, list) else fact for fact in value]
+        case _:
+            return as_texts(value, where, "supporting_titles")
+    return list(dict.fromkeys(as_texts(titles, where, "supporting_titles")))
+
+
+def _paragraphs(row: Row, names: Columns, where: str) -> list[tuple[Passage, bool]] | None:
+    """A row's paragraphs, each with whether it is marked as evidence. None if the shape is unknown."""
+    if not (value := get(row, find(row, names["paragraphs"]))):
+        return []
+    # SQuAD's titles are page addresses, such as Nikola_Tesla.
+    article = as_text(get(row, find(row, names["title"])), where, "title").replace("_", " ")
+    match value:
+        case str(text) if not text.startswith(("[[", "[{", "{")):  # those are structures printed into a cell
+            items: list[Any] = [{"text": text, "is_supporting": True}]
+        case {"title": list(titles), "sentences": list(texts)} | {
+            "title": list(titles),
+            "content": list(texts),
+        }:
+            items = list(zip(titles, texts))
+        case list(items):
+            pass
+        case _:
+            return None
+    found = []
+    for item in items:
+        marks = item if isinstance(item, dict) else {}
+        match item:
+            case [title, body]:
+                pass
+            case {"paragraph_text": body} | {"text": body} | {"context": body} | str(body):
+                title = marks.get("title", article)
+            case _:
+                return None
+        parts = body if isinstance(body, list) else [body]
+        sentences = (as_text(part, where, "paragraph") for part in parts)
+        title, text = as_text(title, where, "title"), " ".join(filter(None, sentences))
+        if text:  # named by content, so that every file that holds a paragraph agrees on its id
+            found.append((Passage(digest(title, text), title, text), marks.get("is_supporting") is True))
+    return found
+
+
+# Passages
+
+
+def _carried_passages(path: str, names: Columns) -> Iterator[Passage]:
+    for where, row in read_table(path):
+        if (paragraphs := _paragraphs(row, names, where)) is None:
+            raise UserError(f"{where} holds its paragraphs in an unknown shape; make it like the other rows")
+        yield from (passage for passage, _ in paragraphs)
+
+
+def _passage(row: Row, names: Columns, where: str, number: str) -> Passage:
+    column = find_required(row, names, "text", where)
+    title, text = as_text(get(row, find(row, names["title"])), where, "title"), get(row, column)
+    if column == "contents" and isinstance(text, str):
+        heading, body = split_contents(text)
+        if title in ("", heading):
+            title, text = as_text(heading, where, "title"), body
+    return Passage(take_id(row, names, where, number), title, as_text(text, where, column))

@@ -1,0 +1,1 @@
+"""Models: loading and sharding, chat templates, action syntax, kernels, ranks and memory."""

@@ -1,0 +1,29 @@
+"""Arithmetic on gradients that FSDP has dealt out among the ranks, row by row."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from support.model import ranks
+from support.model.loading import local
+
+
+def local_rows(weight: Tensor) -> Tensor:
+    """This rank's part of a factor that broadcasts over a whole parameter. FSDP cuts as `torch.chunk` does."""
+    if weight.ndim == 0 or len(weight) == 1:
+        return weight
+    rows = math.ceil(len(weight) / ranks.world_size())
+    first = rows * ranks.rank()
+    return weight[first : first + rows]
+
+
+def all_dot(left: dict[str, Tensor | None], right: dict[str, Tensor | None]) -> float:
+    """A collective: the dot product of two gradients, each given by parameter name."""
+    products = []
+    for name, ours in left.items():
+        theirs = right[name]
+        if ours is not None and theirs is not None:
+            products.append(local(ours).flatten() @ local(theirs).flatten())
+    dot = torch.stack(products).double().sum().item()
+    return ranks.all_sum({"dot": dot})["dot"]

@@ -1,0 +1,204 @@
+"""Loading, sharding and saving stock transformers models."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from support.config import Config, Lora, stage_named
+from support.errors import UserError, require
+from support.model import ranks
+from support.model.chat import ChatFormat
+from support.model.tiny import tiny_model
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+# Families whose layers mix positions through plain causal attention and nothing else.
+TREE_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "granite", "olmo2", "smollm3", "gemma")
+
+
+def locate(name: str, config: Config) -> str:
+    """What `from_pretrained` takes for a model name in a config."""
+    if name == "tiny":
+        return str(tiny_model())
+    if stage := stage_named(name):
+        folder = Path(config.out) / stage / "model"
+        if not folder.is_dir():
+            raise UserError(f"{folder} does not exist; train that stage first")
+        return str(folder)
+    return name
+
+
+def _pretrained(kind: Any, path: str, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(path, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"cannot load model {path} ({cause}); give a hub name or a model's folder") from None
+
+
+def load_config(path: str) -> Any:
+    return _pretrained(transformers.AutoConfig, path)
+
+
+def load_chat(path: str, config: Config) -> ChatFormat:
+    sources = [load_config(path)]
+    with contextlib.suppress(OSError):  # a generation config is optional
+        sources.append(transformers.GenerationConfig.from_pretrained(path))
+    ends = [getattr(source, "eos_token_id", None) for source in sources]
+    end_ids = [i for ids in ends for i in (ids if isinstance(ids, list) else [ids]) if i is not None]
+    return ChatFormat(_pretrained(transformers.AutoTokenizer, path), end_ids, config.template)
+
+
+def choose_engine(path: str, setting: str) -> tuple[str, str]:
+    """The engine, and why."""
+    model = load_config(path)
+    layer_types = set(getattr(model, "layer_types", None) or [])
+    if layer_types - {"full_attention"} or (not layer_types and getattr(model, "sliding_window", None)):
+        obstacle = "it has sliding-window or recurrent layers"
+    elif getattr(model, "attn_logit_softcapping", None):
+        obstacle = "it soft-caps attention scores"
+    elif setting == "auto" and model.model_type not in TREE_FAMILIES:
+        obstacle = f"tree attention is untested on {model.model_type} models"
+    else:
+        return (
+            ("tree", "the model has plain causal attention")
+            if setting == "auto"
+            else (setting, "as configured")
+        )
+    if setting == "tree":
+        raise UserError(f"the tree engine cannot run {path}: {obstacle}; set engine=hf")
+    return "hf", obstacle
+
+
+def compute_dtype(config: Config) -> torch.dtype:
+    """bf16 where it is the faster of the two."""
+    if config.precision != "auto":
+        return torch.bfloat16 if config.precision == "bf16" else torch.float32
+    if ranks.pick_device(config.device).type == "cuda":
+        faster = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # Intel's cores run AVX-512's bf16 products at half their fp32 rate, and gain only from AMX
+        cpu = torch.cpu.get_capabilities()
+        faster = bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
+    return torch.bfloat16 if faster else torch.float32
+
+
+def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False) -> Any:
+    """On the CPU, in eval mode for good: dropout would part the trainer's log-probs from the sampler's."""
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "tree" if engine == "tree" else None}
+    if not critic:
+        return _pretrained(transformers.AutoModelForCausalLM, path, **options).eval()
+    model = _pretrained(transformers.AutoModelForTokenClassification, path, num_labels=1, **options)
+    for name, parameter in model.named_parameters():
+        if not name.startswith(model.base_model_prefix):
+            nn.init.zeros_(parameter)  # the new value head: the same on every rank, and V = 0 at first
+    return model.eval()
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    return max((m for m in model.modules() if isinstance(m, nn.ModuleList)), key=len)
+
+
+def kv_shape(shape: Any) -> tuple[int, int]:
+    """[Hkv, d]: one token's key, or its value, in one layer of a model with this config."""
+    shape = shape.get_text_config()
+    heads = shape.num_attention_heads
+    head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
+    return getattr(shape, "num_key_value_heads", heads), head_dim
+
+
+def add_adapters(model: Any, lora: Lora, config: Config) -> Any:
+    """Put LoRA adapters into `model`, in place, and return peft's wrapper around it."""
+    peft = require("peft", "lora")
+    units = config.capo.mode in ("units", "random")
+    targets = ["gate_proj", "up_proj", "down_proj"] if units else "all-linear"
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(config.seed)  # every rank must start from the same A
+        return peft.get_peft_model(
+            model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        ).eval()
+
+
+@contextlib.contextmanager
+def without_adapters(model: Any) -> Iterator[None]:
+    """Under LoRA, the base weights are the stage's starting model."""
+    layers = [module for module in model.modules() if hasattr(module, "lora_A")]
+    try:
+        for layer in layers:
+            layer.enable_adapters(False)
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
+
+
+def prepare_for_training(model: Any, config: Config) -> None:
+    """Trained weights stay in fp32, where small steps are not rounded away. The rest need only compute."""
+    device, dtype = ranks.pick_device(config.device), compute_dtype(config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+    if config.optim.activation_checkpointing:
+        for layer in decoder_layers(model):  # transformers' own switch needs train mode, and so dropout
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    if not dist.is_initialized():
+        model.to(device)
+        return
+    mesh = init_device_mesh(device.type, (ranks.world_size(),))
+    # Inputs are cast by the model itself; FSDP's cast would round the rotary angles a second time.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*decoder_layers(model), model]:
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def autocast(config: Config) -> torch.autocast:
+    """bf16 compute for an unsharded trainer. FSDP casts the weights as it gathers them."""
+    enabled = compute_dtype(config) == torch.bfloat16 and not dist.is_initialized()
+    return torch.autocast(ranks.pick_device(config.device).type, torch.bfloat16, enabled=enabled)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All rows. Every rank must ask at once."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def save_model(trained: dict[str, Tensor], config: Config, folder: Path) -> None:
+    """Write the starting model with `trained` put in and adapters merged. All else is kept bit for bit."""
+    start = locate(config.model, config)
+    model = load_model(start, "hf", torch.float32)
+    adapted = config.lora and add_adapters(model, config.lora, config)
+    model.load_state_dict(trained, strict=False)
+    if adapted:
+        model = adapted.merge_and_unload()
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:  # many models ship sampling settings without do_sample, which saving refuses
+        model.generation_config.do_sample = True
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(start).save_pretrained(folder)
+
+
+def fingerprint(model: Any) -> str:
+    """A hash of a spread of each weight. It is the same in bf16 and fp32, with or without adapters."""
+    hashed = hashlib.sha256()
+    for name, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
+        if "lora_" not in name:
+            spread = parameter.detach().flatten()[:: parameter.numel() // 4096 | 1]
+            hashed.update(spread.bfloat16().float().cpu().numpy().tobytes())
+    return hashed.hexdigest()[:16]

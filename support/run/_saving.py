@@ -1,0 +1,84 @@
+"""What a stage writes as it trains, and reads back when it resumes. Every rank calls these alike."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from support.config import Config
+from support.errors import UserError
+from support.model import loading, ranks
+from support.records import Episode, write_episodes
+from support.run import folders
+from support.run.monitor import Monitor, Row
+from support.run.report import write_report
+from support.stages import save_settings
+from support.storage import remove, replacing
+
+
+def restore(folder: Path, state: dict[str, Any]) -> int:
+    """Load the last checkpoint, if any, and forget what was logged after it. It gives the steps done."""
+    done = folders.load_checkpoint(folder, state)
+    ranks.broadcast_from_main(lambda: folders.rewind(folder, done))
+    return done
+
+
+def is_trained(folder: Path, config: Config) -> bool:
+    return ranks.broadcast_from_main(lambda: folders.is_finished(folder, config.steps))
+
+
+def saved_routing(folder: Path) -> Path | None:
+    """The routing file that a stage has already trained with."""
+    file = folder / "routing.json"
+    in_use = ranks.broadcast_from_main(
+        lambda: file.exists() and folders.has_trained(folder.parent, folder.name)
+    )
+    return file if in_use else None
+
+
+def save_episodes(folder: Path, step: int, episodes: Sequence[Episode]) -> None:
+    file = folder / "episodes" / f"step-{step:06d}.jsonl"
+    ranks.broadcast_from_main(lambda: write_episodes(file, episodes))
+
+
+@contextlib.contextmanager
+def logging_and_saving(
+    folder: Path, monitor: Monitor, state: Callable[[], dict[str, Any]]
+) -> Iterator[Callable[[int, Row], None]]:
+    """A function to call after each step. It logs, saves when that is due, and stops if a signal asked."""
+    config = monitor.config
+
+    def record(step: int, row: Row) -> None:
+        monitor.log(step, row)
+        signal = max(ranks.all_gather(max(signals, default=0)))
+        # A step lost to an outage is not saved, so that a resume takes it again.
+        due = step % config.checkpoints.every == 0 and "outage" not in row
+        if due or signal or step == config.steps:
+            folders.save_checkpoint(folder, step, state(), config.checkpoints.keep)
+            ranks.broadcast_from_main(lambda: write_report(folder.parent))
+        if signal:
+            monitor.bar.close()
+            ranks.broadcast_from_main(
+                lambda: print("stopped and saved; go on with --resume", file=sys.stderr)
+            )
+            sys.exit(128 + signal)
+
+    with folders.stop_requests() as signals, contextlib.closing(monitor):  # an error gets a line of its own
+        yield record
+
+
+def export_model(folder: Path, weights: dict[str, Any], config: Config) -> None:
+    """On the main rank only."""
+    remove(folder / "eval")  # a stage that was given more steps has scores of an older model
+    try:
+        with replacing(folder / "model") as partial:
+            loading.save_model(weights, config, partial)
+            save_settings(config, partial)
+    except Exception as error:
+        # The tokenizer's writer raises a bare Exception.
+        if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+            raise
+        raise UserError(f"could not save {folder / 'model'} ({error}); free some disk, then resume") from None
