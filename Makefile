@@ -1,12 +1,25 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: quickstart test lint bench gpu-check
+OUT_MULTIHOP = $(or $(OUT),runs/multihop)
+SEEDS ?= 0
+# The Python that has the GPU's torch, and the version of it that `make gpu-wheels` fetches for.
+GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+WHEEL_PYTHON ?= 3.12
+
+.PHONY: quickstart multihop test test-fast lint bench gpu-wheels gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/python train.py --config baselines --resume
 	$(BIN)/python train.py --config quickstart --resume
 	$(BIN)/python eval.py --table runs/baselines runs/quickstart
+
+multihop: .venv/installed
+	$(if $(DATA),,$(error name a HotpotQA, 2WikiMultihopQA or MuSiQue file: make multihop DATA=FILE))
+	@$(BIN)/python benchmarks/multihop_recipe.py "$$DATA" --out "$(OUT_MULTIHOP)" --seeds $(SEEDS)
+
+test-fast: .venv/installed-dev
+	$(BIN)/python -m pytest -q tests/test_losses.py tests/test_tree.py tests/test_update.py
 
 test: lint
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
@@ -20,9 +33,17 @@ bench: .venv/installed
 	$(BIN)/pip install -q trl==1.20.0
 	$(BIN)/python benchmarks/speed.py $(if $(OUT),--out "$(OUT)")
 
-gpu-check: .venv/installed-dev
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: there is no CUDA device')"
-	$(BIN)/python -m pytest -q -s tests/test_gpu.py
+# The small packages that a GPU machine with torch and transformers may lack, for one with no network.
+gpu-wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip download -q -d .whl --only-binary=:all: --python-version $(WHEEL_PYTHON) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		$$(grep -iE '^(pydantic|bm25s|PyStemmer|tenacity)==' requirements.txt)
+	rm -f .whl/numpy-* .whl/scipy-*
+
+gpu-check:
+	$(if $(wildcard .whl/*.whl),$(GPU_PYTHON) -m pip install -q --no-index --no-deps --upgrade --target .whl/site .whl/*.whl)
+	HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/.whl/site:$$PYTHONPATH" $(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 # torch goes first, so that no other package pulls in another build of it.
 .venv/installed: requirements.txt

@@ -4,13 +4,12 @@ python ask.py runs/quickstart "Who does the founder of Bubov work for?" [key.sub
 """
 
 import argparse
-import re
 import textwrap
 from pathlib import Path
 
 from rollout import rollout
 from runtime import Runtime
-from support.errors import ServiceError, UserError, run_command
+from support.errors import ServiceError, UserError, printable, run_command
 from support.records import Episode, Task
 from support.stages import find_model, load_settings
 
@@ -18,12 +17,15 @@ from support.stages import find_model, load_settings
 def transcript(episode: Episode) -> str:
     lines = []
     for number in range(len(episode.calls) + 1):
-        for search in (search for search in episode.searches if search.after == number):
-            lines.append(f"    search: {search.query}")
-            lines += [f"      {textwrap.shorten(f'{p.title}: {p.text}', 160)}" for p in search.passages]
-        lines += [f"{call.session}: {call.text.strip()}" for call in episode.calls[number : number + 1]]
+        for search in episode.searches:
+            if search.after == number:
+                lines.append(f"    search: {search.query}")
+                lines += [f"      {textwrap.shorten(f'{p.title}: {p.text}', 160)}" for p in search.passages]
+        if number < len(episode.calls):
+            call = episode.calls[number]
+            lines.append(f"{call.session}: {call.text.strip()}")
     lines.append(f"answer: {episode.answer}" if episode.status == "ok" else f"no answer: {episode.status}")
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))  # no escape reaches the terminal
+    return printable("\n".join(lines))
 
 
 def main() -> None:

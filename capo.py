@@ -146,7 +146,7 @@ class Routing:
             return None
         mask = torch.zeros(self.width)
         mask[self.units[route][int(layer[1])]] = 1
-        # A unit is a row of the gate and up projections [units, hidden], and a column of down [hidden, units].
+        # A unit is a row of gate and of up [units, hidden], and a column of down [hidden, units].
         match in_mlp.groups():
             case ("gate" | "up", "weight" | "lora_B"):
                 return mask[:, None]
@@ -299,7 +299,7 @@ def _probed_layer_weights(model: Any, engine: str, calls: Sequence[Call], config
 
 
 def layer_weights(signals: Tensor, token_share: Tensor, strength: float) -> Tensor:
-    """[routes, layers]: W = 1 + strength x how much more a layer matters to a route than to the mean token."""
+    """[routes, layers]: W = 1 + strength x how much more a layer matters to a route than on average."""
     signal_weights = torch.tensor(SIGNAL_WEIGHTS)[:, None, None]
     score = _min_max((signal_weights * _min_max(signals)).sum(0))
     residual = score - token_share @ score

@@ -17,10 +17,9 @@ from tqdm import tqdm
 
 from evidence import share_found
 from rewards import holds_answer
-from scoring import score_predictions
+from scoring import read_predictions, score_predictions
 from support import formats
 from support.config import Config, Role, stage_named
-from support.corpus.files import read_table
 from support.corpus.layouts import read_tasks
 from support.corpus.splits import load_data
 from support.errors import ServiceError, UserError, run_command
@@ -228,16 +227,18 @@ def score_file(args: argparse.Namespace) -> None:
     judge = args.judge_url and Role(
         url=args.judge_url, model=args.judge_model, api_key_env=args.judge_key_env
     )
-    predictions = [row for _, row in read_table(args.predictions)]
-    _print_summary(
-        score_predictions(read_tasks(args.questions), predictions, args.out, judge or None), args.out
-    )
+    tasks = read_tasks(args.questions, own_ids=True)
+    predictions = read_predictions(args.predictions, tasks)
+    summary = score_predictions(tasks, predictions, args.out, judge or None)
+    _print_summary(summary, args.out)
 
 
 def _print_summary(summary: dict[str, Any], out: Path) -> None:
     print(summaries.format_table({out.name: summary}), f"saved in {out}", sep="\n")
     if summary["em"] is None or (summary["judged_by"] and summary.get("judge") is None):
-        raise ServiceError("a service failed on every question; fix it and run this again")
+        raise ServiceError(
+            "a service failed on most questions, so no mean is given; fix it and run this again"
+        )
 
 
 def main() -> None:

@@ -3,9 +3,9 @@
 `central` decides over a memory stack while specialists do the work; `search` is one agent with tags;
 `rag` and `direct` are the baselines. To write your own, start from `search`.
 
-`env.chat` asks the model that serves a role, and only the roles that the policy serves are trained: by default
-`agent` and `central`, while `researcher` and `reporter` are frozen. A reply's `actions` are its tool calls and
-tags, such as `delegate` or `<search>`. Their names are what CAPO routes apart from the rest of the reply.
+`env.chat` asks the model that serves a role, and only the policy's roles are trained: by default
+`agent` and `central`, while `researcher` and `reporter` are frozen. A reply's `actions` are its tool calls
+and tags, such as `delegate` or `<search>`. Their names are what CAPO routes apart from the rest of the reply.
 """
 
 import asyncio

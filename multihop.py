@@ -53,7 +53,10 @@ async def _play(question: str, env: Env, turns: int, decide: _Decide) -> str:
         if not actions:
             reply.process_reward = _MALFORMED
         elif actions[0].name == "search":
-            query = _full_query(actions[0].text, question, passages)
+            written = actions[0].text.split()
+            if len(written) > _QUERY_WORDS:  # the rest is cut; if that were free, replies would grow
+                reply.process_reward = _MALFORMED
+            query = " ".join(_open_words(question, passages) + written[:_QUERY_WORDS])
 
         fetched = [passage.id for passage in passages]
         hits = await env.search(query, 1, skip=fetched)
@@ -71,11 +74,10 @@ def _opening(passage: Passage) -> str:
     return defuse(f"{passage.title}: {' '.join(words)}")
 
 
-def _full_query(written: str, question: str, passages: Sequence[Passage]) -> str:
-    """The written words, after those of the question that no title so far accounts for."""
+def _open_words(question: str, passages: Sequence[Passage]) -> list[str]:
+    """Those of the question that no title so far accounts for. Every query starts with them."""
     covered = _title_words(passages)
-    open_words = [word for word in re.findall(r"\w+", question.lower()) if word not in covered]
-    return " ".join(open_words + written.split()[:_QUERY_WORDS])
+    return [word for word in re.findall(r"\w+", question.lower()) if word not in covered]
 
 
 def _title_words(passages: Sequence[Passage]) -> set[str]:
@@ -107,7 +109,7 @@ async def teacher(
     episode: Episode,
     turn: Turn,
     env: Env,
-    rules: Sequence[Rule] = ("all_read", "asked"),
+    rules: Sequence[Rule] = ("asked_or_read", "asked_or_read"),
     explore: Share = 0.5,
 ) -> str:
     """Follow the rules; but on a share `explore` of turns, try any one name, so that RL can sample each."""
@@ -129,7 +131,7 @@ def _turn(messages: Sequence[Message]) -> int:
 def _untried_names(
     question: str, messages: Sequence[Message], passages: Sequence[Passage]
 ) -> tuple[list[str], list[str]]:
-    """Names not yet found or searched for: those asked about in the question, and those read in the passage."""
+    """Names not yet found or searched for: those asked in the question, and those read in the passage."""
     said = " ".join(message["content"] for message in messages if message["role"] == "assistant")
     found = _title_words(passages)
     asked = []

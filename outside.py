@@ -4,7 +4,7 @@
     harness: {name: outside.py:agent, command: [node, agent.js]}        # question on stdin, answer on stdout
 
 Its requests become `env.chat` calls, so they join the same batches, tries and CAPO labels as any other.
-See docs/agents.md. The endpoint is support/api/chat_server.py; the agent runs under support/api/agent_host.py.
+See docs/agents.md. The endpoint and the process that hosts the agent are in support/api/.
 """
 
 import asyncio

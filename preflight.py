@@ -75,7 +75,7 @@ def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
     dtype = str(loading.compute_dtype(config)).removeprefix("torch.")
     print(
         f"stage {folder.name}: {config.kind} from {config.model} in {dtype};",
-        f"engine {policy.engine} ({policy.why})",
+        f"engine {policy.engine} ({policy.why}); {policy.chat.syntax.name} tool calls",
     )
     print(_counts(data))
     held_out = {"valid": [task.id for task in data.valid], "test": [task.id for task in data.test]}

@@ -9,15 +9,17 @@ The rules that find spans are in support/corpus/spans.py. To mask in another way
 
 import argparse
 import asyncio
+import heapq
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from tqdm import tqdm
 
 from harness import conversation, search
@@ -32,7 +34,7 @@ from support.corpus.spans import MASK, find_spans, mask_passage, masked_task, us
 from support.errors import PolicyFailure, UserError, run_command
 from support.model.actions import unlisted
 from support.records import Call, Env, Episode, Passage, Task
-from support.storage import append_rows, digest, last_row
+from support.storage import append_rows, digest, last_row, seed_of
 
 Target = Literal["spans", "paragraph"]
 Surprise = Callable[[Passage, list[str], list[str]], list[float]]  # (passage, masked, candidates) -> NLL
@@ -74,7 +76,11 @@ def curriculum(step: int, env: TaskEnv, order: Literal["rising", "mixed"] = "ris
 
 
 async def reward(
-    task: Task, episode: Episode, env: Env, answer: Literal["recall", "penalized", "judge"] = "penalized"
+    task: Task,
+    episode: Episode,
+    env: Env,
+    answer: Literal["recall", "penalized", "judge"] = "penalized",
+    slack: PositiveFloat = 2.0,
 ) -> dict[str, float]:
     """(format + answer) / 2. On a downstream question, the answer is one span with several gold forms."""
     masks = task.extra.get("masks", [])
@@ -91,15 +97,21 @@ async def reward(
     if answer == "judge":
         parts["answer"] = float(await judged(task, episode.answer, env))
     else:
-        penalty = length_penalty(episode.answer, task.answers) if answer == "penalized" else 0.0
+        penalty = length_penalty(episode.answer, task.answers, slack) if answer == "penalized" else 0.0
         parts["answer"] = parts["recall"] - penalty
     return parts | {"total": (parts["format"] + parts["answer"]) / 2}
 
 
-def length_penalty(answer: str, gold: Sequence[str]) -> float:
-    """0.2 x clamp(log2(answer length / (8 x gold length)), 0, 4), in words. Recall alone pays for padding."""
-    ratio = len(normalize(answer).split()) / (8 * max(1, *(len(normalize(text).split()) for text in gold)))
+def length_penalty(answer: str, gold: Sequence[str], slack: float = 2.0) -> float:
+    """0.2 x clamp(log2(answer length / (slack x gold length)), 0, 4), in words: no free guesses."""
+    longest_gold = max(1, *map(_length, gold))
+    ratio = _length(answer) / (slack * longest_gold)
     return 0.2 * min(math.log2(max(ratio, 1.0)), 4.0)
+
+
+def _length(text: str) -> int:
+    """In words, even if guesses are joined by commas or slashes alone."""
+    return len(normalize(re.sub(r"(?<!\d),|,(?!\d{3}\b)|[/|;]", " ", text)).split())
 
 
 # Making tasks.
@@ -142,9 +154,18 @@ def from_corpus(
     hide_source: bool = False,
     target: Target = "spans",
 ) -> Iterator[dict[str, Any]]:
-    """Rule-based tasks, made as a run starts: `data.train: ramp.py:from_corpus?limit=1000`."""
-    rows = (make_task(p, find_spans(p), seed, max_masks, None, hide_source, target) for p in passages)
-    return islice(filter(None, rows), limit)
+    """Rule-based tasks, made as a run starts: `data.train: ramp.py:from_corpus?limit=1000` takes a sample."""
+    sample: list[
+        tuple[int, int, dict[str, Any]]
+    ] = []  # a heap of (lot, position, task): the lowest lot leaves
+    for position, passage in enumerate(passages):
+        lot = seed_of(seed, passage.id)
+        if len(sample) == limit and lot < sample[0][0]:
+            continue
+        if row := make_task(passage, find_spans(passage), seed, max_masks, None, hide_source, target):
+            add = heapq.heapreplace if len(sample) == limit else heapq.heappush
+            add(sample, (lot, position, row))
+    return (row for _, _, row in sorted(sample, key=lambda entry: entry[1]))
 
 
 async def extract(passages: Sequence[Passage], role: Role) -> list[list[str]]:
@@ -194,11 +215,28 @@ def model_surprise(name: str) -> Surprise:
     return surprise
 
 
+def _shuffled(corpus: str, seed: int, chunk: int = 250_000) -> Iterator[Passage]:
+    """Every passage once. The corpus is read again for each chunk, since it may not fit in memory."""
+    done = (-1, -1)
+    while True:
+        lots = (((seed_of(seed, p.id), position), p) for position, p in enumerate(read_passages(corpus)))
+        drawn = heapq.nsmallest(chunk, (entry for entry in lots if entry[0] > done))
+        yield from (passage for _, passage in drawn)
+        if len(drawn) < chunk:
+            return
+        done = drawn[-1][0]
+
+
 def write_tasks(args: argparse.Namespace) -> int:
     """Stream the corpus. Each row says where it came from, so a rerun resumes from the file itself."""
-    recipe = digest(args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target)
-    passages, count = enumerate(read_passages(args.corpus)), 0
-    if last := last_row(args.out, formats.RAMP_TASKS):
+    options = (args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target)
+    last = last_row(args.out, formats.RAMP_TASKS)
+    # With a limit, passages come in a random order, so that the tasks are a sample. A file keeps its order.
+    shuffled = last.get("recipe") != digest(*options) if last else bool(args.limit)
+    recipe = digest(*options, "shuffled") if shuffled else digest(*options)
+    passages = enumerate(_shuffled(args.corpus, args.seed) if shuffled else read_passages(args.corpus))
+    count = 0
+    if last:
         found = last.get("recipe") == recipe and next(islice(passages, last["position"], None), None)
         if not found or found[1].id != last["passage_id"]:
             raise UserError(f"{args.out} was written from another corpus or options; choose another --out")
@@ -229,7 +267,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Write masked-span tasks from a corpus, one a passage.")
     parser.add_argument("--corpus", required=True)
     parser.add_argument("--out", type=Path, required=True, help="a JSONL file; one of ours is continued")
-    parser.add_argument("--limit", type=int, help="stop at this many tasks")
+    parser.add_argument("--limit", type=int, help="stop at this many tasks, from passages drawn at random")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-masks", type=int, default=4)
     parser.add_argument("--llm-url", help="find spans with the model at this endpoint, not by rules")

@@ -10,10 +10,8 @@ For another kind of search, write a class with `search` and `identity` and name 
 import argparse
 import functools
 import json
-import re
 import sys
 import threading
-import unicodedata
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,18 +22,20 @@ import Stemmer
 from pydantic import ValidationError
 from tqdm import tqdm
 
+from support import formats
 from support._plumbing import well_formed
 from support.config import Data, Retrieval
 from support.errors import ServiceError, UserError, run_command
 from support.records import Passage
+from support.search._terms import first_terms, terms
 from support.search.index import Passages, last_line, open_index, reading
 from support.search.retrieve_client import public_url, retrieve
 from support.search.retrieve_server import serve
 from support.sockets import listen
-from support.storage import digest
+from support.storage import digest, write_json
 
 MAX_QUERY_CHARS = 2000  # a longer query is cut
-_STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
+_TERMS_FILE = "terms.json"  # an index of the first release has none
 
 
 class Retriever(Protocol):
@@ -60,7 +60,10 @@ class BM25:
     """Lucene's BM25 over title and text, with English stemming and stop words."""
 
     def __init__(self, settings: Retrieval, data: Data) -> None:
-        index = open_index(data, {"kind": "bm25"}, _build_bm25, settings.index)
+        # An older index in the cache is built again. One in the user's own folder keeps its way to cut text.
+        recipe = {"kind": "bm25"} if settings.index else {"kind": "bm25", "terms": 2}
+        index = open_index(data, recipe, _build_bm25, settings.index)
+        self._terms = terms if (index.folder / _TERMS_FILE).exists() else first_terms
         self.identity = {"kind": "bm25", "corpus": index.corpus_hash}
         self._passages = index.passages
         with reading(index.folder):
@@ -70,8 +73,8 @@ class BM25:
         stemmer = Stemmer.Stemmer("english")  # one a call, since threads cannot share it
         results = []
         for query in queries:
-            terms = self._bm25.get_tokens_ids(_terms(_clean(query), stemmer))
-            scores = self._bm25.get_scores_from_ids(terms)  # [passages]
+            ids = self._bm25.get_tokens_ids(self._terms(_clean(query), stemmer))
+            scores = self._bm25.get_scores_from_ids(ids)  # [passages]
             rows = np.flatnonzero(scores > 0)  # a passage that shares no word is not a hit
             results.append(_best(self._passages, rows, scores[rows], k))
         return results
@@ -82,18 +85,14 @@ def _build_bm25(passages: Passages, folder: Path) -> None:
     vocabulary: dict[str, int] = {}
     documents = []
     for passage in tqdm(passages, "indexing", unit=" passages", delay=2):
-        terms = _terms(f"{passage.title}\n{passage.text}", stemmer)
-        documents.append([vocabulary.setdefault(term, len(vocabulary)) for term in terms])
+        words = terms(f"{passage.title}\n{passage.text}", stemmer)
+        documents.append([vocabulary.setdefault(word, len(vocabulary)) for word in words])
     if not vocabulary:
         raise UserError("the corpus has no word to search by; check data.corpus and data.columns")
     bm25 = bm25s.BM25()
     bm25.index((documents, vocabulary), create_empty_token=False, show_progress=len(passages) > 100_000)
     bm25.save(folder, show_progress=False)
-
-
-def _terms(text: str, stemmer: Any) -> list[str]:
-    words = re.findall(r"\w\w+|\d", unicodedata.normalize("NFKC", text).casefold())
-    return stemmer.stemWords([word for word in words if word not in _STOP_WORDS])
+    write_json(folder / _TERMS_FILE, {"terms": 2}, format=formats.INDEX)
 
 
 class Dense:
@@ -214,7 +213,12 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument("--column", action="append", default=[], metavar="OURS=THEIRS", help="as text=body")
     shared.add_argument("--chunk-words", type=int, default=Data().chunk_words, help="for a folder of text")
     shared.add_argument("--k", type=int, default=5, help="hits a query (default: 5)")
+    shared.add_argument(
+        "--extra-body", type=json.loads, metavar="JSON", help="retriever.extra_body of a config"
+    )
     for name, field in Retrieval.model_fields.items():
+        if name == "extra_body":
+            continue
         default = "" if field.default is None else f" (default: {field.default})"
         shared.add_argument(f"--{name.replace('_', '-')}", help=f"retriever.{name} of a config{default}")
 
@@ -241,7 +245,7 @@ def _settings(args: argparse.Namespace) -> tuple[Retrieval, Data]:
     columns = dict(pair.split("=", 1) for pair in args.column)
     try:
         data = Data(corpus=args.corpus, columns=columns, chunk_words=args.chunk_words)
-        return Retrieval.model_validate_strings(given), data
+        return Retrieval.model_validate(given), data
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None

@@ -11,18 +11,25 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
+import regex
+
+from support._verdicts import read_verdict
 from support.errors import PolicyFailure, ServiceError
 from support.records import Env, Episode, Message, Passage, Task
 from support.storage import digest
 
 # Text metrics. Each is from 0 to 1, and takes the best over the gold answers.
 
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_DECIMAL_POINT = r"(?<=\d)\.\d"
+_PUNCTUATION = regex.compile(rf"(?!{_DECIMAL_POINT})[\p{{P}}{regex.escape(string.punctuation)}]")
+_YES_OR_NO = (["yes"], ["no"], ["noanswer"])
 
 
 def normalize(text: str) -> str:
-    """SQuAD's rules (no case, ASCII punctuation or articles), with one spelling for each accent."""
-    return " ".join(re.sub(r"\b(a|an|the)\b", " ", _fold(text).translate(_PUNCTUATION)).split())
+    """SQuAD's rules (no case, punctuation or articles), for every script and spelling of an accent."""
+    text = _PUNCTUATION.sub("", _fold(text))
+    text = re.sub(r"\b(a|an|the)\b", " ", text)
+    return " ".join(text.split())
 
 
 def exact_match(prediction: str, answers: Sequence[str]) -> float:
@@ -30,8 +37,12 @@ def exact_match(prediction: str, answers: Sequence[str]) -> float:
 
 
 def token_f1(prediction: str, answers: Sequence[str]) -> float:
-    pairs = _token_pairs(prediction, answers)
-    return max((2 * _overlap(said, gold) / (len(said) + len(gold)) for said, gold in pairs), default=0.0)
+    best = 0.0
+    for said, gold in _token_pairs(prediction, answers):
+        if said != gold and (said in _YES_OR_NO or gold in _YES_OR_NO):  # HotpotQA's rule: no partial credit
+            continue
+        best = max(best, 2 * _overlap(said, gold) / (len(said) + len(gold)))
+    return best
 
 
 def token_recall(prediction: str, answers: Sequence[str]) -> float:
@@ -107,15 +118,6 @@ _SCHEMA = {
 }
 JUDGE_PROMPT_HASH = digest(_INSTRUCTIONS, _EXAMPLES, _REMINDER, _SCHEMA)
 
-# In prose, a verdict ends its clause ("the correct answer is Rome" holds none), and a pass also opens
-# one or follows "is" ("partly correct" is none).
-_VERDICT = re.compile(
-    r"(?:(?P<fail>\bincorrect|\bwrong|\bnot correct|n't correct)|(?:^|[.,:] ?|\bis )correct)"
-    r"(?= ?(?:$|[.,:;!(){}-]|because\b))",
-    re.MULTILINE,
-)
-_UNDECIDED = re.compile(r"\b(whether|if)\b[^.,:\n]*|correct or incorrect|\bnot (wrong|incorrect)")
-
 
 async def verdict(ask: Ask, question: str, answers: Sequence[str], prediction: str) -> bool:
     """Whether the judge behind `ask` accepts the prediction. No readable verdict is a ServiceError."""
@@ -127,10 +129,10 @@ async def verdict(ask: Ask, question: str, answers: Sequence[str], prediction: s
     messages.append(_case(question, answers, prediction))
 
     reply = await ask(messages, _SCHEMA)
-    if (passed := _read_verdict(reply)) is None:
+    if (passed := read_verdict(reply)) is None:
         reminder = [{"role": "assistant", "content": reply}, {"role": "user", "content": _REMINDER}]
         reply = await ask(messages + reminder, None)
-        passed = _read_verdict(reply)
+        passed = read_verdict(reply)
     if passed is None:
         raise ServiceError(
             f"the judge gave no readable verdict ({reply[:80]!r}); raise its max_tokens or use another model"
@@ -142,24 +144,6 @@ def _case(question: str, answers: Sequence[str], prediction: str) -> Message:
     case = {"question": question, "references": list(answers), "candidate": prediction}
     # JSON keeps the candidate inside its quotes; escaping `<` keeps chat special tokens out of the prompt.
     return {"role": "user", "content": json.dumps(case, ensure_ascii=False).replace("<", r"\u003c")}
-
-
-def _read_verdict(reply: str) -> bool | None:
-    text = reply.lower().rpartition("</think>")[2]
-    if "<think>" in text:  # cut short while reasoning
-        return None
-    try:
-        fields = json.loads(text[text.index("{") : text.rindex("}") + 1])
-        if text.lstrip().startswith(("{", "```")) and text.rstrip().endswith(("}", "```")):
-            return {"correct": True, "incorrect": False}[fields["verdict"]]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    text = re.sub(r"[ \t\r]+", " ", re.sub(r'[*`"]', "", text)).strip()
-    passes = [match["fail"] is None for match in _VERDICT.finditer(_UNDECIDED.sub("?", text))]
-    if passes and not passes[-1]:
-        return False
-    # A pass that follows a fail may be a quotation of the candidate, so it settles nothing.
-    return True if passes and all(passes) else None
 
 
 # Rewards. Each logs every text metric, and trains on the one that it is named after.

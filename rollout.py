@@ -191,13 +191,13 @@ class EpisodeEnv:
 
     async def _ask_local(self, model: LocalModel, turn: Turn, index: int, max_tokens: int) -> Reply:
         call = self.episode.calls[index]
-        prompt = model.chat.prompt_ids(turn.messages, turn.tools)
+        prompt = model.chat.prompt_ids(turn.messages, turn.tools, turn.actions)
         room = model.context - len(prompt)
         if room < 1:
             call.finish = "length"
             raise PolicyFailure("length")
 
-        sampled = ReplyText(model.chat)  # the ids, and the characters that each one covers
+        sampled = ReplyText(model.chat, prompt)  # the ids, and the characters that each one covers
         temperature = self.temperature if call.trained else self.runtime.role(turn.role).temperature
         rng = random.Random(seed_of(self.seed, index))
         request = Request(prompt, sampled, min(max_tokens, room), temperature, turn.stop, rng)
@@ -207,7 +207,7 @@ class EpisodeEnv:
             priority = POLICY if call.trained else FROZEN
             await self.batcher.submit(model.generate, request, priority, self.job, index)
 
-        actions = parse_actions(sampled.text, turn.tool_names, turn.actions)
+        actions = sampled.actions(turn)
         if call.trained:  # the ids are kept as they were sampled: the text might encode differently
             call.prompt_ids = prompt
             call.sampled_ids = sampled.ids
@@ -217,7 +217,9 @@ class EpisodeEnv:
             if self.runtime.relabel:
                 labels = self.runtime.relabel(sampled.text, sampled.spans, call.routes)
                 call.routes = checked_routes(labels, len(sampled.ids), self.runtime.config.capo.routes)
-        return Reply(sampled.text, request.finish, actions, len(prompt), len(sampled.ids))
+        return Reply(
+            sampled.text, request.finish, actions, len(prompt), len(sampled.ids), awaited=sampled.awaited
+        )
 
     async def _ask_endpoint(
         self, turn: Turn, index: int, max_tokens: int, schema: dict[str, Any] | None
@@ -232,7 +234,7 @@ class EpisodeEnv:
             reply = await endpoint.chat(
                 messages, stop=turn.stop, max_tokens=max_tokens, schema=schema, seed=seed
             )
-        reply.actions = parse_actions(reply.text, turn.tool_names, turn.actions)
+        reply.actions = parse_actions(reply.text, turn.tool_parameters, turn.actions)
         return reply
 
     async def search(self, query: str, k: int = 3, skip: Collection[str] = ()) -> list[Passage]:

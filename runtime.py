@@ -71,7 +71,7 @@ class LocalModel:
         self.adapters = adapters
         self.engine, self.why = loading.choose_engine(self.path, config.engine)
         self.chat: ChatFormat = loading.load_chat(self.path, config)
-        limit = getattr(loading.load_config(self.path), "max_position_embeddings", None)
+        limit = getattr(loading.load_config(self.path).get_text_config(), "max_position_embeddings", None)
         self.context = min(config.budget.context, limit or config.budget.context)
         self.weights: Callable[[], Any] = contextlib.nullcontext  # entered around every use of `model`
 

@@ -6,22 +6,26 @@ A config names four functions here: the harness `searcher`, the reward `gain`, t
 and the teacher `scripted`. See configs/s3_cpu.yaml and docs/s3.md. To change the reward, start at `accuracy`.
 """
 
+import functools
 import json
 import random
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from string import Template
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import AfterValidator, PositiveInt, ValidationError
 
 import teacher
 from harness import conversation, read, show
 from rewards import judged, normalize, span_match
-from support.config import Share
+from support.config import Section, Share
 from support.corpus.sources import TaskEnv
 from support.errors import PolicyFailure, ServiceError, UserError, warn
-from support.records import Env, Episode, Passage, Task, Turn
+from support.model.actions import defuse
+from support.records import Env, Episode, Message, Passage, Task, Turn
+from support.stages import read_settings
 
 PROMPT = (
     "Find passages for another model to answer from. Keep up to {select} of the latest results, as "
@@ -33,6 +37,46 @@ STOP = ("</query>", "True</search_complete>")
 BASELINE = "rag_accuracy"  # the key in a task's `extra`
 
 
+class _Wording(Section):
+    """Templates, in which $name stands for a value."""
+
+    system: str = PROMPT.format(select="$select")  # empty for none
+    prompt: str = "Question: $question\n$results"
+    results: str = "<information>$passages</information>"
+    passage: str | None = None  # a line, of $number, $title and $text; by default as harness.show has it
+    continued: bool = False  # results go on in the searcher's one reply, and not in a turn of the user's
+
+    def show(self, block: Sequence[Passage], env: Env) -> str:
+        if self.passage is None:
+            return Template(self.results).safe_substitute(passages=show(block, env, numbered=True))
+        lines = []
+        for number, passage in enumerate(env.fit(block), 1):
+            values = {"number": number, "title": defuse(passage.title), "text": defuse(passage.text)}
+            lines.append(Template(self.passage).safe_substitute(values))
+        return Template(self.results).safe_substitute(passages="\n".join(lines))
+
+
+@functools.cache
+def _read_wording(file: str | None) -> _Wording:
+    try:
+        words = _Wording.model_validate(read_settings(file) if file else {})
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        raise UserError(f"{file}: {error['loc'][0]}: {error['msg']}; see docs/s3.md") from None
+    needed = {"prompt": {"question", "results"}, "results": {"passages"}, "passage": {"text"}}
+    for key, names in needed.items():
+        template = getattr(words, key)
+        if template is not None and (missing := names - set(Template(template).get_identifiers())):
+            raise UserError(f"{file}: {key} has no ${min(missing)}; put it where that belongs")
+    return words
+
+
+def _checked_wording(file: str) -> str:
+    """Read with the config, so that a mistake need not wait for the first episode."""
+    _read_wording(file)
+    return file
+
+
 async def searcher(
     question: str,
     env: Env,
@@ -40,16 +84,24 @@ async def searcher(
     select: PositiveInt = 3,
     turns: PositiveInt = 3,
     rag_k: PositiveInt = 3,
+    wording: Annotated[str, AfterValidator(_checked_wording)] | None = None,
 ) -> str:
     """Search, select, stop. "8-3-3" is `k` retrieved a search, `select` kept of them, and `turns` searches.
 
     The first block is naive RAG's. Selections index the retriever's own results, so none can be forged.
+    `wording` is a YAML file with the prompt and formats of a searcher that was trained elsewhere.
     """
+    words = _read_wording(wording)
     block = await env.search(question, rag_k)
-    messages = conversation(PROMPT.format(select=select), f"Question: {question}\n{_information(block, env)}")
+    values = {"question": question, "select": select, "results": words.show(block, env)}
+    system = Template(words.system).safe_substitute(values)
+    user = Template(words.prompt).safe_substitute(values)
+    messages = conversation(system, user) if system else [{"role": "user", "content": user}]
+    so_far = ""  # of a continued reply
     kept: dict[str, Passage] = {}
     for searches_left in range(turns, -1, -1):
-        reply = await env.chat(messages, role="searcher", actions=TAGS, stop=STOP)
+        begun: list[Message] = [{"role": "assistant", "content": so_far, "prefix": True}] if so_far else []
+        reply = await env.chat(messages + begun, role="searcher", actions=TAGS, stop=STOP)
         said = {action.name: action.text for action in reply.actions}
         for passage in selection(block, said.get("important_info"), select):
             kept.setdefault(passage.id, passage)
@@ -58,8 +110,11 @@ async def searcher(
         if "query" not in said:
             raise PolicyFailure("length" if reply.finish == "length" else "malformed")
         block = await env.search(query_text(said["query"]), k)
-        messages.append({"role": "assistant", "content": reply.text})
-        messages.append({"role": "user", "content": _information(block, env)})
+        if words.continued:
+            so_far += reply.text + words.show(block, env)
+        else:
+            messages.append({"role": "assistant", "content": reply.text})
+            messages.append({"role": "user", "content": words.show(block, env)})
     env.notes["selected"] = list(kept)
     return await generate(question, list(kept.values()), env)
 
@@ -77,10 +132,6 @@ def query_text(said: str) -> str:
     except (ValueError, LookupError, TypeError, RecursionError):
         return said
     return query if isinstance(query, str) else said
-
-
-def _information(block: Sequence[Passage], env: Env) -> str:
-    return f"<information>{show(block, env, numbered=True)}</information>"
 
 
 async def generate(question: str, passages: Sequence[Passage], env: Env) -> str:

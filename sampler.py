@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from support._reasoning import end_of_stop
 from support.config import Memory
 from support.model.chat import ReplyText
 from support.model.cpu import forwarding, packed_linears
@@ -33,18 +34,24 @@ class Request:
     def push(self, token: int, logprob: float) -> None:
         self.reply.push(token)
         self.logprobs.append(logprob)
-        text = self.reply.text
-        start, _ = self.reply.spans[-1]
         if token in self.reply.chat.end_ids:
             self.finish = "eos"
-        elif any(stop in text[max(start - len(stop), 0) :] for stop in self.stop):
+        elif self._reached_a_stop():
             self.finish = "stop"
         elif len(self.logprobs) >= self.max_tokens:
             self.finish = "length"
 
+    def _reached_a_stop(self) -> bool:
+        text = self.reply.text
+        start, _ = self.reply.spans[-1]
+        just_written = any(stop in text[max(start - len(stop), 0) :] for stop in self.stop)
+        return just_written and end_of_stop(text, self.stop, self.reply.awaited) is not None
+
     def dictate(self, text: str) -> None:
         """Fill the reply as if `text` had been sampled: the same stop strings and limits end it."""
         chat = self.reply.chat
+        if self.reply.awaited:  # the prompt has opened a thought
+            text = text.removeprefix("<think>") if self.reply.awaited in text else self.reply.awaited + text
         for token in [*chat.encode(text), chat.end_of_turn]:
             if not self.finish:
                 self.push(token, 0.0)

@@ -1,10 +1,11 @@
 """Score predictions against their questions. Nothing is generated here, so they may come from any system.
 
-The metrics and the judge's prompt are in rewards.py; means, intervals and tables are in support/run/summaries.py.
+The metrics and the judge's prompt are in rewards.py; means and tables are in support/run/summaries.py.
 """
 
 import asyncio
 import math
+import re
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rewards import JUDGE_PROMPT_HASH, METRICS, Ask, verdict
+from rewards import JUDGE_PROMPT_HASH, METRICS, Ask, exact_match, verdict
 from support import formats
 from support._plumbing import run_async
 from support.api.endpoint import Endpoint
 from support.config import Role
+from support.corpus.files import column_name, read_table
 from support.errors import PolicyFailure, ServiceError, UserError, warn
 from support.records import Message, Task
 from support.run.summaries import DIAGNOSTICS, Row, Summary, summarize
@@ -38,6 +40,7 @@ def score_predictions(
     rows = [_score(task, by_id[str(task.id)]) for task in tasks]
     if judge:
         run_async(_add_verdicts(rows, judge))
+        _leave_out_empties(rows)
     judged_by = {"model": judge.model, "prompt": JUDGE_PROMPT_HASH} if judge else None
     summary: Summary = summarize(rows) | {"judged_by": judged_by, "setup": setup or {}}
 
@@ -52,13 +55,35 @@ def score_predictions(
     return summary
 
 
+def read_predictions(path: str, tasks: list[Task]) -> list[dict[str, Any]]:
+    """Rows of id and prediction; or SQuAD's one object {id: text}, or HotpotQA's {"answer": {id: text}}."""
+    stored = [row for _, row in read_table(path, verbatim=True)]
+    rows = [{column_name(name): value for name, value in row.items()} for row in stored]
+    if len(rows) == 1 and not {"id", "prediction"} & rows[0].keys():
+        by_id = rows[0]["answer"] if isinstance(rows[0].get("answer"), dict) else stored[0]
+        rows = [{"id": id, "prediction": text} for id, text in by_id.items()]
+
+    # A spreadsheet writes 8443 as 8443.0 in a column that has a gap.
+    answers = {task.id: task.answers for task in tasks}
+    rounded = 0
+    for row in rows:
+        whole = re.fullmatch(r"\s*(-?\d+)\.0+\s*", str(row.get("prediction")))
+        gold = answers.get(_text(row.get("id")), [])
+        if whole and isinstance(row["prediction"], str) and not exact_match(row["prediction"], gold):
+            row["prediction"] = whole[1]
+            rounded += 1
+    if rounded:
+        warn(f"{path}: {rounded} predictions end in .0, and are read as whole numbers")
+    return rows
+
+
 def _match(tasks: list[Task], predictions: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     if not tasks:
         raise UserError("there are no questions to score; check the questions file")
     for number, row in enumerate(predictions, 1):
-        if row.get("id") is None or ("prediction" not in row and row.get("status") != "void"):
+        if row.get("id") is None or ("prediction" not in row and _status(row) != "void"):
             raise UserError(
-                f"prediction {number} has the columns {list(row)}; give it an id and a prediction"
+                f"prediction {number} has the columns {list(row)[:10]}; give it an id and a prediction"
             )
     asked = Counter(str(task.id) for task in tasks)
     given = Counter(_text(row["id"]) for row in predictions)
@@ -77,8 +102,14 @@ def _match(tasks: list[Task], predictions: list[dict[str, Any]]) -> dict[str, di
 
 
 def _text(value: Any) -> str:
-    """Spreadsheets and data frames turn the id or answer 7 into 7.0."""
+    """Spreadsheets and data frames turn the id or answer 7 into 7.0, and a gap into NaN."""
+    if value is None or value != value:
+        return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _status(row: dict[str, Any]) -> str:
+    return _text(row.get("status")).strip().lower() or "ok"
 
 
 def _score(task: Task, given: dict[str, Any]) -> Row:
@@ -90,8 +121,8 @@ def _score(task: Task, given: dict[str, Any]) -> Row:
         "dataset": task.dataset,
         "question": task.question,
         "answers": task.answers,
-        "prediction": "" if prediction is None else _text(prediction),
-        "status": str(given.get("status") or "ok"),
+        "prediction": _text(prediction),
+        "status": _status(given),
     }
     if row["status"] == "void":
         return row | dict.fromkeys(METRICS)
@@ -100,12 +131,23 @@ def _score(task: Task, given: dict[str, Any]) -> Row:
 
 
 def _number(given: dict[str, Any], name: str) -> float | None:
-    if given[name] in (None, ""):
+    if _text(given[name]) == "":
         return None
     with suppress(TypeError, ValueError):
         if math.isfinite(number := float(given[name])):
             return number
     raise UserError(f"prediction {given['id']!r} has {name} {given[name]!r}; give a number or null")
+
+
+def _leave_out_empties(rows: list[Row]) -> None:
+    """Empty answers score 0 unasked. They must lose the share that the others lost, or the mean sinks."""
+    scored = [row for row in rows if row["status"] != "void"]
+    empty = [row for row in scored if not row["prediction"].strip()]
+    failed = [row for row in scored if "judge_error" in row]
+    if failed:
+        share = len(failed) / (len(scored) - len(empty))
+        for row in empty[: round(share * len(empty))]:
+            row["judge"] = None
 
 
 async def _add_verdicts(rows: list[Row], judge: Role) -> None:

@@ -128,7 +128,8 @@ def tree_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: query [1, H, N, d], key and value [1, Hkv, N, d] -> [1, N, H, d]."""
-    if kwargs.get("sliding_window") or kwargs.get("softcap"):
+    window = kwargs.get("sliding_window")
+    if kwargs.get("softcap") or (window and window < max(layout.depths)):
         raise UserError("tree attention has no sliding window or soft cap; use the hf engine")
     # Under autocast, the rotary embedding leaves queries and keys in fp32.
     q = query[0].transpose(0, 1).to(value.dtype)  # [N, H, d]

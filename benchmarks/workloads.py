@@ -6,6 +6,7 @@ Token counts are the same on both sides, because no reply may end before its len
 import random
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from support.config import Config
 from support.model import loading, ranks
 from support.model.chat import ReplyText
 from support.records import ACTION, ARGS, Call, Episode
-from update import Updater, assign_advantages
+from train import Updater
 
 Work = Callable[[], object]  # it may return a float: the operations that it did
 GROUP, SYSTEM, QUESTION, REPLY, OBSERVATION, TURNS = 8, 200, 20, 30, 100, 3
@@ -34,7 +35,7 @@ def sample(model: LocalModel, prompts: list[list[int]], length: int) -> list[Cal
     model.chat.end_ids = set()
     requests = [Request(prompt, ReplyText(model.chat), length, 1.0) for prompt in prompts]
     model.generate(requests)
-    return [as_call(request.prompt, request.reply.ids) for request in requests]
+    return [replace(as_call(r.prompt, r.reply.ids), logprobs=r.logprobs) for r in requests]
 
 
 def as_call(prompt: list[int], reply: list[int]) -> Call:
@@ -44,7 +45,7 @@ def as_call(prompt: list[int], reply: list[int]) -> Call:
 
 def scored(calls: list[list[Call]]) -> list[Episode]:
     episodes = [Episode("", "", group=i // GROUP, reward=i % 2, calls=own) for i, own in enumerate(calls)]
-    assign_advantages(episodes, losses.grpo, 0.0)
+    losses.assign_advantages(episodes, losses.grpo, 0.0)
     return episodes
 
 

@@ -2,13 +2,24 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from support._secrets import is_variable, without_keys
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Natural = Annotated[int, Field(ge=0, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+_Url = Annotated[str, AfterValidator(without_keys)]
 
 
 def stage_named(model: str | None) -> str | None:
@@ -62,22 +73,30 @@ class Retrieval(Section):
     factory: str = "Flat"
     reranker: str | None = None  # a cross-encoder that puts the best hits in its own order
     rerank_depth: Count = 20
-    url: str | None = None  # of a Search-R1 /retrieve server
+    url: _Url | None = None  # of a Search-R1 /retrieve server
     timeout: Positive = 30.0
     retries: Natural = 2
+    batch: Count = 64  # queries a request
+    concurrent: bool = False  # whether the server may be asked by several ranks at once
+    extra_body: dict[str, Any] = {}  # further fields of each request
 
 
 class Role(Section):
     served_by: Literal["policy", "frozen", "endpoint"] = "policy"
     model: str | None = None  # frozen: name, path or stage:NAME (default: the stage's starting weights)
-    url: str | None = None  # an OpenAI-compatible base URL
+    url: _Url | None = None  # an OpenAI-compatible base URL
     api_key_env: str | None = None  # the variable that holds the key; keys are never in a config
     temperature: NonNegative = 0.0  # the policy uses sampling.temperature instead
     max_tokens: Count | None = None  # default: budget.reply
     timeout: Positive = 120.0
     retries: Natural = 3
     concurrency: Count = 16
+    extra_body: dict[str, Any] = {}  # further fields of each request to an endpoint
     tools: list[Plug] = []
+
+    @field_serializer("api_key_env")
+    def _never_the_key(self, name: str | None) -> str | None:
+        return name if name is None or is_variable(name) else "a key was pasted here"
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """Whose fault it was: the user's, a service's or the policy's. Each has its own consequence."""
 
 import importlib
+import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -32,8 +33,13 @@ def require(module: str, extra: str) -> ModuleType:
         raise UserError(f"this needs {module}: run pip install '.[{extra}]' in a nanocapo clone") from None
 
 
+def printable(text: str) -> str:
+    """Text from a file or a model, with no control character to act on the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
 def warn(message: str) -> None:
-    tqdm.write(f"warning: {message}", file=sys.stderr)  # clear of any progress bar
+    tqdm.write(f"warning: {printable(message)}", file=sys.stderr)  # clear of any progress bar
 
 
 def run_command(main: Callable[[], object]) -> None:
@@ -41,6 +47,6 @@ def run_command(main: Callable[[], object]) -> None:
     try:
         main()
     except (UserError, ServiceError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from support import formats
+from support._reasoning import conclusion
 from support.errors import UserError
 from support.storage import read_rows, write_rows
 
@@ -36,7 +37,7 @@ class Task:
 
     @property
     def answer_parts(self) -> list[list[str]]:
-        """The accepted forms of each part of the answer. A cloze task has a part for each mask; others, one."""
+        """The accepted forms of each part of the answer. Only a cloze task has several: its masks."""
         return [[mask] for mask in self.extra.get("masks", [])] or [self.answers]
 
 
@@ -49,6 +50,7 @@ class Action:
     text: str = ""  # between the tags
     spans: list[tuple[int, int]] = field(default_factory=list)  # where its name stands in the reply
     error: str = ""  # why it cannot be run, in words that the model can be shown
+    extent: tuple[int, int] = field(default=(0, 0), compare=False)  # where all of it stands in the reply
 
 
 @dataclass
@@ -59,11 +61,12 @@ class Reply:
     prompt_tokens: int = 0
     reply_tokens: int = 0
     process_reward: float | None = None  # a harness may set this
+    awaited: str = ""  # the mark that closes a thought which the chat template opened, such as </think>
 
     @property
     def conclusion(self) -> str:
         """The text without the reasoning that a thinking model puts first."""
-        return self.text.rpartition("</think>")[2].partition("<think>")[0].strip()
+        return conclusion(self.text, self.awaited)
 
 
 @dataclass
@@ -77,8 +80,10 @@ class Turn:
     stop: list[str]
 
     @property
-    def tool_names(self) -> list[str]:
-        return [tool["function"]["name"] for tool in self.tools]
+    def tool_parameters(self) -> dict[str, Any]:
+        """Each tool's name, and the JSON schema of its arguments."""
+        functions = [tool["function"] for tool in self.tools]
+        return {function["name"]: function.get("parameters") or {} for function in functions}
 
 
 @dataclass
@@ -164,6 +169,7 @@ class Env(Protocol):
 
         `tools` are offered as tool calls and `actions` are tag names; both are parsed into the reply's
         `actions`. `schema` asks an endpoint for JSON of that shape, and other models ignore it.
+        A last assistant message with `"prefix": True` is continued, and does not end a turn.
         Raises PolicyFailure("length") if the prompt leaves no room for a reply.
         """
 

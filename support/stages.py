@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from support import formats
-from support.config import Config, Plug
+from support._yaml import parse_yaml
+from support.config import Config, Plug, stage_named
 from support.errors import UserError
 from support.plugins import HOME
 from support.storage import write_text
@@ -20,84 +21,84 @@ Stages = dict[str, Config]
 # Where a function is named, with stages left out of the path, and what it is by default.
 PLUGS = {key: field.default.name for key, field in Config.model_fields.items() if field.annotation is Plug}
 PLUGS["demonstrations.teacher"] = "scripted"
+PLUGS |= {"capo.rule": None, "capo.labels": None}
 SAVED_SETTINGS = "nanocapo.yaml"  # in a stage's model folder
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML in which 1e-5 is a number and a repeated key is a mistake."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
 
 
 def load_stages(file: str | Path, overrides: Sequence[str] = ()) -> Stages:
     """A file without `stages` is one stage, named after its kind. `stages.NAME=null` leaves a stage out."""
-    settings = read_settings(file)
-    base = {key: value for key, value in settings.items() if key != "stages"}
-    stages = settings.get("stages") or {}
+    base = read_settings(file)
+    stages = base.pop("stages", None) or {}
     if not isinstance(stages, dict) or not all(isinstance(own, dict) for own in stages.values()):
         raise UserError(f"{file}: stages must map each stage's name to its settings")
-
     dropped = [name for name in stages if f"stages.{name}=null" in overrides]
-    stages = {name: own for name, own in stages.items() if name not in dropped}
-    if dropped and not stages:
+    if dropped and len(dropped) == len(stages):
         raise UserError("every stage is left out; keep one")
 
-    merged, previous = {}, None
-    for name, own in (stages or {None: {}}).items():
-        if name is not None and not re.fullmatch(r"[A-Za-z0-9][\w-]*", str(name)):
+    settings: dict[Any, dict[str, Any]] = {} if stages else {None: base}  # by stage
+    for name, own in stages.items():
+        if not re.fullmatch(r"[A-Za-z0-9][\w-]*", str(name)):
             raise UserError(f"stage name {name!r} will name a folder; use letters, digits, - and _")
-        merged[name] = _merge(base, {"model": f"stage:{previous}", **own} if previous else own)
-        previous = name
-
+        if name not in dropped:
+            start = {"model": f"stage:{list(settings)[-1]}"} if settings else {}
+            settings[name] = _merge(base, start | own)
     for override in overrides:
-        keys, value = _parse_override(override)
-        if keys[:2] in [["stages", name] for name in dropped]:
-            continue
-        targets = list(merged)
-        if keys[0] == "stages":
-            if len(keys) < 3 or keys[1] not in merged:
-                raise UserError(f"{override}: write stages.NAME.key=value, with NAME among {list(stages)}")
-            targets, keys = [keys[1]], keys[2:]
-        elif keys == ["model"] and len(merged) > 1:  # a stage that starts from another still does
-            targets = [name for name in merged if not str(merged[name].get("model")).startswith("stage:")]
-        for key in reversed(keys):
-            value = {key: value}
-        merged |= {name: _merge(merged[name], value) for name in targets}
+        if not any(override.startswith((f"stages.{name}.", f"stages.{name}=")) for name in dropped):
+            _apply(override, settings)
 
-    configs = {name: _validate(own, file, name) for name, own in merged.items()}
-    return _check_order({str(name or config.kind): config for name, config in configs.items()})
+    configs = {}
+    for name, own in settings.items():
+        config = _validate(own, file, name)
+        configs[str(name or config.kind)] = config
+    return _check_order(configs)
+
+
+def _apply(override: str, settings: dict[Any, dict[str, Any]]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"{override!r} is not an override; write key.sub=value")
+    keys = key.split(".")
+    value = parse_yaml(text, key)
+
+    targets = list(settings)
+    if keys[0] == "stages":
+        if len(keys) < 3 or keys[1] not in settings:
+            names = [name for name in settings if name]
+            raise UserError(f"{key}: write stages.NAME.key=value, with NAME among {names}")
+        targets = [keys[1]]
+        keys = keys[2:]
+    elif keys == ["model"] and len(settings) > 1:  # a stage that starts from another still does
+        targets = [name for name in settings if not stage_named(str(settings[name].get("model")))]
+    for part in reversed(keys):
+        value = {part: value}
+    for name in targets:
+        settings[name] = _merge(settings[name], value)
 
 
 def read_settings(file: str | Path, heirs: Sequence[Path] = ()) -> dict[str, Any]:
     """`extends: FILE` starts from the settings of another file: one beside this one, or a shipped one."""
-    path = next(
-        (path for path in (Path(file), HOME / file, HOME / "configs" / f"{file}.yaml") if path.is_file()),
-        None,
-    )
-    if path is None:
-        shipped = ", ".join(sorted(path.stem for path in (HOME / "configs").glob("*.yaml")))
-        raise UserError(f"there is no config {file}; give a YAML file, or one of: {shipped}")
-    settings = _parse_yaml(path.read_bytes(), str(path))
+    path = _find_config(file)
+    settings = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(settings, dict):
         raise UserError(f"{path} holds no settings; write lines such as `model: tiny`")
     version = settings.pop("version", formats.CONFIG.version)  # a file that a person wrote has none
     settings = formats.CONFIG.upgrade(settings, version, path)
     if path.resolve() in heirs:
         raise UserError(f"{path} extends itself; remove one `extends`")
-    if parent := str(settings.pop("extends", None) or ""):
-        beside = path.parent / parent
-        return _merge(
-            read_settings(beside if beside.is_file() else parent, [*heirs, path.resolve()]), settings
-        )
-    return settings
+    parent = str(settings.pop("extends", None) or "")
+    if not parent:
+        return settings
+    beside = path.parent / parent
+    inherited = read_settings(beside if beside.is_file() else parent, [*heirs, path.resolve()])
+    return _merge(inherited, settings)
+
+
+def _find_config(file: str | Path) -> Path:
+    for path in (Path(file), HOME / file, HOME / "configs" / f"{file}.yaml"):
+        if path.is_file():
+            return path
+    shipped = ", ".join(sorted(path.stem for path in (HOME / "configs").glob("*.yaml")))
+    raise UserError(f"there is no config {file}; give a YAML file, or one of: {shipped}")
 
 
 def dump_stages(stages: Stages) -> str:
@@ -115,8 +116,9 @@ def save_settings(config: Config, model_folder: Path) -> None:
     write_text(model_folder / SAVED_SETTINGS, yaml.safe_dump(formats.CONFIG.stamp(settings), sort_keys=False))
 
 
-def find_model(path: Path) -> Path:
+def find_model(path: Path | str) -> Path:
     """A trained model's folder, given that, its stage's folder, or its run's (for the last stage)."""
+    path = Path(path)
     stages = list(load_stages(path / "config.yaml")) if (path / "config.yaml").is_file() else []
     for folder in [path, path / "model", *(path / name / "model" for name in stages[-1:])]:
         if (folder / SAVED_SETTINGS).exists():
@@ -124,8 +126,9 @@ def find_model(path: Path) -> Path:
     raise UserError(f"{path} holds no trained model; name the folder of a finished run or stage")
 
 
-def load_settings(model_folder: Path, overrides: Sequence[str] = ()) -> Config:
+def load_settings(model_folder: Path | str, overrides: Sequence[str] = ()) -> Config:
     """The settings saved beside a model, wherever its run folder now is."""
+    model_folder = Path(model_folder)
     [config] = load_stages(model_folder / SAVED_SETTINGS, overrides).values()
     return config.model_copy(
         update={"model": str(model_folder), "out": str(model_folder.resolve().parents[1])}
@@ -143,38 +146,29 @@ def with_defaults(stored: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]
     return filled
 
 
-def _parse_yaml(text: str | bytes, where: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{where}{f':{mark.line + 1}' if mark else ''}: {cause}; fix the YAML") from None
-
-
-def _parse_override(override: str) -> tuple[list[str], Any]:
-    key, equals, text = override.partition("=")
-    if not equals or not key:
-        raise UserError(f"{override!r} is not an override; write key.sub=value")
-    return key.split("."), _parse_yaml(text, override)
-
-
 def _merge(base: dict[str, Any], update: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     merged = copy.deepcopy(base)
     for key, new in update.items():
-        old, path = merged.get(key), re.sub(r"^stages\.[^.]+\.", "", f"{prefix}{key}")
+        old = merged.get(key)
+        path = re.sub(r"^stages\.[^.]+\.", "", f"{prefix}{key}")
         if path in PLUGS and isinstance(new, str | dict) and isinstance(old, str | dict | None):
-            old, new = ({"name": plug} if isinstance(plug, str) else plug or {} for plug in (old, new))
-            old = {"name": PLUGS[path]} | old
+            new = _spelled(new, "name")
+            old = {"name": PLUGS[path]} | _spelled(old or {}, "name")
             if new.get("name", old["name"]) != old["name"]:
                 old = {}  # they were another function's arguments
         if re.fullmatch(r"roles\.[^.]+", path) and isinstance(new, dict):
-            old = {"served_by": old} if isinstance(old, str) else old
+            old = _spelled(old, "served_by")
             if isinstance(old, dict) and (new.get("url") or new.get("model")):
                 old.pop("served_by", None)  # it follows from them
-        nested = isinstance(new, dict) and isinstance(old, dict | None)
-        merged[key] = _merge(old or {}, new, f"{path}.") if nested else new
+        if isinstance(new, dict) and isinstance(old, dict | None):
+            new = _merge(old or {}, new, f"{path}.")
+        merged[key] = new
     return merged
+
+
+def _spelled(value: Any, key: str) -> Any:
+    """`harness: search` is short for `harness: {name: search}`."""
+    return {key: value} if isinstance(value, str) else value
 
 
 def _validate(settings: dict[str, Any], file: str | Path, stage: str | None) -> Config:
@@ -182,35 +176,43 @@ def _validate(settings: dict[str, Any], file: str | Path, stage: str | None) -> 
         return Config.model_validate(_merge({}, settings))
     except ValidationError as errors:
         error = errors.errors()[0]
-        key, cause = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
-        if error["type"] == "extra_forbidden":
-            close = _closest_key(key)
-            cause = f"no such setting; {f'did you mean {close}?' if close else 'see docs/config.md'}"
-        raise UserError(
-            ": ".join(filter(None, [str(file), stage and f"stage {stage}", key, cause]))
-        ) from None
+    key = ".".join(map(str, error["loc"]))
+    cause = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        close = _closest_key(key)
+        cause = f"no such setting; did you mean {close}?" if close else "no such setting; see docs/config.md"
+    parts = [str(file), stage and f"stage {stage}", key, cause]
+    raise UserError(": ".join(filter(None, parts)))
 
 
 def _closest_key(key: str) -> str | None:
     """By the last part alone, or any two keys of a section would look alike. Other trainers' names count."""
     section, _, name = key.rpartition(".")
     name = {"learning_rate": "lr", "max_steps": "steps", "num_generations": "group_size"}.get(name, name)
-    keys = sorted(_keys(Config(model="").model_dump()), key=lambda key: key.rpartition(".")[0] == section)
-    by_name = {key.rpartition(".")[2]: key for key in keys}  # of two, the one in the same section stays
-    return next((by_name[close] for close in difflib.get_close_matches(name, by_name, 1)), None)
+    by_name = {}
+    for known in _keys(Config(model="").model_dump()):
+        its_section, _, its_name = known.rpartition(".")
+        if its_name not in by_name or its_section == section:
+            by_name[its_name] = known
+    close = difflib.get_close_matches(name, by_name, 1)
+    return by_name[close[0]] if close else None
 
 
-def _keys(settings: dict[str, Any], prefix: str = "") -> list[str]:
-    nested = [_keys(value, f"{prefix}{key}.") for key, value in settings.items() if isinstance(value, dict)]
-    return [prefix + key for key in settings] + [key for keys in nested for key in keys]
+def _keys(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in settings.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from _keys(value, f"{prefix}{key}.")
 
 
 def _check_order(stages: Stages) -> Stages:
-    names = list(stages)
     if len({(config.out, config.device) for config in stages.values()}) > 1:
         raise UserError("out and device belong to the whole run; set them once, outside the stages")
-    for index, (name, config) in enumerate(stages.items()):
-        for model in [config.model, *(role.model or "" for role in config.roles.values())]:
-            if len(names) > 1 and model.startswith("stage:") and model[6:] not in names[:index]:
+    earlier: list[str | None] = [None]
+    for name, config in stages.items():
+        models = [config.model, config.reference, *(role.model for role in config.roles.values())]
+        for model in models:
+            if len(stages) > 1 and stage_named(model) not in earlier:
                 raise UserError(f"stage {name} uses {model}, which is not an earlier stage; fix the name")
+        earlier.append(name)
     return stages

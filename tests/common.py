@@ -17,7 +17,7 @@ from support.model import loading
 from support.model.tiny import tiny_model
 from support.records import Call, Episode, Task
 from support.storage import read_rows
-from update import Updater
+from train import Updater
 
 HOME = Path(__file__).resolve().parent.parent
 FAMILIES = ["llama", "qwen2", "qwen3"]
@@ -96,7 +96,7 @@ def episode_of(*calls, reward=1.0, group=0):
 
 def make_updater(config, routing=None):
     runtime = Runtime(config, training=True)
-    return Updater(config, Learner(config, runtime.policy.engine, routing), runtime.frozen)
+    return Updater(config, Learner(config, runtime.policy.engine, routing), runtime.reference)
 
 
 def update_gradient(config, episodes, routing=None):

@@ -1,6 +1,7 @@
 """The benchmark commands, on the tiny model."""
 
 import json
+import os
 
 from common import run_script
 
@@ -32,3 +33,10 @@ def test_the_ablation_picks_rates_on_validation_questions_and_compares_with_grpo
     for split in ("valid", "test"):
         asked = {row["question"] for row in read_rows(joint / f"rl/eval-{split}/scores.jsonl")}
         assert len(asked) == 2 and asked <= {task.question for task in read_tasks(f"toy:{split}?size=10")}
+
+
+def test_the_gpu_check_runs_offline_on_a_cpu():
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    said = run_script("benchmarks/gpu_check.py", "--device=cpu", "--shapes", "tiny", env=offline).stdout
+    checks = [line.partition(":")[0] for line in said.splitlines()[1:]]
+    assert checks == ["smoke config", "tiny SDPA, fp32", "tiny SDPA, bf16", "tiny decoding", "tiny CAPO step"]

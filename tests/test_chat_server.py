@@ -113,7 +113,6 @@ def test_sampling_parameters_are_overridden_and_named(echo):
     [
         ({"n": 2}, 400, "n is not supported"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
-        ({"tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
         ({"logit_bias": {"5": 10}}, 400, "logit_bias"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"messages": []}, 400, "messages"),
@@ -172,3 +171,9 @@ def test_ask_prints_the_steps(smoke_run, capsys):
     assert "answer: " in lines[-1]
     with pytest.raises(UserError, match="holds no trained model"):
         call_main(ask, smoke_run / "rl" / "eval", "Who?")
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "add"}}])
+def test_a_forced_tool_choice_is_accepted_and_sampled_freely(echo, choice):
+    client, _, _ = echo
+    assert say(client, "No call.", tools=TOOLS, tool_choice=choice).choices[0].message.content == "No call."

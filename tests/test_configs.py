@@ -1,15 +1,17 @@
 """Reading configs, and running every config and example that ships."""
 
+import importlib
 import os
 import re
 
 import pytest
 import torch
-from common import HOME, make_config, metrics, run_script, train
+from common import HOME, make_config, metrics, play_script, run_script, train
 from pydantic import BaseModel
 from servers import openai_mock
 
 import losses
+import support
 from support.config import Config
 from support.errors import UserError
 from support.plugins import load_function
@@ -187,3 +189,36 @@ def test_a_cpu_config_goes_through_its_stages_with_a_tiny_model(name, tmp_path):
     train(name, f"out={tmp_path}", *small)
     assert [row["stage"] for row in metrics(tmp_path)] == list(load_stages(name))
     assert metrics(tmp_path)[0]["grad_norm"] > 0
+
+
+def test_the_three_routes_example_labels_reasoning():
+    config = load_stages("examples/three_routes.yaml", ["model=tiny", "data.corpus=toy:corpus?size=10"])["rl"]
+    [call] = play_script(config, ["<think>Hmm</think><answer>Ozma</answer>"]).calls
+    reasoning = "".join(piece for piece, route in zip(call.pieces, call.routes) if route == 2)
+    assert reasoning.startswith("Hmm") and "Ozma" not in reasoning and set(call.routes) == {0, 1, 2}
+
+
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 10)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("out: 2031-02-30", ":1: 2031-02-30 is not a valid timestamp"),
+        ("template: &a {b: *a}", "an anchor holds itself"),
+        ("template: " + "[" * 5000 + "]" * 5000, "nested more than 32 deep"),
+        (BOMB, "over 1,048,576 characters"),
+    ],
+    ids=["date", "cycle", "depth", "aliases"],
+)
+def test_yaml_past_a_limit_is_refused(text, words, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=words):
+        load_stages(tmp_path / "c.yaml")
+
+
+def test_a_released_import_path_gives_the_moved_module():
+    for old, new in support._MOVED.items():
+        assert importlib.import_module(old) is importlib.import_module(new)

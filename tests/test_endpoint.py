@@ -56,14 +56,14 @@ def test_request_and_reply():
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_pitfall_28_a_fault_is_retried_then_reported(fault):
+def test_a_fault_is_retried_then_reported(fault):
     role = {"retries": 1, "timeout": 0.5 if fault in (STALL, TRICKLE) else 60}
     with openai_mock(fault) as mock, pytest.raises(ServiceError, match="attempt 2") as raised:
         chat(mock, role)
     assert "\n" not in str(raised.value)
 
 
-def test_pitfall_28_passing_faults_cost_nothing():
+def test_passing_faults_cost_nothing():
     with openai_mock(429, 500, None, "Hi") as mock:
         assert chat(mock).text == "Hi"
     assert len(mock.requests) == 4
@@ -212,8 +212,43 @@ def test_a_server_that_wants_max_completion_tokens_gets_it():
     assert [request.get("max_completion_tokens") for request in mock.requests] == [None, 9, 9]
 
 
-def test_half_a_character_is_sent_as_a_question_mark():
+def test_half_a_character_is_sent_as_a_replacement_character():
     """JSON can hold a lone surrogate, as in a passage cut inside an emoji, and UTF-8 cannot."""
     with openai_mock("Hi") as mock:
         chat(mock, stop=["a\ud83d"])
-    assert mock.requests[0]["stop"] == ["a?"]
+    assert mock.requests[0]["stop"] == ["a\ufffd"]
+
+
+@pytest.mark.parametrize("field", ["temperature", "stop", "seed"])
+def test_a_refused_option_is_dropped_for_good(field):
+    refusal = error(400, f"Unsupported value: '{field}' does not go with this model")
+    with openai_mock(lambda request: refusal if field in request else "<a>x</a> and more") as mock:
+        assert chat(mock, {"retries": 0}, times=2, stop=["</a>"], seed=1, schema=SCHEMA).text == "<a>x</a>"
+    assert [field in request for request in mock.requests] == [True, False, False]
+    assert all("response_format" in request for request in mock.requests)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        completion("", "length"),
+        completion(None, "length"),
+        error(400, "Input length (9000 tokens) exceeds the maximum allowed length (8186 tokens)."),
+    ],
+)
+def test_nothing_at_the_length_limit_is_no_answer(reply):
+    with openai_mock(reply) as mock, pytest.raises(PolicyFailure, match="length"):
+        chat(mock)
+
+
+def test_a_stop_string_inside_a_thought_stops_nothing():
+    thought = "<think>Not <a>x</a> but y.</think><a>y</a>"
+    with openai_mock(lambda request: "<think>Not <a>x" if "stop" in request else f"{thought}!") as mock:
+        assert chat(mock, stop=["</a>"]).text == thought
+
+
+def test_a_roles_extra_body_is_sent():
+    extra = {"chat_template_kwargs": {"enable_thinking": False}, "temperature": 1}
+    with openai_mock("Hi") as mock:
+        chat(mock, {"extra_body": extra})
+    assert mock.requests[0].items() >= extra.items()

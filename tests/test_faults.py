@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import random
 import shutil
@@ -11,14 +12,18 @@ import time
 
 import pytest
 import torch.distributed.checkpoint.filesystem as checkpoint_files
-from common import command, metrics, same_weights, train
+from common import command, make_config, metrics, same_weights, train
+from safetensors import SafetensorError
 from servers import openai_mock
 
 from runtime import Runtime
+from support._secrets import with_keys
 from support.errors import ServiceError, UserError
+from support.model import loading
 from support.records import read_episodes
 from support.run import folders
-from support.run.monitor import collapses
+from support.run.monitor import Monitor, collapses
+from support.stages import load_stages
 
 KILLS = int(os.environ.get("KILLS", 3))
 
@@ -113,7 +118,7 @@ def rl(warm_model, tmp_path):
 
 
 @pytest.mark.parametrize("first", [2, 3])
-def test_pitfall_21_a_resume_inside_or_between_epochs(rl, tmp_path, first):
+def test_a_resume_inside_or_between_epochs_changes_nothing(rl, tmp_path, first):
     rl("straight", "steps=6")
     rl("broken", f"steps={first}")
     rl("broken", "steps=6", "--resume")
@@ -121,7 +126,7 @@ def test_pitfall_21_a_resume_inside_or_between_epochs(rl, tmp_path, first):
     assert metrics(tmp_path / "broken") == metrics(tmp_path / "straight")
 
 
-def test_pitfall_22_a_full_disk_leaves_the_last_checkpoint(rl, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_last_checkpoint(rl, tmp_path, monkeypatch):
     rl("straight", "steps=2")
     rl("run", "steps=1")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
@@ -132,7 +137,7 @@ def test_pitfall_22_a_full_disk_leaves_the_last_checkpoint(rl, tmp_path, monkeyp
     assert same_weights(tmp_path / "straight/rl/model", tmp_path / "run/rl/model")
 
 
-def test_pitfall_24_nothing_is_overwritten(rl, tmp_path):
+def test_nothing_is_overwritten(rl, tmp_path):
     def files():
         return {path: path.read_bytes() for path in (tmp_path / "run").rglob("[!.]*") if path.is_file()}
 
@@ -166,7 +171,7 @@ def test_with_a_fifth_of_requests_failing_no_failure_becomes_a_reward(rl, tmp_pa
 
 
 def test_with_all_requests_failing_it_stops_soon_and_says_why(rl, tmp_path):
-    with openai_mock(500) as mock, pytest.raises(ServiceError, match=r"episodes were lost .*HTTP 500"):
+    with openai_mock(500) as mock, pytest.raises(ServiceError, match=r"were lost .*HTTP 500"):
         rl(
             "run",
             "reward=judge",
@@ -190,3 +195,92 @@ def test_collapses_are_named(metric, late, words):
     assert collapses([healthy] * 10) == []
     [message] = collapses([healthy] * 5 + [healthy | {metric: late}] * 5)
     assert words in message
+
+
+def test_a_dead_judge_behind_empty_answers_stops_the_run_with_no_update(rl, tmp_path):
+    (tmp_path / "h.py").write_text(
+        "async def h(question, env):\n"
+        "    await env.chat([{'role': 'user', 'content': question}], max_tokens=2)\n"
+        "    return 'Oz' if env.job == 0 else ''\n"
+    )
+    with openai_mock("correct", "correct", 500) as mock, pytest.raises(ServiceError, match="used the judge"):
+        judge = f"roles.judge={{url: '{mock.url}', model: m, retries: 0}}"
+        rl("run", "steps=12", "checkpoints.every=1", "reward=judge", f"harness={tmp_path}/h.py:h", judge)
+    rows = metrics(tmp_path / "run")
+    assert [("grad_norm" in row, "reward" in row) for row in rows] == [(True, True)] * 2 + [
+        (False, False)
+    ] * 2
+    assert folders.checkpoint_steps(tmp_path / "run/rl") == [2]  # so a resume takes the lost steps again
+
+
+def test_a_resume_retries_the_final_evaluations_voids_and_rewrites_the_report(rl, tmp_path):
+    with openai_mock(500, "1") as mock:
+        role = f"roles.reader={{url: '{mock.url}', model: m, retries: 0}}"
+        (tmp_path / "h.py").write_text(
+            "async def h(question, env):\n"
+            "    role = 'agent' if env.temperature else 'reader'\n"
+            "    return (await env.chat([{'role': 'user', 'content': question}], role=role)).text\n"
+        )
+        arguments = ["steps=1", f"harness={tmp_path}/h.py:h", role, f"data.test={tmp_path}/q.csv"]
+        rl("run", *arguments)
+        assert "1 unscored (void)" in (tmp_path / "run/report.html").read_text()
+        rl("run", *arguments, "--resume")
+        assert len(mock.requests) == 7 and "unscored (" not in (tmp_path / "run/report.html").read_text()
+        (tmp_path / "run/report.html").write_text("stale")
+        rl("run", *arguments, "--resume")
+    assert "test questions" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_full_disk_during_the_export_is_one_line_and_loses_nothing(rl, tmp_path, monkeypatch):
+    def fail(*_):
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="free some disk, then resume"):
+        patch.setattr(loading, "save_model", fail)
+        rl("run", "steps=1")
+    rl("run", "steps=1", "--resume")
+    assert len(metrics(tmp_path / "run")) == 1 and (tmp_path / "run/rl/model").exists()
+
+
+def test_a_run_that_failed_before_its_first_step_starts_again(rl, tmp_path):
+    with pytest.raises(UserError, match="CAPO needs"):
+        rl("run", "steps=1", "capo={mode: units, probe_reward: 5, probe_rollouts: 1}")
+    rl("run", "steps=1")
+    assert len(metrics(tmp_path / "run")) == 1
+
+
+def test_no_key_reaches_a_file(rl, tmp_path, capsys):
+    with openai_mock("correct") as mock:
+        roles = {
+            "judge": {"url": mock.url.replace("//", "//me:hunter2@"), "model": "m"},
+            "spare": {"url": f"{mock.url}?api-version=1&api_key=hunter2", "model": "m"},
+            "other": {"url": f"{mock.url}/sk-hunter2hunter2/v1", "model": "m", "api_key_env": "hf_hunter2"},
+        }
+        arguments = [
+            "steps=1",
+            f"roles={json.dumps(roles)}",
+            "eval.judge=true",
+            f"data.test={tmp_path}/q.csv",
+        ]
+        rl("run", *arguments, "harness=direct", "retriever.url=http://127.0.0.1:1/?token=hunter2")
+    assert mock.requests and not any(b"hunter2" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+    said = capsys.readouterr()
+    assert "belongs in api_key_env" in said.err and "hunter2" not in said.err + said.out
+    saved = load_stages(tmp_path / "run/config.yaml")["rl"].roles
+    assert all(with_keys(saved[name].url) == roles[name]["url"] for name in roles)
+
+
+def test_the_first_skipped_update_is_warned_of():
+    [message] = collapses([{"groups_with_variance": 0.0, "skipped": 1.0}])
+    assert "no reward variance" in message
+
+
+def test_writing_demonstrations_is_left_out_of_the_time_estimate(tmp_path, monkeypatch):
+    monitor, clock = Monitor(tmp_path / "warm", make_config(), done=0), iter([100.0, 700.0])
+    started = monitor.bar.start_t
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: next(clock))
+        with monitor.untimed():
+            pass
+    assert monitor.bar.start_t - started == pytest.approx(600)
+    monitor.close()

@@ -78,7 +78,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", PACKED)
-def test_pitfall_32_jsonl_that_is_really_something_else_is_read(tmp_path, kind):
+def test_jsonl_that_is_really_something_else_is_read(tmp_path, kind):
     assert read(tmp_path, PACKED[kind]) == ROWS
 
 
@@ -95,7 +95,7 @@ def test_pitfall_32_jsonl_that_is_really_something_else_is_read(tmp_path, kind):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_pitfall_32_what_cannot_be_read_is_named(tmp_path, content, message):
+def test_what_cannot_be_read_is_named(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content)
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +13,6 @@ from support.corpus.layouts import read_passages, read_tasks, split_contents
 from support.errors import UserError
 from support.records import Passage, Task
 
-FORMATS = Path(__file__).parents[2] / "shared/data/formats"
 GOLD, OTHER = ("Old Mill", "It stands in Varn. It is red."), ("Varn", "A town.")
 ASKED = {"id": "q", "question": "Where?"}
 SENTENCES = [["It stands in Varn.", " It is red."], ["A town."]]
@@ -148,7 +146,7 @@ def test_unanswerable_questions_are_counted(save, capsys):
 )
 def test_a_bad_row_is_never_dropped(save, row, message):
     with pytest.raises(UserError, match=message):
-        read_tasks(save({"id": 1, "question": "a", "answer": "a"}, row))
+        read_tasks(save({"id": 1, "question": "a", "answer": "a"}, row), own_ids=True)
 
 
 def test_a_corpus_keeps_every_row_in_order(save, capsys):
@@ -179,28 +177,6 @@ def test_a_folder_is_chunked_and_skipped_files_are_listed(tmp_path, capsys):
     ]
     listed = capsys.readouterr().err
     assert all(name in listed for name in ("c.png", "d.md", "e.md"))
-
-
-@pytest.mark.skipif(not FORMATS.exists(), reason="needs the published samples")
-@pytest.mark.parametrize(
-    ("name", "questions", "passages"),  # counted with json, pyarrow's metadata and line counts
-    [
-        ("hotpotqa_native.json", 10, 100),
-        ("2wiki_native.json", 10, 96),
-        ("musique_native.jsonl", 5, 100),
-        ("squad_native.json", 15, 3),
-        ("flashrag_nq.jsonl", 17, 0),
-        ("searchr1_verl_nq.parquet", 20, 0),
-        ("searchr1_corpus.jsonl", 0, 10),
-        ("beir_scifact_corpus.jsonl", 0, 5),
-        ("dpr_psgs.tsv", 0, 6),
-    ],
-)
-def test_published_samples(name, questions, passages):
-    tasks = read_tasks(str(FORMATS / name)) if questions else []
-    ids = [passage.id for passage in read_passages(str(FORMATS / name))] if passages else []
-    assert (len(tasks), len(ids)) == (questions, passages)
-    assert not ids or all(task.supporting_ids and set(task.supporting_ids) <= set(ids) for task in tasks)
 
 
 KEYS = st.sampled_from(

@@ -8,9 +8,12 @@ from common import episode_of, make_call, make_config
 from pytest import approx
 
 import losses
+from losses import assign_advantages
+from minibatch import Sample
+from ppo import assign_gae
 from support.config import Critic
 from support.errors import UserError
-from update import Sample, assign_advantages, assign_gae, schedule
+from train import schedule
 
 
 def tokens(ratios, advantages, ref_gaps=None, entropy=None):
@@ -70,7 +73,7 @@ def test_process_rewards_are_compared_by_role_and_index():
 
 
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1 + 0.2, 0.3], [0.9], [0.9, None, None]])
-def test_pitfall_13_no_variance_gives_exactly_zero(rewards):
+def test_no_variance_gives_exactly_zero(rewards):
     episodes = [episode_of(make_call([1], [2]), reward=reward) for reward in rewards]
     for episode in episodes:
         episode.status = "void" if episode.reward is None else "ok"
@@ -78,7 +81,7 @@ def test_pitfall_13_no_variance_gives_exactly_zero(rewards):
     assert {e.calls[0].advantage for e in episodes if not e.void} == {0.0}
 
 
-def test_pitfall_15_a_log_ratio_of_200_has_finite_gradients():
+def test_a_log_ratio_of_200_has_finite_gradients():
     batch = tokens([1.0] * 4, [1.0, -1.0, 1.0, -1.0], ref_gaps=[200.0, 200, -200, -200])
     batch.old_logprob += torch.tensor([-200.0, -200, 200, 200])
     terms, _ = losses.clipped(batch, kl=0.1)
@@ -100,7 +103,7 @@ def two_turns(**columns):
     return samples, [episode_of(*calls)]
 
 
-def test_pitfall_18_gae_steps_over_observations():
+def test_gae_steps_over_observations():
     samples, episodes = two_turns(value=[0.0, 0.0])
     assign_gae(samples, episodes, Critic(lam=0.5, whiten=False))
     assert [sample.columns["advantage"].item() for sample in samples] == [0.5, 1.0]

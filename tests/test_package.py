@@ -1,5 +1,6 @@
 """nanocapo installed outside the checkout, from a wheel and from a git URL."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,14 @@ import sysconfig
 
 import pytest
 from common import HOME, metrics
+
+SAME_MODULES = """
+import sys
+import nanocapo.support.models
+assert (capo, losses, tree) == (sys.modules["capo"], sys.modules["losses"], sys.modules["tree"])
+assert nanocapo.support.models is sys.modules["support.model.loading"]
+assert summary["n"] == 8 and metrics["grad_norm_action"] > 0
+"""
 
 
 def run(*words, cwd):
@@ -50,3 +59,7 @@ def test_the_installed_command_trains(source, tmp_path):
     )
     run(*launcher, "train", "--config", "smoke", cwd=tmp_path)
     assert len(metrics(tmp_path / "runs/smoke", "rl")) == 4
+
+    examples = re.findall(r"```python\n(.*?)```", (HOME / "docs/api.md").read_text(), re.DOTALL)
+    (tmp_path / "examples.py").write_text("\n".join([*examples, SAME_MODULES]))
+    run(venv / "bin/python", "examples.py", cwd=tmp_path)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -38,9 +39,7 @@ def score(answer, status="ok", **options):
     return asyncio.run(ramp.reward(task, Episode("t", "?", status=status, answer=answer), None, **options))
 
 
-@pytest.mark.parametrize(
-    ("words", "penalty"), [(0, 0), (16, 0), (32, 0.2), (64, 0.4), (256, 0.8), (999, 0.8)]
-)
+@pytest.mark.parametrize(("words", "penalty"), [(0, 0), (4, 0), (8, 0.2), (16, 0.4), (64, 0.8), (999, 0.8)])
 def test_the_length_penalty(words, penalty):
     assert ramp.length_penalty("word " * words, ["two words"]) == pytest.approx(penalty)
 
@@ -56,7 +55,7 @@ def test_the_reward_is_half_format_and_half_answer():
     }
     assert score("1887; Edwin Carrow")["total"] == 0.5  # spans are scored in order
     assert score("", "malformed")["total"] == 0
-    padded = "Edwin Carrow; 1887" + " word" * 45  # 48 words against 3: twice the free length
+    padded = "Edwin Carrow; 1887" + " word" * 9  # 12 words against 3: twice the free length
     assert score(padded)["total"] == pytest.approx(0.9)
     assert asyncio.run(_recall(padded)) == 1
 
@@ -153,7 +152,7 @@ def test_a_hidden_source_is_never_returned():
     assert [passage.id for passage in episode.searches[0].passages] == ["a", "c", "d"]
 
 
-def test_pitfall_14_refills_are_bounded_then_the_step_is_skipped(ramp_config, tmp_path):
+def test_refills_are_bounded_then_the_step_is_skipped(ramp_config, tmp_path):
     dapo = ["refills=2", "overlong={limit: 5, buffer: 4}", "steps=1"]
     train(ramp_config, *dapo, f"out={tmp_path / 'run'}")
     [row] = metrics(tmp_path / "run")
@@ -169,3 +168,23 @@ def test_dynamic_sampling_trains_on_a_full_batch_of_varied_groups(ramp_config, t
     train(ramp_config, "refills=9", "steps=1", f"reward={tmp_path}/coin.py:toss", f"out={tmp_path / 'run'}")
     episodes = read_episodes(tmp_path / "run/rl/episodes")
     assert len(episodes) > 6 and sum(e.calls[0].advantage != 0 for e in episodes) == 6
+
+
+@pytest.mark.parametrize("joiner", [", ", ",", "/"])
+def test_a_list_of_guesses_is_penalised(joiner):
+    guesses = joiner.join("bcdefghi")  # eight words for one: log2(8 / 2) = 2
+    assert ramp.length_penalty(guesses, ["b"]) == pytest.approx(0.4)
+    assert ramp.length_penalty(guesses, ["b"], slack=8) == 0
+
+
+def test_a_limit_takes_a_sample_of_the_corpus(tmp_path):
+    text = "The old mill was built by Edwin Carrow and it still grinds corn."
+    passages = [Passage(str(number), "Mill", text) for number in range(400)]
+    (tmp_path / "c.jsonl").write_text("\n".join(json.dumps(asdict(passage)) for passage in passages))
+    call_main(ramp, "--corpus", tmp_path / "c.jsonl", "--out", tmp_path / "out.jsonl", "--limit", 40)
+    for rows in (list(ramp.from_corpus(passages, limit=40)), read_rows(tmp_path / "out.jsonl")):
+        numbers = {int(row["passage_id"]) for row in rows}
+        assert len(numbers) == 40 and 10 < sum(number >= 200 for number in numbers) < 30
+    assert sorted(int(p.id) for p in ramp._shuffled(str(tmp_path / "c.jsonl"), 0, chunk=100)) == list(
+        range(400)
+    )

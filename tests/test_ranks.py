@@ -90,7 +90,7 @@ def both(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_pitfall_20_two_ranks_give_the_gradient_of_one_process(both, case):
+def test_two_ranks_give_the_gradient_of_one_process(both, case):
     (two, two_metrics), (one, one_metrics) = both[0][case], both[1][case]
     assert relative_error(two, one) < 1e-5
     assert two_metrics == pytest.approx(one_metrics, abs=1e-4)
@@ -100,17 +100,17 @@ def test_two_ranks_take_the_clipped_capo_steps_of_one_process(both):
     assert relative_error(both[0]["step"], both[1]["step"]) < 1e-3  # Adam magnifies rounding near zero
 
 
-def test_pitfall_11_ranks_sample_differently_and_as_one_process_does(both):
+def test_ranks_sample_differently_and_as_one_process_does(both):
     short, long = both[0]["samples"]
     assert short[0] != long[0] and (len(short), len(long)) == (1, 12)
     assert both[0]["samples"] == both[1]["samples"]
 
 
-def test_pitfall_15_every_rank_skips_a_non_finite_step(both):
+def test_every_rank_skips_a_non_finite_step(both):
     assert both[0]["broken"] == [1, 1]
 
 
-def test_pitfall_16_the_mean_does_not_depend_on_the_world_size(both):
+def test_the_mean_does_not_depend_on_the_world_size(both):
     assert both[0]["mean"][1]["loss"] == pytest.approx(0.1)
 
 
@@ -138,7 +138,7 @@ def test_two_nodes_train_and_one_process_resumes_their_checkpoint(smoke_run, tmp
     )
 
 
-def test_pitfall_23_seven_questions_on_two_ranks(smoke_run, tmp_path):
+def test_two_ranks_score_each_of_seven_questions_once(smoke_run, tmp_path):
     arguments = ["--config=smoke", f"out={smoke_run}", "data.sample=7"]
     run_script("eval.py", *arguments, "--out", tmp_path / "two", ranks=2)
     run_script("eval.py", *arguments, "--out", tmp_path / "again")

@@ -61,7 +61,7 @@ def test_bm25_equals_the_formula_and_ties_go_to_the_earlier_row(tmp_path):
         assert [hit.score for hit in hits] == pytest.approx([scores[row] for row in best], rel=1e-5)
 
 
-def test_pitfall_29_no_padding_and_no_arbitrary_hits(data):
+def test_no_padding_and_no_arbitrary_hits(data):
     engine = open_retriever(Retrieval(), data)
     assert sorted(ids(engine, "river", k=4)) == ["p0", "p1"]
     assert ids(engine, "Swimming OTTER", k=4) == ["p0"]
@@ -90,7 +90,7 @@ def test_a_moved_corpus_is_not_indexed_again(data, tmp_path, monkeypatch):
     assert open_retriever(settings, Data(corpus=str(moved))).identity == first.identity
 
 
-def test_pitfall_30_a_changed_corpus_is_rebuilt_in_the_cache_and_refused_elsewhere(tmp_path):
+def test_a_changed_corpus_is_rebuilt_in_the_cache_and_refused_elsewhere(tmp_path):
     path, named = tmp_path / "c.jsonl", Retrieval(index=str(tmp_path / "index"))
     before = open_retriever(Retrieval(), corpus_of(path, "otter"))
     open_retriever(named, Data(corpus=str(path)))
@@ -138,7 +138,7 @@ def test_a_corpus_is_needed(tmp_path):
             open_retriever(Retrieval(), data)
 
 
-def test_pitfall_33_ranks_starting_together_build_once_without_faiss_or_torch(data):
+def test_ranks_starting_together_build_once_without_faiss_or_torch(data):
     script = """
 import sys, time
 sys.modules.update(faiss=None, torch=None)

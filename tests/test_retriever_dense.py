@@ -67,7 +67,7 @@ def assert_exact(engine, encoder, pooling="mean", prefixes=("query: ", "passage:
 
 
 @pytest.mark.parametrize("factory", ["Flat", "IVF2,Flat", "HNSW16"])
-def test_pitfall_33_faiss_on_the_cpu_finds_the_nearest_passages(encoder, data, factory):
+def test_faiss_on_the_cpu_finds_the_nearest_passages(encoder, data, factory):
     assert_exact(dense(encoder, data, factory=factory), encoder)
 
 
@@ -76,14 +76,14 @@ def test_pooling_and_prefixes_can_be_set(encoder, data):
     assert_exact(engine, encoder, "cls", ("w9 ", ""))
 
 
-def test_pitfall_29_two_passages_give_two_hits_in_row_order(encoder, tmp_path):
+def test_two_passages_give_two_hits_in_row_order(encoder, tmp_path):
     engine = dense(encoder, corpus_of(tmp_path / "c.jsonl", "w1", "w1"))
     assert ids(engine, "w2", k=4) == ["p0", "p1"]
     assert [len(hits) for hits in engine.search([" ", "\ud800", "w1 " * 9999], 1)] == [0, 1, 1]
     assert engine.search([], 1) == []
 
 
-def test_pitfall_30_a_renamed_e5_keeps_its_prefixes_and_index(encoder, data, tmp_path, monkeypatch, capsys):
+def test_a_renamed_e5_keeps_its_prefixes_and_index(encoder, data, tmp_path, monkeypatch, capsys):
     first = dense(encoder, data)
     monkeypatch.setattr(vectors, "build", refuse)
     renamed = SimpleNamespace(folder=str(shutil.copytree(encoder.folder, tmp_path / "mine")))
@@ -93,7 +93,7 @@ def test_pitfall_30_a_renamed_e5_keeps_its_prefixes_and_index(encoder, data, tmp
     assert "e5's prefixes" in capsys.readouterr().err
 
 
-def test_pitfall_30_another_encoder_is_rebuilt_in_the_cache_and_refused_elsewhere(data, tmp_path):
+def test_another_encoder_is_rebuilt_in_the_cache_and_refused_elsewhere(data, tmp_path):
     old, index = make_encoder(tmp_path / "e5", seed=1), str(tmp_path / "index")
     dense(old, data)
     dense(old, data, index=index)
@@ -103,7 +103,7 @@ def test_pitfall_30_another_encoder_is_rebuilt_in_the_cache_and_refused_elsewher
         dense(new, data, index=index)
 
 
-def test_pitfall_30_a_ready_made_index_loads_only_with_its_corpus_and_encoder(encoder, tmp_path):
+def test_a_ready_made_index_loads_only_with_its_corpus_and_encoder(encoder, tmp_path):
     def search_r1_corpus(texts):
         rows = [json.dumps({"id": str(i), "contents": f'""\n{text}'}) for i, text in enumerate(texts)]
         (tmp_path / "wiki.jsonl").write_text("\n".join(rows))

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+from servers import Response, openai_mock
 from test_retriever import ROOT, corpus_of
 
 from retriever import open_retriever
@@ -103,7 +104,7 @@ def test_the_client_sends_one_batch_and_reads_contents(mock):
     ],
     ids=lambda fault: f"{fault[0]} {fault[1][:24]}",
 )
-def test_pitfall_31_a_bad_reply_is_a_failure_and_no_hits_is_not(mock, fault):
+def test_a_bad_reply_is_a_failure_and_no_hits_is_not(mock, fault):
     mock.script = [fault]
     with pytest.raises(ServiceError):
         remote(mock.url)
@@ -115,7 +116,7 @@ def test_pitfall_31_a_bad_reply_is_a_failure_and_no_hits_is_not(mock, fault):
 
 
 @pytest.mark.parametrize("how", ["stall", "trickle"])
-def test_pitfall_31_a_slow_server_meets_the_deadline(mock, how):
+def test_a_slow_server_meets_the_deadline(mock, how):
     mock.script = [(200, how)]
     with pytest.raises(ServiceError, match="timed out"):
         remote(mock.url, timeout=0.2)
@@ -174,3 +175,45 @@ def test_the_server_refuses_bad_and_oversized_requests(served):
 def test_a_port_in_use_is_named(mock):
     with pytest.raises(UserError, match="choose another port"):
         sockets.listen("127.0.0.1", mock.server_port)
+
+
+@pytest.mark.parametrize(
+    "hits",
+    [
+        [{"document": {"contents": f'"{title}"\nText.'}} for title in ("Otter (animal)", "Vole")],
+        [{"document": f'(Title: "{title}") Text.', "score": -2} for title in ("Otter (animal)", "Vole")],
+    ],
+    ids=["web search", "reranker"],
+)
+def test_search_r1s_other_servers(mock, hits):
+    engine = remote(mock.url, extra_body={"topk_rerank": 5})
+    mock.script = [(200, json.dumps({"result": [hits]}))]
+    [found] = engine.search(["a"], 5)
+    assert [(p.title, p.text) for p in found] == [("Otter (animal)", "Text."), ("Vole", "Text.")]
+    assert found[0].id != found[1].id and mock.requests[-1]["topk_rerank"] == 5
+
+
+def test_requests_are_batched_and_take_turns(mock, monkeypatch):
+    engine, post, running, peaks = remote(mock.url, batch=2), retrieve_client._post, [], []
+
+    def slow_post(*arguments):
+        running.append(1)
+        time.sleep(0.02)
+        peaks.append(len(running))
+        running.pop()
+        return post(*arguments)
+
+    monkeypatch.setattr(retrieve_client, "_post", slow_post)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(engine.search, [list("abc")] * 3, [1] * 3))
+    assert sorted(len(request["queries"]) for request in mock.requests[1:]) == [1, 1, 1, 2, 2, 2]
+    assert max(peaks) == 1
+
+
+def test_retry_after_is_obeyed(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    busy, found = Response(429, "", {"retry-after": "7"}), Response(200, {"result": [[], []]})
+    with openai_mock(busy, found) as server:
+        remote(server.url, retries=1)
+    assert pauses == [7]

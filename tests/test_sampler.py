@@ -99,7 +99,7 @@ def test_a_character_may_span_tokens(chat):
     assert reply.spans == [(0, 1), (1, 2), (1, 2), (2, 3), (2, 3), (2, 3), (3, 3)]
 
 
-def test_pitfall_3_a_template_that_writes_bos_gets_one():
+def test_a_template_that_writes_bos_gets_one():
     words = tokenizer()
     words.bos_token, words.add_bos_token = "<|im_start|>", True
     words.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -109,7 +109,7 @@ def test_pitfall_3_a_template_that_writes_bos_gets_one():
     )
 
 
-def test_pitfall_4_stop_strings(chat):
+def test_a_stop_string_ends_this_reply_and_keeps_its_last_token(chat):
     def kept(pieces, stop):
         request = Request(chat.encode(f"say {stop}"), ReplyText(chat), 50, stop=[stop])
         for token in (token for piece in pieces for token in chat.encode(piece)):
@@ -124,7 +124,7 @@ def test_pitfall_4_stop_strings(chat):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_pitfall_5_each_eos_ends_a_reply_and_is_kept(engine, tmp_path):
+def test_each_eos_ends_a_reply_and_is_kept(engine, tmp_path):
     path, prompts = save_random_model(tmp_path), [[5, 6, 7], [9, 10]]
     free = [request.reply.ids for request in ask(LocalModel(path, make_config()), prompts)]
     ends = [free[0][2], free[1][1]]
@@ -136,7 +136,7 @@ def test_pitfall_5_each_eos_ends_a_reply_and_is_kept(engine, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_pitfall_6_the_models_own_sampling_settings_are_ignored(engine, tmp_path):
+def test_the_models_own_sampling_settings_are_ignored(engine, tmp_path):
     path, prompts = save_random_model(tmp_path), [list(range(2, 400))] * 4
     plain = [request.reply.ids for request in ask(LocalModel(path, make_config()), prompts, temperature=1)]
     settings = {"do_sample": True, "top_k": 1, "repetition_penalty": 50.0, "temperature": 0.01}
@@ -146,7 +146,7 @@ def test_pitfall_6_the_models_own_sampling_settings_are_ignored(engine, tmp_path
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_pitfall_7_sampler_and_trainer_agree(engine, tmp_path):
+def test_sampler_and_trainer_agree(engine, tmp_path):
     async def three_turns(question, env):
         messages = []
         for _ in range(3):
@@ -165,7 +165,7 @@ def test_pitfall_7_sampler_and_trainer_agree(engine, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_pitfall_8_ids_beyond_the_tokenizer(engine, tmp_path):
+def test_ids_beyond_the_tokenizer_crash_nothing(engine, tmp_path):
     path = save_random_model(tmp_path, vocab_size=3000)
     [request] = ask(LocalModel(path, make_config(engine=engine)), [[5, 6]], max_tokens=40, temperature=1)
     assert max(request.reply.ids) >= len(tokenizer()) and len(request.reply.pieces()) == 40

@@ -135,7 +135,7 @@ def test_verdicts_are_cached_by_judge_and_answer(tmp_path):
 
 
 @pytest.mark.parametrize("fault", [429, 500, None, STALL, "Hmm.", error(400, "context length")])
-def test_pitfall_28_a_failed_verdict_is_counted_and_asked_again_later(fault, tmp_path):
+def test_a_failed_verdict_is_counted_and_asked_again_later(fault, tmp_path):
     rows = predictions("NYC", "NYC", "NYC", "NYC")
     with openai_mock("correct", "correct", "correct", fault) as mock:
         judge = Role(url=mock.url, model="m", retries=0, concurrency=1, timeout=2)

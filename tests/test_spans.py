@@ -1,11 +1,8 @@
 """RAMP's text side: which spans are found, which are refused, and that no task shows its answer."""
 
-import gzip
-import json
 import random
 import unicodedata
-from itertools import combinations, islice
-from pathlib import Path
+from itertools import combinations
 
 import pytest
 
@@ -13,7 +10,6 @@ from support.corpus.spans import find_spans, mask_passage, masked_task, usable_s
 from support.errors import UserError
 from support.records import Passage
 
-CORPUS = Path(__file__).parents[2] / "shared/data/multihop/corpus.jsonl.gz"
 PAINTER = Passage(
     "p1",
     "Velmora Tash",
@@ -151,14 +147,3 @@ def test_arbitrary_text_gives_only_valid_tasks():
 def test_long_repetitive_text_ends(unit):
     passage = Passage("p", "A", "it is so. " * 5000 + unit * 10_000)
     assert usable_spans(passage, find_spans(passage)) == []
-
-
-@pytest.mark.skipif(not CORPUS.exists(), reason="needs the multihop corpus")
-def test_no_task_from_real_passages_shows_its_answer():
-    with gzip.open(CORPUS) as file:
-        passages = [Passage(**json.loads(line)) for line in islice(file, 0, None, 20)]
-    usable = [(passage, usable_spans(passage, find_spans(passage))) for passage in passages]
-    assert sum(bool(spans) for _, spans in usable) > 0.8 * len(passages)
-    for passage, spans in usable:
-        check_task(passage, spans)
-        check_task(passage, spans[:1])

@@ -36,7 +36,7 @@ def test_a_run_folder(smoke_run):
     assert not same_weights(smoke_run / "warm/model", smoke_run / "rl/model")
 
 
-def test_pitfall_33_the_smoke_config_runs_on_the_hf_engine_too(smoke_run, tmp_path):
+def test_the_smoke_config_runs_on_the_hf_engine_too(smoke_run, tmp_path):
     done = run_script("train.py", "--config", HOME / "configs/smoke.yaml", f"out={tmp_path}", "engine=hf")
     assert "engine hf" in done.stdout and len(metrics(tmp_path)) == len(metrics(smoke_run))
     assert metrics(tmp_path)[1]["loss"] == pytest.approx(metrics(smoke_run)[1]["loss"], rel=1e-4)

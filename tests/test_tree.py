@@ -129,3 +129,12 @@ def test_the_hf_engine_never_joins_branches_into_one_sequence():
     calls = [make_call([1, 2, 3], [7, 7]), make_call([1, 4, 5], [7, 7])]
     with pytest.raises(UserError, match="an episode that branches"):
         tree.pack_calls(calls, Memory(), "hf", together=[0, 0])
+
+
+def test_a_model_or_pack_of_the_other_engine_is_refused(tmp_path):
+    path = save_random_model(tmp_path)
+    [pack] = tree.pack_calls([make_call([1, 2, 3], [7, 7]), make_call([1, 4, 5], [7, 7])], Memory())
+    with pytest.raises(UserError, match="attn_implementation='tree'"):
+        tree.token_logprobs(stock_model(path), pack, "tree")
+    with pytest.raises(UserError, match="this pack branches"):
+        tree.token_logprobs(stock_model(path), pack, "hf")

@@ -1,5 +1,6 @@
 """Whole updates and CAPO, against gradients of separate sequences through a stock model."""
 
+import copy
 import random
 
 import pytest
@@ -22,6 +23,7 @@ from common import (
 from pytest import approx
 
 import capo
+import losses
 from support.model import loading
 from support.records import ACTION, ARGS
 
@@ -170,7 +172,7 @@ def test_layer_weights():
     assert found.flatten().tolist() == approx([1 - 0.2 / 9, 1 + 0.2 / 9, 1.2, 0.8])
 
 
-def test_pitfall_15_a_non_finite_step_is_skipped_and_counted():
+def test_a_non_finite_step_is_skipped_and_counted():
     updater = make_updater(make_config())
     before = updater.policy.gather_weights()
     before = {name: weight.clone() for name, weight in before.items()}
@@ -181,7 +183,7 @@ def test_pitfall_15_a_non_finite_step_is_skipped_and_counted():
 
 @pytest.mark.parametrize("pack_nodes", [1, 100])
 @pytest.mark.parametrize(("average", "expected"), [("token", 0.1), ("episode", 0.5)])
-def test_pitfall_16_the_mean_is_over_the_whole_batch(pack_nodes, average, expected):
+def test_the_mean_is_over_the_whole_batch(pack_nodes, average, expected):
     episodes = [episode_of(make_call([5], [6], -1.0)), episode_of(make_call([7], [8] * 9, 0.0))]
     loss = {"name": "clipped", "kl": 1.0}  # 0 as yet, but it keeps the second reply in the batch
     config = make_config(memory={"pack_nodes": pack_nodes}, optim={"average": average})
@@ -190,7 +192,7 @@ def test_pitfall_16_the_mean_is_over_the_whole_batch(pack_nodes, average, expect
     assert update_gradient(config, episodes)[1]["loss"] == approx(expected, abs=1e-6)
 
 
-def test_pitfall_17_equal_calls_both_count():
+def test_equal_calls_both_count():
     def norm(*advantages):
         episodes = [episode_of(make_call([5, 6], [7, 8], advantage)) for advantage in advantages]
         return update_gradient(make_config(), episodes)[1]["grad_norm"]
@@ -199,7 +201,7 @@ def test_pitfall_17_equal_calls_both_count():
     assert norm(3.0, -1.0) == approx(norm(1.0)) and norm(1.0) > 0
 
 
-def test_pitfall_19_small_steps_add_up_under_bf16():
+def test_small_steps_add_up_under_bf16():
     learner = make_updater(make_config(precision="bf16")).policy
     weight = learner.parameters["model.norm.weight"]
     for _ in range(100):
@@ -256,3 +258,92 @@ def test_the_critic_learns_the_return_where_a_token_is_predicted(tmp_path):
     found = [updater.update(episodes, step)["value_loss"] for step in range(1, 41)]
     # V = 0 gives (1/2 + 0) / 2. Blind to the sampled token, the best V is 1/2, which gives 1/8.
     assert found[0] == approx(0.25) and min(found) >= 0.125 - 1e-6 and found[-1] < 0.135
+
+
+def test_the_reference_is_another_model_at_the_sampling_temperature(tmp_path):
+    paths = [
+        save_random_model(tmp_path / "policy"),
+        save_random_model(tmp_path / "other", "mistral", 1, sliding_window=4),
+    ]
+    settings = {"loss": {"name": "clipped", "kl": 0.1}, "sampling": {"temperature": 0.5}}
+    episodes = random_episodes()
+    _, metrics = update_gradient(make_config(model=paths[0], reference=paths[1], **settings), episodes)
+    policy, other = map(stock_model, paths)
+    calls = [call for episode in episodes for call in episode.calls]
+    d = torch.cat([stock_logprobs(other, call, 0.5) - stock_logprobs(policy, call, 0.5) for call in calls])
+    assert metrics["kl"] == approx((d.exp() - d - 1).mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("edit", ["a new entry", "a new default"])
+def test_a_kl_term_from_an_edit_to_losses_has_its_reference(edit, tmp_path, monkeypatch):
+    if edit == "a new entry":
+        monkeypatch.setitem(losses.LOSSES, "anchored", lambda tokens: losses.clipped(tokens, kl=0.1))
+    else:
+        monkeypatch.setattr(losses.clipped, "__defaults__", (0.2, 0.2, 0.1, 0.0))
+    loss = "anchored" if edit == "a new entry" else "clipped"
+    updater = make_updater(make_config(model=save_random_model(tmp_path), loss=loss, optim={"lr": 0.003}))
+    updater.update(random_episodes(), 1)
+    assert updater.update(random_episodes(), 2)["kl"] > 1e-3
+
+
+def test_no_kl_is_logged_where_none_was_measured():
+    assert "kl" not in update_gradient(make_config(), [episode_of(make_call([5], [6]))])[1]
+
+
+@pytest.mark.parametrize(("step", "share"), [(1, 0.5), (2, 1.0), (5, 0.5)])
+def test_policy_and_critic_follow_the_learning_rate_schedule(step, share):
+    optim = {"lr": 0.01, "warmup": 2, "decay": "linear"}
+    updater = make_updater(make_config(steps=6, optim=optim, critic={"lr": 0.1}))
+    learners = {0.01: updater.policy, 0.1: updater.critic}
+    before = {lr: copy.deepcopy(learner.gather_weights()) for lr, learner in learners.items()}
+    updater.update([episode_of(make_call([5], [6]))], step)
+    for lr, learner in learners.items():  # Adam's first step moves a weight by its learning rate
+        moved = max((w - before[lr][name]).abs().max() for name, w in learner.gather_weights().items())
+        assert moved.item() == approx(share * lr, rel=1e-3)
+
+
+def test_the_critics_loss_is_clipped_once_its_values_have_moved(tmp_path):
+    critic = {"lr": 0.01, "value_clip": 0.001}
+    updater = make_updater(make_config(model=save_random_model(tmp_path), critic=critic, optim={"epochs": 2}))
+    found = updater.update([episode_of(make_call([5, 6], [7]), reward=1.0)], 1)["value_loss"]
+    assert found == approx((1 + 0.999**2) / 4)  # V = 0, and then V counts as no more than 0.001
+
+
+def test_three_routes_and_a_rule_of_ones_own(tmp_path):
+    path, episodes, rng = save_random_model(tmp_path), random_episodes(), random.Random(0)
+    for call in (call for episode in episodes for call in episode.calls):
+        call.routes = rng.choices(range(3), k=len(call.routes))
+    names = ["args", "action", "reasoning"]
+    settings = {"mode": "units", "routes": names}
+    config = make_config(model=path, capo=settings | {"rule": "examples/three_routes.py:selectivity"})
+    routing = probed(config, episodes)
+    assert routing.units != probed(make_config(model=path, capo=settings), episodes).units
+
+    found, metrics = update_gradient(config, episodes, routing)
+    expected = dict.fromkeys(found, 0)
+    for number, route in enumerate(names):
+        gradient = route_gradient(path, episodes, [number])
+        for name in found:
+            expected[name] += gradient[name] * unit_mask(name, gradient[name], routing.units[route])
+    assert relative_error(found, expected) < 1e-5 and metrics["grad_norm_reasoning"] > 0
+
+
+def test_truncated_importance_sampling_weighs_by_the_samplers_log_probs(tmp_path):
+    path, call = save_random_model(tmp_path), make_call([5, 6], [7, 8])
+    model = stock_model(path)
+    logprobs = stock_logprobs(model, call)
+    call.logprobs = (logprobs - torch.tensor([0.5, 9.0]).log()).tolist()  # ratios of 0.5, and 9 cut to 2
+    config = make_config(model=path, loss="examples/truncated_importance.py:loss")
+    found, metrics = update_gradient(config, [episode_of(call)])
+    expected = gradients(model, -(0.5 * logprobs[0] + 2 * logprobs[1]) / 2)
+    assert relative_error(found, expected) < 1e-4 and metrics["truncated"] == 0.5
+
+
+def test_distillation_follows_the_teachers_log_probs(tmp_path):
+    student, teacher = (save_random_model(tmp_path / str(seed), seed=seed) for seed in (0, 1))
+    call, model = make_call([5, 6], [7, 8], advantage=0.0), stock_model(student)
+    config = make_config(model=student, reference=teacher, loss="examples/distill.py:loss")
+    logprobs = stock_logprobs(model, call)
+    advantage = (stock_logprobs(stock_model(teacher), call) - logprobs).detach()
+    found, _ = update_gradient(config, [episode_of(call)])
+    assert relative_error(found, gradients(model, -(advantage * logprobs).mean())) < 1e-4

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Json, PositiveInt
 
+from support._reasoning import end_of_stop
 from support.records import Message, Reply
 
 # Each with the values that change nothing. We cannot give what another value promises...
 REFUSED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
     "logit_bias": ({},),
     "logprobs": (False,),
     "functions": ([],),
@@ -30,6 +30,7 @@ OVERRIDDEN: dict[str, tuple[Any, ...]] = {
     "presence_penalty": (0,),
     "repetition_penalty": (1,),
     "parallel_tool_calls": (True,),
+    "tool_choice": ("auto", "none"),  # a call cannot be forced
 }
 
 
@@ -133,15 +134,19 @@ class SearchRequest(BaseModel):
 
 def completion(request: ChatRequest, reply: Reply) -> dict[str, Any]:
     """Readable tool calls leave the text. A malformed one stays in it, for the agent to deal with."""
-    text, calls = reply.text, list[dict[str, Any]]()
     offered = {tool["function"]["name"] for tool in request.options["tools"]}
-    for action in reversed([a for a in reply.actions if a.name in offered and len(a.spans) == 1]):
+    tool_actions = [action for action in reply.actions if action.name in offered and len(action.spans) == 1]
+    calls = []
+    for action in tool_actions:
         function = {"name": action.name, "arguments": json.dumps(action.arguments, ensure_ascii=False)}
-        calls.insert(0, {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
-        [(start, end)] = action.spans
-        text = text[:start].rpartition("<tool_call>")[0] + text[end:].partition("</tool_call>")[2]
-    if not request.include_stop_str_in_output:
-        text = text[: min((text.index(stop) for stop in request.stops if stop in text), default=None)]
+        calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
+    text = reply.text
+    for start, end in sorted({action.extent for action in tool_actions}, reverse=True):
+        text = text[:start] + text[end:]
+    stop_end = end_of_stop(text, request.stops, reply.awaited)
+    if stop_end is not None and not request.include_stop_str_in_output:
+        longest = max(len(stop) for stop in request.stops if text.endswith(stop, 0, stop_end))
+        text = text[: stop_end - longest]
 
     said = {"content": text.strip() or None, "tool_calls": calls} if calls else {"content": text}
     finish = "length" if reply.finish == "length" else "tool_calls" if calls else "stop"

@@ -3,31 +3,29 @@
 import asyncio
 import json
 import os
-import random
 import re
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import tenacity
+
+from support._plumbing import well_formed
+from support._reasoning import blanked, end_of_stop, is_thinking
+from support._retries import AttemptFailed, retry_policy
+from support._secrets import is_variable, with_keys
 from support.config import Role
-from support.errors import PolicyFailure, ServiceError, UserError
+from support.errors import PolicyFailure, ServiceError, UserError, warn
 from support.records import Message, Reply
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds between attempts
+_FIRST_PAUSE = 0.5  # seconds between attempts
 _HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
 _TOO_LONG = re.compile(
-    r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|(prompt|input) is too long", re.IGNORECASE
+    r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|(prompt|input) is too long"
+    r"|maximum allowed length",  # SGLang
+    re.IGNORECASE,
 )
-
-
-class _Failure(Exception):
-    """One attempt failed. `status` is the HTTP status, if the server sent an error."""
-
-    def __init__(self, reason: str, status: int | None = None, retry_after: str = "") -> None:
-        super().__init__(reason)
-        self.status = status
-        self.transient = status is None or status in (408, 429) or status >= 500
-        self.pause = float(retry_after) if retry_after.isdecimal() else 0.0
+_OPTIONAL = ("temperature", "stop", "seed")  # some hosted reasoning models refuse them
 
 
 class Endpoint:
@@ -40,13 +38,16 @@ class Endpoint:
         self._address = _address(role.url or "")
         self._key = _key(role.api_key_env)
         self._slots = asyncio.Semaphore(role.concurrency)
-        self._takes_schema = True
-        self._limit_field = "max_tokens"
+        self._refused: set[str] = set()  # fields that this server does not take
         http = openai.DefaultAsyncHttpxClient(
             event_hooks={"request": [self._set_headers]}, follow_redirects=False
         )
         self._client = openai.AsyncOpenAI(
-            base_url=role.url, api_key="unused", max_retries=0, timeout=None, http_client=http
+            base_url=with_keys(role.url or ""),
+            api_key="unused",
+            max_retries=0,
+            timeout=None,
+            http_client=http,
         )
 
     async def chat(
@@ -58,77 +59,77 @@ class Endpoint:
         schema: dict[str, Any] | None = None,
         seed: int | None = None,
     ) -> Reply:
-        """Raises PolicyFailure("length") if the prompt is too long, and otherwise ServiceError."""
+        """Raises PolicyFailure("length") if the prompt or reasoning is too long, and else ServiceError."""
         request: dict[str, Any] = {
             "model": self.role.model,
             "messages": list(messages),
             "temperature": self.role.temperature,
+            "max_tokens": max_tokens,
         }
         if stop:
             request["stop"] = list(stop)[:4]  # the protocol's limit; `_end_at_stop` applies them all
         if seed is not None:
             request["seed"] = seed % 2**31  # some servers keep it in 32 bits
+        if schema:
+            shape = {"name": "reply", "schema": schema, "strict": True}
+            request["response_format"] = {"type": "json_schema", "json_schema": shape}
+        if messages and messages[-1].get("prefix"):  # as vLLM and SGLang ask for it
+            request |= {"continue_final_message": True, "add_generation_prompt": False}
+        request |= self.role.extra_body
 
-        attempt = 0
+        retrying = tenacity.AsyncRetrying(**retry_policy(self.role.retries, _FIRST_PAUSE))
         async with self._slots:  # held through the pauses, so that a struggling server gets less traffic
-            while True:
-                attempt += 1
-                try:
-                    return _end_at_stop(await self._negotiate(request, max_tokens, schema), stop)
-                except _Failure as failure:
-                    if not failure.transient or attempt > self.role.retries:
-                        raise self._service_error(failure, attempt) from None
-                    jitter = random.SystemRandom().uniform(0.5, 1)  # leaves the seeded generator alone
-                    backoff = _FIRST_PAUSE * 2 ** (attempt - 1) * jitter
-                    await asyncio.sleep(min(max(backoff, failure.pause), _LONGEST_PAUSE))
+            try:
+                reply: Reply = await retrying(self._negotiate, request)
+            except AttemptFailed as failure:
+                raise self._service_error(failure, retrying.statistics["attempt_number"]) from None
+        if reply.finish == "length" and not reply.text.strip():  # hidden reasoning used up every token
+            raise PolicyFailure("length")
+        return _end_at_stop(reply, stop)
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def _negotiate(
-        self, request: dict[str, Any], max_tokens: int, schema: dict[str, Any] | None
-    ) -> Reply:
-        """Send the request; if the server refuses an optional part, do without it from then on."""
-        body = request | {self._limit_field: max_tokens}
-        if schema and self._takes_schema:
-            shape = {"name": "reply", "schema": schema, "strict": True}
-            body["response_format"] = {"type": "json_schema", "json_schema": shape}
+    async def _negotiate(self, request: dict[str, Any], without: frozenset[str] = frozenset()) -> Reply:
+        """Send the request. If the server refuses an optional part, do without it from then on."""
+        left_out = self._refused | without
+        body = {name: value for name, value in request.items() if name not in left_out}
+        if "max_tokens" in left_out:
+            body["max_completion_tokens"] = request["max_tokens"]
         try:
-            return await self._send(body)
-        except _Failure as failure:
-            refused = failure.status in (400, 422, 501)
-            if refused and _TOO_LONG.search(str(failure)):
-                raise PolicyFailure("length") from None
-            if refused and "max_tokens" in body and "max_completion_tokens" in str(failure):
-                self._limit_field = "max_completion_tokens"
-                return await self._negotiate(request, max_tokens, schema)
-            if "response_format" in body and (refused or "response_format" in str(failure)):
-                reply = await self._negotiate(request, max_tokens, None)
-                self._takes_schema = False  # only now is it known that the schema was the cause
-                return reply
-            raise
+            reply = await self._send(body)
+        except AttemptFailed as failure:
+            if not (suspect := _refused_field(failure, body)):
+                raise
+            return await self._negotiate(request, without | {suspect})
+
+        if "stop" in body and reply.finish != "length" and _stopped_while_thinking(reply.text):
+            return await self._negotiate(request, without | {"stop"})
+        if "temperature" in without - self._refused:
+            warn(f"{self.role.model} takes no temperature, so its replies may not repeat")
+        self._refused |= without  # only now is it known that they were the cause
+        return reply
 
     async def _send(self, body: dict[str, Any]) -> Reply:
         import openai
 
-        # Text cut inside a character (a lone surrogate) has no UTF-8 form, and would crash the client.
-        body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+        body = json.loads(well_formed(json.dumps(body, ensure_ascii=False)))
         try:
             # The client's own timeout is per read, so a server that trickles bytes would outlast it.
             async with asyncio.timeout(self.role.timeout):
                 text = await self._client.post("/chat/completions", body=body, cast_to=str)
         except TimeoutError:
-            raise _Failure(f"no reply within {self.role.timeout:g} s") from None
+            raise AttemptFailed(f"no reply within {self.role.timeout:g} s") from None
         except openai.APIStatusError as error:
             retry_after = error.response.headers.get("retry-after", "")
             reason = f"HTTP {error.status_code}: {error.response.text}"
-            raise _Failure(reason, error.status_code, retry_after) from None
+            raise AttemptFailed(reason, error.status_code, retry_after) from None
         except openai.APIError as error:
-            raise _Failure(f"no connection ({error.__cause__ or error})") from None
+            raise AttemptFailed(f"no connection ({error.__cause__ or error})") from None
         try:
             return _reply(json.loads(text))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise _Failure(f"not a chat completion: {text}") from None
+            raise AttemptFailed(f"not a chat completion: {text}") from None
 
     async def _set_headers(self, request: Any) -> None:
         """The client turns OPENAI_* variables into headers, and they are not meant for this server."""
@@ -137,13 +138,34 @@ class Endpoint:
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"
 
-    def _service_error(self, failure: _Failure, attempts: int) -> ServiceError:
+    def _service_error(self, failure: AttemptFailed, attempts: int) -> ServiceError:
         reason = str(failure).replace(self._key, "[key]") if self._key else str(failure)  # servers echo it
         reason = " ".join(reason.split())[:200]
         fix = "the role's api_key_env" if failure.status in (401, 403) else "the server, url and model"
         return ServiceError(
             f"{self.role.model} at {self._address} failed on attempt {attempts} ({reason}); check {fix}"
         )
+
+
+def _refused_field(failure: AttemptFailed, body: dict[str, Any]) -> str | None:
+    """The part of a request that an error may be about, and that we can do without."""
+    reason = str(failure)
+    refused = failure.status in (400, 422, 501)
+    if refused and _TOO_LONG.search(reason):
+        raise PolicyFailure("length") from None
+    if refused and "max_tokens" in body and "max_completion_tokens" in reason:
+        return "max_tokens"
+    for name in _OPTIONAL:
+        if refused and name in body and re.search(rf"\b{name}(_sequences)?\b", reason, re.IGNORECASE):
+            return name
+    if "response_format" in body and (refused or "response_format" in reason):
+        return "response_format"
+    return None
+
+
+def _stopped_while_thinking(text: str) -> bool:
+    """A server applies stop strings to the reasoning too. One that hides the reasoning then sends nothing."""
+    return not text or is_thinking(text)
 
 
 def _address(url: str) -> str:
@@ -163,8 +185,8 @@ def _key(variable: str | None) -> str:
     key = os.environ.get(variable, "").strip()
     if not key:
         # A key pasted in place of the variable's name must not be printed.
-        name = variable if re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable) else "a variable"
-        raise UserError(f"api_key_env names {name}, which is not set; export it, or remove api_key_env")
+        name = variable if is_variable(variable) else "a variable"
+        raise UserError(f"api_key_env names {name}, which is not set; export the key, and name its variable")
     if not (key.isascii() and key.isprintable()):
         raise UserError(f"{variable} holds characters that no key has; export it again")
     return key
@@ -172,9 +194,11 @@ def _key(variable: str | None) -> str:
 
 def _reply(completion: dict[str, Any]) -> Reply:
     choice = completion["choices"][0]
-    content, calls = choice["message"].get("content"), choice["message"].get("tool_calls") or []
-    if content is None and not calls:
-        raise _Failure(f"null content, finish reason {choice.get('finish_reason')}")
+    content = choice["message"].get("content")
+    calls = choice["message"].get("tool_calls") or []
+    reasoned = choice["message"].get("reasoning_content") or choice["message"].get("reasoning")
+    if content is None and not (calls or reasoned or choice.get("finish_reason") == "length"):
+        raise AttemptFailed(f"null content, finish reason {choice.get('finish_reason')}")
     pieces = ([content] if content else []) + [_tool_call_text(call["function"]) for call in calls]
     usage = completion.get("usage") or {}
     return Reply(
@@ -197,12 +221,15 @@ def _tool_call_text(function: dict[str, Any]) -> str:
 def _end_at_stop(reply: Reply, stop: Sequence[str]) -> Reply:
     """End the text with its first stop string, whether the server ignored, kept or stripped that."""
     text = reply.text
-    if ends := [text.index(string) + len(string) for string in stop if string and string in text]:
-        reply.text, reply.finish = text[: min(ends)], "stop"
+    if (end := end_of_stop(text, stop)) is not None:
+        reply.text = text[:end]
+        reply.finish = "stop"
     elif reply.finish != "length":
-        opened = {_left_open(text, string): string for string in stop}
-        if (last := max(opened, default=-1)) >= 0:
-            reply.text, reply.finish = text + opened[last], "stop"
+        opened = {_left_open(blanked(text), string): string for string in stop}
+        last = max(opened, default=-1)
+        if last >= 0:
+            reply.text = text + opened[last]
+            reply.finish = "stop"
     return reply
 
 

@@ -17,19 +17,24 @@ Columns = dict[str, list[str]]
 
 # Ours: theirs. The first that a row fills is taken, and a dot looks inside an object.
 COLUMNS: Columns = {
-    "id": ["id", "_id", "qid", "question_id", "docid", "doc_id"],
-    "question": ["question", "query", "questions", "extra_info.question"],
-    "answers": ["golden_answers", "answers", "answer", "ground_truth", "reward_model.ground_truth"],
+    "id": ["id", "_id", "qid", "question_id", "questionid", "docid", "doc_id"],
+    "question": ["question", "query", "questions", "extra_info.question", "input"],
+    "answers": ["golden_answers", "answers", "answer", "ground_truth", "reward_model.ground_truth", "output"],
     "dataset": ["dataset", "data_source"],
     "supporting_ids": ["supporting_ids"],
     "supporting_titles": ["supporting_titles", "supporting_facts", "metadata.supporting_facts"],
     "paragraphs": ["paragraphs", "context", "ctxs", "metadata.context"],
-    "title": ["title"],
+    "title": ["title", "wikipedia_title"],
     "text": ["text", "contents", "content", "passage", "body", "context"],
 }
 
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
-_PRINTED_LIST = re.compile(rf"\[\s*+(?:{_QUOTED}[\s,]*+)++\]")
+_CURLY = "[“„][^“”]*+[”“]|‘.*?’(?=\\s*+[,\\]])"  # as a word processor rewrites quotes
+_NUMBER = r"-?\d++(?:\.\d++)?"
+_ITEM = re.compile(rf"{_QUOTED}|{_CURLY}|{_NUMBER}")
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})[\s,]*+)++\]")
+_BARE_LIST = re.compile(r"\[([^\[\]]*+)\]")
+_ALIAS_MARK = "<|answer_split|>"
 
 
 def column_names(columns: dict[str, str] | None) -> Columns:
@@ -70,7 +75,7 @@ def get(row: Any, column: str) -> Any:
 
 
 def take(row: Row, column: str) -> Any:
-    """Remove a column that `_find` found, so that what remains of the row is the task's `extra`."""
+    """Remove a column that `find` found, so that what remains of the row is the task's `extra`."""
     if not column:
         return None
     outer, _, inner = column.partition(".")
@@ -78,11 +83,9 @@ def take(row: Row, column: str) -> Any:
 
 
 def take_id(row: Row, names: Columns, where: str, number: str) -> str:
-    if not (column := find(row, names["id"])):
-        return number
-    if not (value := as_text(take(row, column), where, column)):
-        raise UserError(f"{where} has an empty {column}; fill it, or remove the column")
-    return value
+    """`number` if the row has no id column, and "" if its id is empty."""
+    column = find(row, names["id"])
+    return as_text(take(row, column), where, column) if column else number
 
 
 def as_text(value: Any, where: str, column: str) -> str:
@@ -103,32 +106,57 @@ def as_text(value: Any, where: str, column: str) -> str:
 
 def as_texts(value: Any, where: str, column: str) -> list[str]:
     """One value or several, however the layout wraps them."""
+    if isinstance(value, dict):
+        value = {key.lower(): inner for key, inner in value.items()}
     match value:
-        case {"text": inner} | {"target": inner}:  # SQuAD; Search-R1
+        case {"text": inner} | {"target": inner} | {"answer": inner}:  # SQuAD; Search-R1; KILT
             return as_texts(inner, where, column)
+        case {"provenance": _}:  # KILT's evidence for no answer in particular
+            return []
         case {"value": first, "aliases": others}:  # TriviaQA
             return as_texts([first, others], where, column)
-        case str() if (items := _list_in_cell(value.strip(), plural=column.endswith("s"))) is not None:
+        case str() if (items := _list_in_cell(value.strip(), where, column)) is not None:
             return as_texts(items, where, column)
         case list():
-            texts = []
-            for item in value:
-                nested = isinstance(item, dict | list)
-                texts += as_texts(item, where, column) if nested else [as_text(item, where, column)]
+            items = value
         case _:
-            texts = [as_text(value, where, column)]
+            items = [value]
+
+    texts = []
+    for item in items:
+        if isinstance(value, list) and isinstance(item, dict | list):
+            texts += as_texts(item, where, column)
+        else:
+            texts += map(str.strip, as_text(item, where, column).split(_ALIAS_MARK))
     return list(filter(None, texts))
 
 
-def _list_in_cell(cell: str, plural: bool) -> list[Any] | None:
-    """A list as JSON, Python or NumPy prints one. Under `answer`, "[1, 2]" is an answer, not two."""
-    if plural and re.fullmatch(r"\[[\d\s,]*\]", cell):
-        return re.findall(r"\d+", cell)
-    if not _PRINTED_LIST.fullmatch(cell):
+def _list_in_cell(cell: str, where: str, column: str) -> list[Any] | None:
+    """A list as JSON, Python or NumPy prints one, or as a person types it."""
+    quoted = any(mark in cell for mark in "\"'“‘„")
+    if quoted and _PRINTED_LIST.fullmatch(cell):
+        try:  # one at a time, since NumPy prints no commas and Python would join its strings
+            return [_unquoted(item) for item in _ITEM.findall(cell)]
+        except (ValueError, SyntaxError):
+            return None
+
+    bare = _BARE_LIST.fullmatch(cell)
+    if not bare:
         return None
-    try:
-        # One at a time, since NumPy prints no commas and Python would join its strings.
-        items = re.findall(_QUOTED, cell)
-        return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in items]
-    except (ValueError, SyntaxError):
-        return None
+    plural = column.endswith("s")
+    if re.fullmatch(r"[\d\s,.+-]*", bare[1]):  # under `answer`, "[1, 2]" is one answer: an interval
+        separator = r",\s+" if ", " in cell else r"[\s,]+"
+        return re.split(separator, bare[1]) if plural else None
+    if "," not in cell:
+        return [bare[1]] if plural else None
+    if not plural:
+        warn(f"{where}: {cell[:40]} is read as several answers; for one, leave out the brackets")
+    return [item.strip().strip('"“”') for item in re.split(r",(?!\d{3}\b)", bare[1])]
+
+
+def _unquoted(item: str) -> str:
+    if item[0] == '"':
+        return json.loads(item)
+    if item[0] == "'":
+        return ast.literal_eval(item)
+    return item if re.fullmatch(_NUMBER, item) else item[1:-1]

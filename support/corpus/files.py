@@ -5,7 +5,6 @@ Everything but a whole-file JSON document is streamed.
 """
 
 import bz2
-import csv
 import glob
 import gzip
 import io
@@ -20,6 +19,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from support._plumbing import well_formed
+from support.corpus._tables import table_rows
 from support.errors import UserError, require
 
 Row = dict[str, Any]
@@ -28,6 +29,7 @@ _Numbered = Iterator[tuple[int, str]]  # lines, with their numbers
 MAX_ROW_CHARS = 2**24
 MAX_DOCUMENT_CHARS = 2**30  # of a file that is parsed whole; HotpotQA's training set is half of this
 MAX_DEPTH = 32
+_MAX_BLANK_CHARS = 2**22  # in a row
 
 _HUB_PATH = re.compile(r"hf://datasets/([^/]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?/(.+)")
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -47,6 +49,7 @@ _UNREADABLE = {
 
 def resolve(path: str) -> Path:
     """The local file or folder for a path, an `hf://datasets/` address or a part of the toy world."""
+    path = str(path)
     if path.startswith("toy:"):
         from support.corpus.toy import toy_file
 
@@ -66,8 +69,11 @@ def list_files(folder: Path) -> list[Path]:
     return sorted(f for f in files if not any(part.startswith(".") for part in f.relative_to(folder).parts))
 
 
-def read_table(path: str) -> Iterator[tuple[str, Row]]:
-    """Each row of a file, or of a folder of shards, as ("file:line", row), its keys by `column_name`."""
+def read_table(path: str, verbatim: bool = False) -> Iterator[tuple[str, Row]]:
+    """Each row of a file, or of a folder of shards, as ("file:line", row).
+
+    Its keys are as `column_name` gives them, unless `verbatim`.
+    """
     local = resolve(path)
     shards = {str(file): file for file in list_files(local)} if local.is_dir() else {path: local}
     empty = True
@@ -76,7 +82,7 @@ def read_table(path: str) -> Iterator[tuple[str, Row]]:
             is_parquet = stream.peek(4).startswith(b"PAR1")
             for where, row in (_parquet_rows if is_parquet else _text_rows)(stream, name):
                 empty = False
-                yield where, _checked(row, where)
+                yield where, row if verbatim and isinstance(row, dict) else _checked(row, where)
     if empty:
         raise UserError(f"{path} has no rows; check the path, or export the file again")
 
@@ -128,6 +134,8 @@ def _opened(file: Path, name: str) -> Iterator[io.BufferedReader]:
                 if next(members, None):
                     raise UserError(f"{name} is a tar archive of several files; unpack it and name one")
                 stream.read()  # gzip's checksum is at the very end
+    except MemoryError:
+        raise UserError(f"{name} does not fit in memory; split it, or use JSONL") from None
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
         raise UserError(f"cannot read {name} ({_brief(error)}); check it, or fetch it again") from None
 
@@ -152,27 +160,33 @@ def _lines(stream: io.BufferedReader, name: str) -> _Numbered:
     encoding = json.detect_encoding(head)  # UTF-8, -16 or -32
     # Bad bytes are let through as surrogates and caught below, where their line is known.
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
+    number = 1
+    blank = 0  # characters since the last line that had any text
     try:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
-            if len(line) > MAX_DOCUMENT_CHARS:
-                raise UserError(f"{name}:{number} is over {MAX_DOCUMENT_CHARS:,} characters; use JSONL")
-            try:
-                line.encode()
-            except UnicodeEncodeError:
-                raise UserError(f"{name}:{number} is not UTF-8 text; save the file as UTF-8") from None
+        while line := text.readline(MAX_ROW_CHARS + 1):  # a longer line comes in pieces, under one number
+            blank = blank + len(line) if line.isspace() else 0
+            if blank > _MAX_BLANK_CHARS:
+                raise UserError(
+                    f"{name}:{number} follows over {_MAX_BLANK_CHARS:,} blank characters; remove them"
+                )
+            if not line.isascii() and well_formed(line) != line:
+                raise UserError(f"{name}:{number} is not UTF-8 text; save the file as UTF-8")
             yield number, line.lstrip("\ufeff")  # files joined by `cat` have a mark at each seam
+            number += line.endswith(("\n", "\r"))
     finally:
         if not stream.closed:
             text.detach()  # or it would close the stream, which is the caller's
 
 
 def _joined(lines: _Numbered, name: str) -> str:
-    text = io.StringIO()
+    pieces = []
+    size = 0
     for _, line in lines:
-        if text.tell() + len(line) > MAX_DOCUMENT_CHARS:
+        size += len(line)
+        if size > MAX_DOCUMENT_CHARS:
             raise UserError(f"{name} is over {MAX_DOCUMENT_CHARS:,} characters; split it, or use JSONL")
-        text.write(line)
-    return text.getvalue()
+        pieces.append(line)
+    return "".join(pieces)
 
 
 def _limited(lines: _Numbered, name: str) -> _Numbered:
@@ -188,18 +202,20 @@ def _text_rows(stream: io.BufferedReader, name: str) -> Iterator[tuple[str, Any]
     opening = first[:200].lstrip()
     if opening.startswith(("```", "//", "<")):
         raise UserError(f"{name}:{start} is a code fence, a comment or markup, not data; remove it")
-    read = _json_rows if opening.startswith(("{", "[")) else _csv_rows
-    return read(first, start, lines, name)
+    if opening.startswith(("{", "[")):
+        return _json_rows(first, start, lines, name)
+    return _csv_rows(chain([(start, first)], lines), name)
 
 
 def _json_rows(first: str, start: int, rest: _Numbered, name: str) -> Iterator[tuple[str, Any]]:
     """JSONL if the first line is a whole row; otherwise the file is one document."""
-    value = _parse_json(first, start, name, may_continue=True)
+    value = _parse_json(first, start, name, may_continue=True) if len(first) <= MAX_ROW_CHARS else None
     if value is None:
         value = _parse_json(_joined(chain([(start, first)], rest), name), start, name)
     second = next(((number, line) for number, line in rest if line.strip()), None)
     if isinstance(value, dict) and not second:
-        value = next((value[key] for key in _WRAPPERS if _is_table(value.get(key))), value)
+        wrapped = (inner for key, inner in value.items() if key.lower() in _WRAPPERS and _is_table(inner))
+        value = next(wrapped, value)
     if isinstance(value, list) and not second:
         yield from ((f"{name}:row {number}", item) for number, item in enumerate(value, 1))
         return
@@ -228,35 +244,15 @@ def _parse_json(text: str, start: int, name: str, may_continue: bool = False) ->
         raise UserError(f"{name}:{start} has a number of thousands of digits; put it in quotes") from None
 
 
-def _csv_rows(first: str, start: int, rest: _Numbered, name: str) -> Iterator[tuple[str, Any]]:
-    if hint := re.fullmatch(r"sep=([\t,;|])\s*", first):  # Excel's way to name the delimiter
-        delimiter, first = hint[1], ""
-    else:  # by the header alone, since prose is full of commas
-        delimiter = max(",\t;|", key=re.sub(r'"[^"]*"', "", first).count)
-    csv.field_size_limit(MAX_ROW_CHARS)
-    lines = (line for _, line in _limited(chain([(start, first)], rest), name))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: list[str] = []
-    number = start
-    try:
-        for cells in reader:
-            where, number = f"{name}:{number}", start + reader.line_num
-            filled = max((index for index, cell in enumerate(cells, 1) if cell.strip()), default=0)
-            if not filled:
-                continue
-            if not header:
-                header = [cell.strip() or f"column_{index}" for index, cell in enumerate(cells[:filled], 1)]
-                _require_distinct(header, where)
-            elif filled > len(header) or len(cells) < len(header):
-                raise UserError(
-                    f"{where} has {len(cells)} cells, but the header has {len(header)}; put the column "
-                    f"names on the first line, and quote text that holds {delimiter!r} or a line break"
-                )
-            else:
-                yield where, dict(zip(header, cells))
-    except csv.Error as error:
-        fix = "quote the whole cell, and double each quote inside it"
-        raise UserError(f"{name}:{number} is not valid CSV ({_brief(error)}); {fix}") from None
+def _csv_rows(lines: _Numbered, name: str) -> Iterator[tuple[str, Any]]:
+    from support.corpus.columns import COLUMNS  # here, since that module reads cells through this one
+
+    known = {"prediction", "status", *chain(*COLUMNS.values())}
+    rows = table_rows(_limited(lines, name), name, lambda cell: column_name(cell) in known, MAX_ROW_CHARS)
+    for number, (where, header, cells) in enumerate(rows):
+        if number == 0:
+            _require_distinct(header, f"the header of {name}")
+        yield where, dict(zip(header, cells))
 
 
 def _checked(row: Any, where: str) -> Row:

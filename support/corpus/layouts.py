@@ -29,40 +29,62 @@ from support.records import Passage, Task
 from support.storage import digest
 
 
-def read_tasks(path: str, columns: dict[str, str] | None = None, dataset: str = "") -> list[Task]:
-    """The questions of one file. Rows that name no data set get `dataset`, or else the file's stem."""
-    return tasks_from_rows(_question_rows(path), path, columns, dataset or stem(path))
+def read_tasks(
+    path: str, columns: dict[str, str] | None = None, dataset: str = "", own_ids: bool = False
+) -> list[Task]:
+    """The questions of one file. Rows that name no data set get `dataset`, or else the file's stem.
+
+    Where ids are empty or repeated the rows are numbered instead; with `own_ids`, that is an error.
+    """
+    return tasks_from_rows(_question_rows(path), path, columns, dataset or stem(path), own_ids)
 
 
 def tasks_from_rows(
-    rows: Iterable[tuple[str, Row]], path: str, columns: dict[str, str] | None, dataset: str
+    rows: Iterable[tuple[str, Row]],
+    path: str,
+    columns: dict[str, str] | None,
+    dataset: str,
+    own_ids: bool = False,
 ) -> list[Task]:
     """Each row comes with its place, for messages."""
     names = column_names(columns)
-    tasks: list[Task] = []
+    tasks: dict[int, Task] = {}  # by row number
     places: dict[tuple[str, str], str] = {}
     unanswerable = 0
+    bad_id = ""  # the first
     for number, (where, row) in enumerate(rows):
         if number == 0:
             warn_of_unused(columns, ["question", "answers", "dataset"], row, where)
         if row.get("is_impossible") is True or row.get("answerable") is False:
             unanswerable += 1
             continue
-        task = _task(row, names, where, str(number), dataset)
-        if earlier := places.get((task.dataset, task.id)):
-            raise UserError(f"{where} repeats the id {task.id[:60]!r} of {earlier}; give each row its own")
+        task = tasks[number] = _task(row, names, where, str(number), dataset)
+        if not task.id:
+            bad_id = bad_id or f"{where} has an empty id"
+        elif earlier := places.get((task.dataset, task.id)):
+            bad_id = bad_id or f"{where} repeats the id {task.id[:60]!r} of {earlier}"
         places[task.dataset, task.id] = where
-        tasks.append(task)
+
     if not tasks:
         raise UserError(f"{path} has no question that can be answered; check the path")
+    if bad_id and own_ids:
+        raise UserError(f"{bad_id}, and predictions are matched by id; give each row its own")
+    if bad_id:
+        warn(f"{bad_id}, so the rows are numbered instead, from 0")
+        for number, task in tasks.items():
+            task.id = str(number)
     if unanswerable:
         warn(f"{path}: left out {unanswerable} questions that are marked as unanswerable")
-    if odd := next((task for task in tasks if re.fullmatch(r"\d{3,}\.0", task.answers[0])), None):
-        warn(f"{path}: the answer {odd.answers[0]} is scored as text; if an export added the .0, remove it")
-    if len({task.id for task in tasks}) < len(tasks):  # Search-R1 merges sets that each start at test_0
-        for task in tasks:
+    for task in tasks.values():
+        if re.fullmatch(r"\d{3,}\.0", task.answers[0]):
+            warn(
+                f"{path}: the answer {task.answers[0]} is scored as text; if an export added the .0, remove it"
+            )
+            break
+    if len({task.id for task in tasks.values()}) < len(tasks):  # merged sets may each start at test_0
+        for task in tasks.values():
             task.id = f"{task.dataset}/{task.id}"
-    return tasks
+    return list(tasks.values())
 
 
 def read_passages(
@@ -141,8 +163,9 @@ def _question_rows(path: str) -> Iterator[tuple[str, Row]]:
 
 
 def _task(row: Row, names: Columns, where: str, number: str, dataset: str) -> Task:
-    question = as_text(take(row, find_required(row, names, "question", where)), where, "question")
-    if "masks" in row and not find(row, names["answers"]):  # RAMP: all the spans together are one answer
+    question = _take_question(row, names, where)
+    provenance = _provenance(row.get("output"))
+    if "masks" in row and not find(row, names["answers"]):  # a cloze task: see Task.answer_parts
         row["masks"] = as_texts(row["masks"], where, "masks")
         answers = ["; ".join(row["masks"])]
     else:
@@ -153,15 +176,13 @@ def _task(row: Row, names: Columns, where: str, number: str, dataset: str) -> Ta
         raise UserError(f"{where} has no {'answer' if question else 'question'}; fill it or remove the row")
 
     ids = as_texts(take(row, find(row, names["supporting_ids"])), where, "supporting_ids")
-    titles = _supporting_titles(take(row, find(row, names["supporting_titles"])), where)
+    titles = _supporting_titles(take(row, find(row, names["supporting_titles"])), where) or provenance
     if paragraphs := _paragraphs(row, names, where):
         take(row, find(row, names["paragraphs"]))
         gold = [passage for passage, marked in paragraphs if marked]
         gold = gold or [passage for title in titles for passage, _ in paragraphs if passage.title == title]
         ids = ids or list(dict.fromkeys(passage.id for passage in gold))
         titles = titles or [passage.title for passage in gold if passage.title]
-    if isinstance(row.get("prompt"), list):  # another trainer's chat messages; a harness writes its own
-        del row["prompt"]
     return Task(
         id=take_id(row, names, where, number),
         question=question,
@@ -171,6 +192,24 @@ def _task(row: Row, names: Columns, where: str, number: str, dataset: str) -> Ta
         supporting_titles=titles,
         extra=json.loads(json.dumps(row, default=str), parse_constant=lambda _: None),  # dates, NaN
     )
+
+
+def _take_question(row: Row, names: Columns, where: str) -> str:
+    """Another trainer's chat messages are dropped, since a harness writes its own."""
+    messages = row.pop("prompt") if isinstance(row.get("prompt"), list) else []
+    asked = [m.get("content") for m in messages if isinstance(m, dict) and m.get("role") == "user"]
+    if asked and get(row, find(row, names["question"])) is None:
+        return as_text(asked[-1], where, "prompt")
+    return as_text(take(row, find_required(row, names, "question", where)), where, "question")
+
+
+def _provenance(outputs: Any) -> list[str]:
+    """KILT lists sets of pages, any one of which is enough. These are the titles of the first."""
+    for output in outputs if isinstance(outputs, list) else []:
+        match output:
+            case {"provenance": [{"title": str()}, *_] as pages}:
+                return list(dict.fromkeys(str(get(page, "title")) for page in pages))
+    return []
 
 
 def _supporting_titles(value: Any, where: str) -> list[str]:
@@ -232,9 +271,14 @@ def _carried_passages(path: str, names: Columns) -> Iterator[Passage]:
 
 def _passage(row: Row, names: Columns, where: str, number: str) -> Passage:
     column = find_required(row, names, "text", where)
-    title, text = as_text(get(row, find(row, names["title"])), where, "title"), get(row, column)
+    title = as_text(get(row, find(row, names["title"])), where, "title")
+    text = get(row, column)
+    if isinstance(text, list):  # KILT: a line a paragraph, the first of them the title
+        lines = [as_text(line, where, column) for line in text]
+        text = " ".join(re.sub(r"^(Section|BULLET)::::", "", line) for line in lines if line != title)
     if column == "contents" and isinstance(text, str):
         heading, body = split_contents(text)
         if title in ("", heading):
-            title, text = as_text(heading, where, "title"), body
-    return Passage(take_id(row, names, where, number), title, as_text(text, where, column))
+            title = as_text(heading, where, "title")
+            text = body
+    return Passage(take_id(row, names, where, number) or f"row-{number}", title, as_text(text, where, column))

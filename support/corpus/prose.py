@@ -11,6 +11,8 @@ from support.errors import UserError, warn
 from support.records import Passage
 
 TEXT_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".txt")
+_MARKDOWN = TEXT_SUFFIXES[:3]
+_HEADING = re.compile(r"^(```|~~~)(?s:.*?)(?:^\1|\Z)|^ {0,3}#{1,6}[ \t]+(?P<heading>[^\r\n]*)", re.MULTILINE)
 
 
 def is_prose(local: Path) -> bool:
@@ -37,13 +39,28 @@ def prose_passages(local: Path, chunk_words: int) -> Iterator[Passage]:
             warn(f"skipped a file: {error}")
             continue
         heading = re.match(r"(?s:---\s.*?\n---\s++)?# +([^\r\n]+)", text)  # perhaps after front matter
-        title = as_text(heading[1] if heading else file.stem, str(file), "title")
+        title = as_text(_heading_text(heading[1]) if heading else file.stem, str(file), "title")
         name = as_text(file.relative_to(local.parent).as_posix(), str(file), "name")
+        if file.suffix.lower() in _MARKDOWN:
+            text = _HEADING.sub(_without_marks, text)
         for number, chunk in enumerate(_chunks(text, chunk_words)):
             total += 1
             yield Passage(f"{name}#{number}", title, chunk)
     if not total:
         raise UserError(f"{local} holds no text that can be read; check the path")
+
+
+def _without_marks(match: re.Match[str]) -> str:
+    """A heading stands as a sentence of its own. In fenced code, a # is a comment, and stays."""
+    if match["heading"] is None:
+        return match[0]
+    return f"\n{_heading_text(match['heading'])}\n"
+
+
+def _heading_text(heading: str) -> str:
+    """`C# ##` is `C#`."""
+    words, _, last = heading.strip().rpartition(" ")
+    return heading if last.strip("#") else words
 
 
 def _chunks(text: str, size: int) -> Iterator[str]:

@@ -84,7 +84,7 @@ def find_spans(passage: Passage) -> list[str]:
 
 
 def find_names(text: str) -> list[str]:
-    """Every run of capitalised words, in order. Unlike `find_spans`, this would sooner cut one than miss it."""
+    """Every run of capitalised words, in order. This would sooner cut a name badly than miss it."""
     names = []
     for match in _NAME.finditer(text):
         words = list(dropwhile(lambda word: word.lower() in _SENTENCE_OPENERS, match[0].split()))

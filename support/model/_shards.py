@@ -10,7 +10,7 @@ from support.model.loading import local
 
 
 def local_rows(weight: Tensor) -> Tensor:
-    """This rank's part of a factor that broadcasts over a whole parameter. FSDP cuts as `torch.chunk` does."""
+    """This rank's part of a factor that broadcasts over a whole parameter. FSDP cuts like `torch.chunk`."""
     if weight.ndim == 0 or len(weight) == 1:
         return weight
     rows = math.ceil(len(weight) / ranks.world_size())

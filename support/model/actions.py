@@ -1,20 +1,22 @@
 """Actions as text: describing tools, finding tool calls and tags in a reply, and running them."""
 
+import contextlib
 import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
+from support._reasoning import blanked, thoughts
 from support.errors import UserError
+from support.model._syntaxes import HERMES, Syntax
 from support.records import Action, Tool
 
 MALFORMED = "malformed"  # the name of an action that could not be read
 JOINER = "\u200b"  # a zero-width space: it breaks a marker and leaves the text readable
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[{}\[\]:]')
 
 
 def defuse(text: str) -> str:
@@ -31,51 +33,113 @@ def tool_call(name: str, /, **arguments: Any) -> str:
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
 
 
-def parse_actions(text: str, tools: Collection[str] = (), tags: Collection[str] = ()) -> list[Action]:
-    """The tool calls and tags of a reply, in order, in linear time. What a tag encloses is only text."""
-    known = {*tags, *(["tool_call"] if tools else [])}
-    opening = re.compile("<({})>".format("|".join(map(re.escape, known | {"think"}))))
-    actions, unclosed, position = [], set(), 0
+def parse_actions(
+    text: str,
+    tools: Collection[str] = (),
+    tags: Collection[str] = (),
+    syntax: Syntax = HERMES,
+    awaited: str = "",
+) -> list[Action]:
+    """The tool calls and tags of a reply, in order, in linear time. What a tag encloses is only text.
+
+    `tools` are names, or map each name to its parameters' JSON schema. Calls may be in `syntax` or in ours.
+    Thoughts are skipped, `awaited` being the mark that closes one which the prompt has opened.
+    """
+    actions = _thoughts_as_actions(text, awaited) if "think" in tags else []
+    text = blanked(text, awaited)
+    kinds: list[Any] = [tag for tag in tags if tag != "think"]
+    openings = [re.escape(f"<{tag}>") for tag in kinds]
+    for candidate in dict.fromkeys([syntax, HERMES] if tools else []):
+        kinds.append(candidate)
+        openings.append(candidate.opening)
+    opening = re.compile("|".join(f"({pattern})" for pattern in openings) or "(?!)")
+
+    unclosed = set()
+    position = 0
     while match := opening.search(text, position):
-        name, position = match[1], match.end()
-        end = -1 if name in unclosed else text.find(f"</{name}>", position)
+        kind = kinds[(match.lastindex or 1) - 1]
+        closing = f"</{kind}>" if isinstance(kind, str) else kind.closing
+        start = match.end()
+        if not closing:
+            following = opening.search(text, start + 1)
+            end = following.start() if following else len(text)
+        else:
+            end = -1 if closing in unclosed else text.find(closing, start)
         if end < 0:
-            if name in known and name not in unclosed:
-                actions.append(Action(MALFORMED, error=f"The {name} tag was never closed."))
-            unclosed.add(name)
+            if closing not in unclosed:
+                actions.append(_never_closed(closing, match.start()))
+            unclosed.add(closing)
+            position = start
             continue
-        if name == "tool_call":
-            actions.append(_parse_tool_call(text[position:end], position, tools))
-        elif name in known:  # a model's own <think> block is skipped unless it is an action
-            spans = [match.span(1), (end + 2, end + 2 + len(name))]
-            actions.append(Action(name, text=text[position:end].strip(), spans=spans))
-        position = end + len(name) + 3
+        position = end + len(closing)
+        extent = (match.start(), position)
+        if isinstance(kind, str):
+            actions.append(_tag_action(kind, text, extent))
+        else:
+            actions += _tool_actions(kind, text[start:end], start, tools, extent)
+    return sorted(actions, key=lambda action: action.extent)
+
+
+def _tag_action(tag: str, text: str, extent: tuple[int, int]) -> Action:
+    start, end = extent
+    opening_name = (start + 1, start + 1 + len(tag))
+    closing_name = (end - 1 - len(tag), end - 1)
+    inside = text[opening_name[1] + 1 : closing_name[0] - 2]
+    return Action(tag, text=inside.strip(), spans=[opening_name, closing_name], extent=extent)
+
+
+def _never_closed(closing: str, at: int) -> Action:
+    return Action(MALFORMED, error=f"The {closing.strip('</|>')} tag was never closed.", extent=(at, at))
+
+
+def _thoughts_as_actions(text: str, awaited: str) -> list[Action]:
+    actions = []
+    for start, end in thoughts(text, awaited):
+        if end is None:
+            actions.append(_never_closed("</think>", start))
+        elif text.startswith("<think>", start):
+            actions.append(_tag_action("think", text, (start, end)))
     return actions
 
 
-def _parse_tool_call(body: str, offset: int, tools: Collection[str]) -> Action:
+def _tool_actions(
+    syntax: Syntax, body: str, offset: int, tools: Collection[str], extent: tuple[int, int]
+) -> list[Action]:
     try:
-        call = json.loads(body)
-        json.dumps(call, ensure_ascii=False).encode()  # an escaped half of a surrogate pair is not text
-    except (ValueError, RecursionError):
-        return Action(MALFORMED, error="The tool call is not valid JSON.")
-    if not isinstance(call, dict) or not isinstance(call.get("arguments", {}), dict):
-        return Action(MALFORMED, error="A tool call is an object with a name and an object of arguments.")
-    if not isinstance(call.get("name"), str) or call["name"] not in tools:
-        return Action(MALFORMED, error=f"No such tool. The tools are: {', '.join(tools)}.")
-    start, end = _name_span(body)
-    return Action(call["name"], call.get("arguments", {}), spans=[(offset + start, offset + end)])
+        calls = syntax.read(body)
+        for call in calls:
+            json.dumps(call.arguments, ensure_ascii=False).encode()  # half of a surrogate pair is not text
+    except (ValueError, TypeError, RecursionError):
+        form = "valid JSON" if syntax is HERMES else "well formed"
+        return [Action(MALFORMED, error=f"The tool call is not {form}.", extent=extent)]
+
+    actions = []
+    for call in calls:
+        action = Action(MALFORMED, extent=extent)
+        if not isinstance(call.arguments, dict):
+            action.error = "A tool call is an object with a name and an object of arguments."
+        elif not isinstance(call.name, str) or call.name not in tools:
+            action.error = f"No such tool. The tools are: {', '.join(tools)}."
+        else:
+            schema = tools[call.name] if isinstance(tools, Mapping) else {}
+            action.name = call.name
+            action.arguments = call.arguments if call.typed else _typed(call.arguments, schema)
+            action.spans = [(offset + call.at, offset + call.at + len(call.name))]
+        actions.append(action)
+    return actions
 
 
-def _name_span(body: str) -> tuple[int, int]:
-    """Where the value of the outer "name" stands in valid JSON. An argument may be called "name" too."""
-    tokens = list(_JSON_TOKEN.finditer(body))
-    depth, span = 0, (0, 0)
-    for key, colon, value in zip(tokens, tokens[1:], tokens[2:]):
-        depth += (key[0] in "{[") - (key[0] in "}]")
-        if depth == 1 and colon[0] == ":" and json.loads(key[0]) == "name":
-            span = (value.start() + 1, value.end() - 1)
-    return span
+def _typed(arguments: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
+    """Values that a syntax wrote as text, read as JSON where the tool does not ask for text."""
+    typed: dict[str, Any] = dict(arguments)
+    for name, text in arguments.items():
+        parameter = schema.get("properties", {}).get(name)
+        if isinstance(parameter, dict):
+            kinds = [option.get("type") for option in parameter.get("anyOf", [parameter])]
+            if "string" not in kinds and any(kinds):
+                with contextlib.suppress(ValueError, RecursionError):
+                    typed[name] = json.loads(text.lower() if text in ("True", "False") else text)
+    return typed
 
 
 def tool_schema(tool: Tool) -> dict[str, Any]:

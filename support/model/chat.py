@@ -9,45 +9,139 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from support.errors import UserError
-from support.model.actions import JOINER, tool_call
-from support.records import Episode, Message, Passage
+from support._reasoning import conclusion, left_open
+from support.errors import UserError, warn
+from support.model._syntaxes import HERMES, SYNTAXES, Syntax
+from support.model.actions import JOINER, parse_actions, tool_call
+from support.records import Action, Episode, Message, Passage, Turn
 from support.storage import digest
+
+_QUESTION: Message = {"role": "user", "content": "?"}
+_PROBE_ARGUMENTS = {"text": "a b"}
+_PROBE_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "Probe.", "parameters": _PROBE_PARAMETERS},
+}
+_CALL_ENDS = ("<|call|>", "<|tool_response>", "<|eom_id|>")  # of templates that end a call unlike a turn
+_WRAPPER = re.compile(r"(<information>)(.*)(</information>)", re.DOTALL)  # that a harness puts around results
 
 
 class ChatFormat:
-    """A tokenizer with its chat template and the ids that end a reply."""
+    """A tokenizer with its chat template, the ids that end a reply, and its way of writing a tool call."""
 
     def __init__(
         self, tokenizer: Any, end_ids: Sequence[int], template: dict[str, Any] | None = None
     ) -> None:
         if not tokenizer.chat_template:
             raise UserError(f"{tokenizer.name_or_path} has no chat template; use an instruction-tuned model")
-        self.tokenizer, self.template = tokenizer, template or {}
+        self.tokenizer = tokenizer
+        self.template = template or {}
         self.end_ids = {*end_ids, tokenizer.eos_token_id} - {None}
 
-        added = tokenizer.added_tokens_decoder.values()
-        self._special = _any_of([token.content for token in added if token.special])
-        self._markers = _any_of([token.content for token in added if token.special or "<" in token.content])
+        added = tokenizer.added_tokens_decoder
+        self._added_ids = set(added)
+        self._special = _any_of([token.content for token in added.values() if token.special])
+        self._markers = _any_of([t.content for t in added.values() if t.special or "<" in t.content])
 
-        # Templates differ in what they accept and how they end a turn, so ask this one.
-        user: list[Message] = [{"role": "user", "content": "?"}]
-        probe = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        self._has_tools = "probe_tool" in self._try(user, [{"type": "function", "function": probe}])
-        self._has_system = "probe_text" in self._try([{"role": "system", "content": "probe_text"}, *user])
-        after = self._try([*user, {"role": "assistant", "content": "probe_text"}]).partition("probe_text")[2]
-        self.end_of_turn = next((i for i in self.encode(after) if i in self.end_ids), tokenizer.eos_token_id)
+        # Templates differ in what they accept, how they end a turn and how they call a tool, so ask this one.
+        self._has_system = "probe_text" in self._try([{"role": "system", "content": "probe_text"}, _QUESTION])
+        self.end_of_turn = self._find_end_of_turn()
+        self.end_ids |= {self.end_of_turn} - {None}
+        self._lists_tools = "probe_tool" in self._try([_QUESTION], [_PROBE_TOOL])
+        self._own_syntax = self._find_syntax() if self._lists_tools else None
+        self.syntax = self._own_syntax or HERMES
 
-    def prompt_ids(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = ()) -> list[int]:
-        turns = [self._as_text(message) for message in messages]
-        if not self._has_tools:
-            turns, tools = inline_tools(turns, tools), ()
-        if not self._has_system and turns[0]["role"] == "system" and turns[1:]:
-            turns = [{**turns[1], "content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}, *turns[2:]]
+    def _find_end_of_turn(self) -> Any:
+        answered = [_QUESTION, {"role": "assistant", "content": "probe_text"}]
+        for messages in (answered, [*answered, _QUESTION]):  # some end a turn only by opening the next
+            after = self._try(messages, reply=False).partition("probe_text")[2]
+            if (token := self._first_marker(after)) is not None:
+                return token
+        return self.tokenizer.eos_token_id
+
+    def _first_marker(self, text: str) -> int | None:
+        return next((token for token in self.encode(text) if token in self._added_ids), None)
+
+    def _find_syntax(self) -> Syntax | None:
+        """The syntax in which a call, as the template renders it, parses back."""
+        prompt = self._try([_QUESTION], [_PROBE_TOOL])
+        call = _structured_call(Action("probe_tool", _PROBE_ARGUMENTS), 0)
+        called = self._try(
+            [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], [_PROBE_TOOL], False
+        )
+        # A prompt that opens a thought is no prefix of the finished turn. That is then found by its question.
+        reply = called[len(prompt) if called.startswith(prompt) else called.rfind("?") :]
+        if "probe_tool" not in reply:  # it expects calls as text, in the form that its instructions give
+            return HERMES if "<tool_call>" in prompt else None
+
+        for end in _CALL_ENDS:
+            if end in reply:
+                self.end_ids.update(self._added_ids.intersection(self.encode(end)))
+        name = reply.index("probe_tool")
+        for token in self.end_ids:  # cut it where a sampled reply would end
+            if (mark := self.decode([token])) and (end_at := reply.find(mark, name)) >= 0:
+                reply = reply[:end_at]
+        for syntax in SYNTAXES:
+            actions = parse_actions(reply, ["probe_tool"], syntax=syntax)
+            if [action.arguments for action in actions] == [_PROBE_ARGUMENTS]:
+                return syntax
+        return None
+
+    def prompt_ids(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = (), tags: Sequence[str] = ()
+    ) -> list[int]:
+        """`tags` are the actions that the reply may use, which may be special tokens of this model."""
+        if tools and self._lists_tools and not self._own_syntax:
+            _warn_of_unknown_syntax(self.tokenizer.name_or_path)
+        begun = ""
+        if messages[-1].get("prefix"):
+            begun = self._as_text(messages[-1], tags)["content"]
+            messages = messages[:-1]
+
+        turns = [self._as_text(message, tags) for message in messages]
+        if self.syntax is not HERMES:
+            structured = [self._as_text(message, tags) for message in self._with_tool_calls(messages, tools)]
+            if prompt := self._try(self._system_placed(structured), tools):
+                return self.encode(prompt + begun)
+            turns = inline_tools(turns, ())  # it refuses them, as Llama's does parallel calls
+        elif not self._own_syntax:
+            turns = inline_tools(turns, tools)
+            tools = ()
         try:
-            return self.encode(self._render(turns, tools))
+            return self.encode(self._render(self._system_placed(turns), tools) + begun)
         except TemplateError as error:
             raise UserError(f"the chat template refuses these messages ({error}); fix the harness") from None
+
+    def _system_placed(self, turns: list[Message]) -> list[Message]:
+        if self._has_system or turns[0]["role"] != "system" or len(turns) == 1:
+            return turns
+        system, first, *rest = turns
+        return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+
+    def _with_tool_calls(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
+        """A harness hands back a reply as text, but these templates show results only after `tool_calls`."""
+        parameters = Turn("", [], list(tools), [], []).tool_parameters
+        turns = []
+        waiting: list[dict[str, Any]] = []  # calls whose results have not come yet
+        for message in messages:
+            if message["role"] == "assistant":
+                text = message.get("content") or ""
+                given = [Action(**call["function"]) for call in message.get("tool_calls") or []]
+                actions = given or parse_actions(text, parameters, syntax=self.syntax)
+                if actions and not any(action.error for action in actions):
+                    waiting = [
+                        _structured_call(action, len(turns) * 100 + n) for n, action in enumerate(actions)
+                    ]
+                    content = text if given else conclusion(text[: actions[0].extent[0]])
+                    message = {**message, "content": content, "tool_calls": list(waiting)}
+            elif message["role"] == "tool" and waiting:
+                call = waiting.pop(0)
+                message = {**message, "tool_call_id": call["id"], "name": call["function"]["name"]}
+            elif message["role"] == "tool":
+                [message] = inline_tools([message], ())
+            turns.append(message)
+        return turns
 
     def encode(self, text: str) -> list[int]:
         # No special tokens are added: a template that wants BOS writes it.
@@ -81,34 +175,56 @@ class ChatFormat:
             if call.text.strip()[:20] not in self.decode(call.sampled_ids):
                 raise UserError(f"{where} was recorded with another tokenizer; use this model's episodes")
 
-    def _as_text(self, message: Message) -> Message:
+    def _as_text(self, message: Message, tags: Sequence[str]) -> Message:
         """Special-token strings in content must not become special tokens.
 
-        The system and the assistant may still write markers such as <tool_call>; outsiders may not.
+        The system and the assistant may still write markers such as <tool_call>, and tags; outsiders may not.
         """
-        pattern = self._special if message["role"] in ("system", "assistant") else self._markers
+        trusted = message["role"] in ("system", "assistant")
+        pattern = self._special if trusted else self._markers
+        allowed = set()
+        for tag in [*tags, "think", "information"] if trusted else []:
+            allowed |= {f"<{tag}>", f"</{tag}>"}
+
+        def broken_marker(match: re.Match[str]) -> str:
+            marker = match[0]
+            return marker if marker in allowed else marker[0] + JOINER + marker[1:]
 
         def broken(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: broken(item) for key, item in value.items()}
             if isinstance(value, list):
                 return [broken(item) for item in value]
-            return (
-                pattern.sub(lambda m: m[0][0] + JOINER + m[0][1:], value) if isinstance(value, str) else value
-            )
+            return pattern.sub(broken_marker, value) if isinstance(value, str) else value
 
-        return broken({**message, "content": message.get("content") or ""})
+        content = message.get("content") or ""
+        text = broken({**message, "content": content})
+        if isinstance(content, str) and (wrapped := _WRAPPER.fullmatch(content)):
+            text["content"] = wrapped[1] + broken(wrapped[2]) + wrapped[3]
+        return text
 
-    def _render(self, messages: list[Message], tools: Sequence[dict[str, Any]]) -> str:
+    def _render(self, messages: list[Message], tools: Sequence[dict[str, Any]], reply: bool = True) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, tools=list(tools) or None, add_generation_prompt=True, tokenize=False, **self.template
+            messages, tools=list(tools) or None, add_generation_prompt=reply, tokenize=False, **self.template
         )
 
-    def _try(self, messages: list[Message], tools: Sequence[dict[str, Any]] = ()) -> str:
+    def _try(self, messages: list[Message], tools: Sequence[dict[str, Any]] = (), reply: bool = True) -> str:
         try:
-            return self._render(messages, tools)
-        except TemplateError:
+            return self._render(messages, tools, reply)
+        except (TemplateError, TypeError):
             return ""
+
+
+def _structured_call(action: Action, number: int) -> dict[str, Any]:
+    function = {"name": action.name, "arguments": action.arguments}
+    return {"id": f"{number:09d}", "type": "function", "function": function}  # Mistral wants nine characters
+
+
+@functools.cache
+def _warn_of_unknown_syntax(model: str) -> None:
+    warn(
+        f"{model} writes tool calls in a syntax that nanocapo cannot read; the prompt describes ours instead"
+    )
 
 
 def _any_of(strings: list[str]) -> re.Pattern[str]:
@@ -130,6 +246,8 @@ def inline_tools(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -
         else:
             parts.append((role, [content]))
     turns: list[Message] = [{"role": role, "content": "\n".join(texts)} for role, texts in parts]
+    if messages and messages[-1].get("prefix"):
+        turns[-1]["prefix"] = True
     if tools:
         system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
         usage = 'Call a tool as <tool_call>{"name": ..., "arguments": {...}}</tool_call>. Tools:'
@@ -159,12 +277,15 @@ class ReplyText:
     window: the last finished stretch, then the ids that have not yet made whole characters.
     """
 
-    def __init__(self, chat: ChatFormat) -> None:
+    def __init__(self, chat: ChatFormat, prompt: Sequence[int] = ()) -> None:
         self.chat = chat
+        self.awaited = left_open(chat.decode(prompt[-16:]))  # closes a thought that the prompt has opened
         self.ids: list[int] = []
         self.spans: list[tuple[int, int]] = []
-        self._settled, self._pending = "", ""
-        self._window, self._open = 0, 0  # indices into ids
+        self._settled = ""
+        self._pending = ""
+        self._window = 0  # index of the first id of the last finished stretch
+        self._open = 0  # and of the first that is pending
 
     @property
     def text(self) -> str:
@@ -181,11 +302,20 @@ class ReplyText:
         self.spans.append((min(start, len(self.text)), len(self.text)))
         whole = self._pending and not self._pending.endswith("\ufffd")
         if whole or len(self.ids) - self._open > 32:  # bytes that never make a character must not pile up
-            self._settled, self._pending = self.text, ""
-            self._window, self._open = self._open, len(self.ids)
+            self._settled = self.text
+            self._pending = ""
+            self._window = self._open
+            self._open = len(self.ids)
+
+    def actions(self, turn: Turn) -> list[Action]:
+        """The tool calls and tags in it, of those that the turn offered."""
+        return parse_actions(self.text, turn.tool_parameters, turn.actions, self.chat.syntax, self.awaited)
 
     def pieces(self) -> list[str]:
         """The text of each id, for display. A character that spans ids goes to the last of them."""
-        text, starts = self.text, [start for start, _ in self.spans]
-        pieces = [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)])]
-        return [self.chat.decode([i]) if i in self.chat.end_ids else p for i, p in zip(self.ids, pieces)]
+        starts = [start for start, _ in self.spans]
+        ends = [*starts[1:], len(self.text)]
+        pieces = []
+        for token, start, end in zip(self.ids, starts, ends):
+            pieces.append(self.chat.decode([token]) if token in self.chat.end_ids else self.text[start:end])
+        return pieces

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from filelock import FileLock
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -19,13 +22,15 @@ from torch.utils.checkpoint import checkpoint
 from support.config import Config, Lora, stage_named
 from support.errors import UserError, require
 from support.model import ranks
+from support.model._parity import declared_obstacle, tried_obstacle
 from support.model.chat import ChatFormat
 from support.model.tiny import tiny_model
+from support.storage import cache_folder, digest, replacing
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-# Families whose layers mix positions through plain causal attention and nothing else.
+# The tests check these families on the tree engine. Any other gets a parity check when it is loaded.
 TREE_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "granite", "olmo2", "smollm3", "gemma")
 
 
@@ -38,13 +43,42 @@ def locate(name: str, config: Config) -> str:
         if not folder.is_dir():
             raise UserError(f"{folder} does not exist; train that stage first")
         return str(folder)
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+        return str(_merged_adapter(Path(name)))
     return name
+
+
+def _merged_adapter(adapter: Path) -> Path:
+    """A whole model in the cache: a LoRA adapter's base, with the adapter applied."""
+    peft = require("peft", "lora")
+    files = sorted(file for file in adapter.iterdir() if file.is_file())
+    stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    folder = cache_folder() / "merged" / digest(stamps)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            base = _pretrained(peft.PeftConfig, str(adapter)).base_model_name_or_path
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("error", "Found missing adapter keys")
+                    adapted = peft.PeftModel.from_pretrained(
+                        load_model(str(base), "hf", torch.float32), adapter
+                    )
+            except (UserWarning, ValueError, RuntimeError) as error:
+                cause = " ".join(str(error).split())[:160]
+                raise UserError(
+                    f"the adapter {adapter} does not fit {base} ({cause}); save it again"
+                ) from None
+            has_tokenizer = (adapter / "tokenizer_config.json").exists()
+            with replacing(folder) as partial:
+                _export(adapted.merge_and_unload(), str(adapter if has_tokenizer else base), partial)
+    return folder
 
 
 def _pretrained(kind: Any, path: str, **options: Any) -> Any:
     try:
         return kind.from_pretrained(path, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"cannot load model {path} ({cause}); give a hub name or a model's folder") from None
 
@@ -54,30 +88,27 @@ def load_config(path: str) -> Any:
 
 
 def load_chat(path: str, config: Config) -> ChatFormat:
-    sources = [load_config(path)]
+    shape = load_config(path)
+    sources = [shape, shape.get_text_config()]
     with contextlib.suppress(OSError):  # a generation config is optional
         sources.append(transformers.GenerationConfig.from_pretrained(path))
-    ends = [getattr(source, "eos_token_id", None) for source in sources]
-    end_ids = [i for ids in ends for i in (ids if isinstance(ids, list) else [ids]) if i is not None]
+    end_ids = []
+    for source in sources:
+        ids = getattr(source, "eos_token_id", None)
+        end_ids += ids if isinstance(ids, list) else [ids]
     return ChatFormat(_pretrained(transformers.AutoTokenizer, path), end_ids, config.template)
 
 
 def choose_engine(path: str, setting: str) -> tuple[str, str]:
     """The engine, and why."""
-    model = load_config(path)
-    layer_types = set(getattr(model, "layer_types", None) or [])
-    if layer_types - {"full_attention"} or (not layer_types and getattr(model, "sliding_window", None)):
-        obstacle = "it has sliding-window or recurrent layers"
-    elif getattr(model, "attn_logit_softcapping", None):
-        obstacle = "it soft-caps attention scores"
-    elif setting == "auto" and model.model_type not in TREE_FAMILIES:
-        obstacle = f"tree attention is untested on {model.model_type} models"
-    else:
-        return (
-            ("tree", "the model has plain causal attention")
-            if setting == "auto"
-            else (setting, "as configured")
-        )
+    if setting == "hf":
+        return "hf", "as configured"
+    shape = load_config(path).get_text_config()
+    obstacle = declared_obstacle(shape)
+    if not obstacle and shape.model_type not in TREE_FAMILIES:
+        obstacle = tried_obstacle(shape)
+    if not obstacle:
+        return "tree", "as configured" if setting == "tree" else "the model has plain causal attention"
     if setting == "tree":
         raise UserError(f"the tree engine cannot run {path}: {obstacle}; set engine=hf")
     return "hf", obstacle
@@ -98,9 +129,21 @@ def compute_dtype(config: Config) -> torch.dtype:
 def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False) -> Any:
     """On the CPU, in eval mode for good: dropout would part the trainer's log-probs from the sampler's."""
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "tree" if engine == "tree" else None}
+    kind = transformers.AutoModelForCausalLM
+    if critic:
+        kind = transformers.AutoModelForTokenClassification
+        options["num_labels"] = 1
+    model, report = _pretrained(kind, path, output_loading_info=True, **options)
+    # transformers fills what a checkpoint lacks with random numbers.
+    missing = sorted(
+        name for name in report["missing_keys"] if not critic or name.startswith(model.base_model_prefix)
+    )
+    if missing:
+        unused = sorted(report["unexpected_keys"])
+        hint = f"it has {unused[0]} and others like it; rename them" if unused else "save it again, whole"
+        raise UserError(f"{path} lacks {len(missing)} weights, such as {missing[0]}; {hint}")
     if not critic:
-        return _pretrained(transformers.AutoModelForCausalLM, path, **options).eval()
-    model = _pretrained(transformers.AutoModelForTokenClassification, path, num_labels=1, **options)
+        return model.eval()
     for name, parameter in model.named_parameters():
         if not name.startswith(model.base_model_prefix):
             nn.init.zeros_(parameter)  # the new value head: the same on every rank, and V = 0 at first
@@ -108,7 +151,10 @@ def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False)
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
-    return max((m for m in model.modules() if isinstance(m, nn.ModuleList)), key=len)
+    """Of the language model, where there is a vision tower too."""
+    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    depth = model.config.get_text_config().num_hidden_layers
+    return next((layers for layers in lists if len(layers) == depth), None) or max(lists, key=len)
 
 
 def kv_shape(shape: Any) -> tuple[int, int]:
@@ -116,7 +162,7 @@ def kv_shape(shape: Any) -> tuple[int, int]:
     shape = shape.get_text_config()
     heads = shape.num_attention_heads
     head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
-    return getattr(shape, "num_key_value_heads", heads), head_dim
+    return getattr(shape, "num_key_value_heads", None) or heads, head_dim
 
 
 def add_adapters(model: Any, lora: Lora, config: Config) -> Any:
@@ -186,12 +232,16 @@ def save_model(trained: dict[str, Tensor], config: Config, folder: Path) -> None
     model.load_state_dict(trained, strict=False)
     if adapted:
         model = adapted.merge_and_unload()
+    _export(model, start, folder)
+
+
+def _export(model: Any, tokenizer_path: str, folder: Path) -> None:
     try:
         model.generation_config.validate(strict=True)
     except ValueError:  # many models ship sampling settings without do_sample, which saving refuses
         model.generation_config.do_sample = True
     model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(start).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(tokenizer_path).save_pretrained(folder)
 
 
 def fingerprint(model: Any) -> str:

@@ -34,7 +34,7 @@ MAX_CALLS = 40  # of one episode
 # Title, what to read from it, and a pattern for its metrics.
 _CHARTS = [
     ("Reward", "mean over a step's episodes, and its parts", r"reward(/.+)?"),
-    ("Held-out score", "on data.valid", r"valid/(em|f1)"),
+    ("Held-out score", "on data.valid", r"valid/.+"),
     ("Action mix", "share of the policy's actions", r"action/.+"),
     ("Episode status", "share of episodes", r"status/.+"),
     ("Entropy", "of the policy, per sampled token", r"entropy"),
@@ -42,7 +42,7 @@ _CHARTS = [
     ("Clip fraction", "share of tokens whose ratio was clipped", r"clip_fraction"),
     ("Sampler gap", "between sampler and trainer log-probs", r"sampler_gap"),
     ("Route cosine", "action and args gradients conflict below 0", r"route_cosine"),
-    ("Gradient norm", "in all, and per route", r"grad_norm(_action|_args)?"),
+    ("Gradient norm", "in all, and per route", r"grad_norm(_.+)?"),
     ("Tokens saved by the trie", "a step's tokens, flat and in the trie", r"tokens_(flat|trie)"),
     ("Time by phase", "seconds a step", r"time/.+"),
     ("Loss", "negative log-likelihood in SFT, surrogate in RL", r"loss"),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import yaml
 
 from support import formats
 from support.config import Budget
-from support.errors import UserError
+from support.errors import UserError, printable
 from support.storage import digest, read_json, read_rows
 
 Row = dict[str, Any]  # a line of scores.jsonl; a measure that is absent or None is unscored
@@ -48,20 +49,26 @@ def summarize(rows: list[Row]) -> Summary:
 
 
 def _averages(groups: list[list[Row]], measures: list[str]) -> Summary:
-    rows = [row for group in groups for row in group]
-    means, intervals = {}, {}
-    for name in measures:
-        scored = [[row[name] for row in group if row.get(name) is not None] for group in groups]
-        scored = [values for values in scored if values]
-        means[name] = float(np.mean([np.mean(values) for values in scored])) if scored else None
-        intervals[name] = bootstrap(*scored) if scored else None
+    rows = list(chain(*groups))
     statuses = Counter(row["status"] for row in rows)
+    unscored = {"void": statuses["void"], "judge": sum("judge_error" in row for row in rows)}
+    means: dict[str, float | None] = dict.fromkeys(measures)
+    intervals: dict[str, list[float] | None] = dict.fromkeys(measures)
+    for name in measures:
+        scored = []
+        for group in groups:
+            if values := [row[name] for row in group if row.get(name) is not None]:
+                scored.append(values)
+        lost = unscored["void"] + (unscored["judge"] if name == "judge" else 0)
+        if scored and 2 * lost <= len(rows):  # past that, the outage would have chosen the questions
+            means[name] = float(np.mean([np.mean(values) for values in scored]))
+            intervals[name] = bootstrap(*scored)
     return {
         "n": len(rows),
         **means,
         "intervals": intervals,
         "statuses": dict(sorted(statuses.items())),
-        "unscored": {"void": statuses["void"], "judge": sum("judge_error" in row for row in rows)},
+        "unscored": unscored,
     }
 
 
@@ -71,29 +78,35 @@ def format_table(summaries: dict[str, Summary]) -> str:
     for name, summary in summaries.items():
         entries.append((name, summary))
         if len(summary["datasets"]) > 1:
-            entries += [
-                (f"  {dataset or '(unnamed)'}", part) for dataset, part in summary["datasets"].items()
-            ]
+            for dataset, part in summary["datasets"].items():
+                entries.append((f"  {dataset or '(unnamed)'}", part))
             entries.append(("  macro average", summary["macro"]))
-    measures = [name for name in MEASURES if any(part.get(name) is not None for _, part in entries)]
+    measures = []
+    for measure in MEASURES:
+        if any(part.get(measure) is not None for _, part in entries):
+            measures.append(measure)
+
     lines = [["", "n", *measures, "unscored"]]
     for name, part in entries:
-        unscored = ", ".join(f"{count} {cause}" for cause, count in part["unscored"].items() if count)
-        lines.append([name, str(part["n"]), *(_cell(part, measure) for measure in measures), unscored or "0"])
+        cells = [_cell(part, measure) for measure in measures]
+        unscored = [f"{count} {cause}" for cause, count in part["unscored"].items() if count]
+        lines.append([printable(name), str(part["n"]), *cells, ", ".join(unscored) or "0"])
     return _align(lines)
 
 
-def format_runs(runs: Sequence[Path]) -> str:
+def format_runs(runs: Sequence[Path | str]) -> str:
     """A table of every evaluation in these folders."""
-    found = {name: folder for run in runs for name, folder in find_evaluations(run).items()}
-    table = format_table(
-        {name: read_json(folder / "summary.json", formats.EVALUATION) for name, folder in found.items()}
-    )
-    asked = {
-        frozenset(row["question"] for row in read_rows(f / "scores.jsonl", formats.EVALUATION))
-        for f in found.values()
-    }
-    return table + ("\nnote: these were not all scored on the same questions" if len(asked) > 1 else "")
+    summaries = {}
+    question_sets = set()
+    for run in runs:
+        for name, folder in find_evaluations(run).items():
+            summaries[name] = read_json(folder / "summary.json", formats.EVALUATION)
+            rows = read_rows(folder / "scores.jsonl", formats.EVALUATION)
+            question_sets.add(frozenset(row["question"] for row in rows))
+    table = format_table(summaries)
+    if len(question_sets) > 1:
+        table += "\nnote: these were not all scored on the same questions"
+    return table
 
 
 def _cell(summary: Summary, measure: str) -> str:
@@ -140,21 +153,21 @@ def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
     if not dirs or not against:
         raise UserError("a comparison has two sides; name at least one folder for each")
     folders = [_last_evaluation(Path(folder)) for folder in (*dirs, *against)]
-    summaries = [read_json(folder / "summary.json", formats.EVALUATION) for folder in folders]
-    for summary in summaries:  # so that a setting added between two runs is no difference
-        if budget := summary["setup"].get("budget"):
+    summaries = []
+    runs = []  # for each folder, question id -> its row
+    for folder in folders:
+        summary = read_json(folder / "summary.json", formats.EVALUATION)
+        if budget := summary["setup"].get("budget"):  # a setting added between two runs is no difference
             summary["setup"]["budget"] = Budget().model_dump() | budget
-    runs = [
-        {row["id"]: row for row in read_rows(folder / "scores.jsonl", formats.EVALUATION)}
-        for folder in folders
-    ]
+        summaries.append(summary)
+        rows = read_rows(folder / "scores.jsonl", formats.EVALUATION)
+        runs.append({row["id"]: row for row in rows})
     _refuse_mismatch(folders, summaries, runs)
 
-    warnings = [
-        f"the runs differ in {key}, so the difference is not the policy's alone"
-        for key in ("retriever", "budget")
-        if len({digest(summary["setup"].get(key)) for summary in summaries}) > 1
-    ]
+    warnings = []
+    for key in ("retriever", "budget"):
+        if len({digest(summary["setup"].get(key)) for summary in summaries}) > 1:
+            warnings.append(f"the runs differ in {key}, so the difference is not the policy's alone")
     if len({summary["judged_by"] is None for summary in summaries}) > 1:
         warnings.append("only some runs were judged, so the judge's scores are left out")
 

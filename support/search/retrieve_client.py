@@ -1,22 +1,29 @@
 """Ask a Search-R1 /retrieve server. Any reply but a whole, well-formed one is a failure, not "no hits"."""
 
+import contextlib
 import json
 import math
+import re
 import time
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
+import tenacity
+import urllib3
+from filelock import FileLock
+
+from support._retries import AttemptFailed, retry_policy
+from support._secrets import with_keys
 from support.config import Retrieval
 from support.corpus.layouts import split_contents
 from support.errors import ServiceError, UserError
 from support.records import Passage
 from support.search.retrieve_server import MAX_HITS
-from support.storage import digest
+from support.storage import cache_folder, digest
 
 MAX_REPLY_BYTES = 256 * 2**20
-_BATCH = 256  # queries a request
+_FIRST_PAUSE = 0.25  # seconds
+_TITLED = re.compile(r"\(Title: (.*?\"|.*?)\) (.*)", re.DOTALL)  # a reranking server's document
 
 
 def public_url(url: str | None) -> str:
@@ -29,68 +36,97 @@ def public_url(url: str | None) -> str:
     if not valid or not all("!" <= character <= "~" for character in url or ""):
         raise UserError("retriever.url is missing or malformed; write it as http://127.0.0.1:8000/retrieve")
     if "@" in parts.netloc:
-        raise UserError("a password in retriever.url would be saved with the run; remove it and use a tunnel")
-    return f"{parts.scheme}://{parts.netloc}{parts.path if parts.path.strip('/') else '/retrieve'}"
+        raise UserError("retriever.url takes no password; remove it and use a tunnel")
+    path = parts.path if parts.path.strip("/") else "/retrieve"
+    return f"{parts.scheme}://{parts.netloc}{path}"
 
 
 def retrieve(settings: Retrieval, queries: list[str], k: int) -> list[list[Passage]]:
-    size = max(1, min(_BATCH, MAX_HITS // k))
-    batches = [queries[start : start + size] for start in range(0, len(queries), size)]
-    return [hits for batch in batches for hits in _with_retries(settings, batch, k)]
-
-
-def _with_retries(settings: Retrieval, queries: list[str], k: int) -> list[list[Passage]]:
-    # Always with scores: some versions of Search-R1's server fail without them.
-    request = json.dumps({"queries": queries, "topk": k, "return_scores": True}).encode()
-    for attempt in range(settings.retries + 1):
-        if attempt:
-            time.sleep(min(0.25 * 2 ** (attempt - 1), 8))
+    """One request at a time, of at most `settings.batch` queries: `timeout` is for each."""
+    size = max(1, min(settings.batch, MAX_HITS // k))
+    retrying = tenacity.Retrying(**retry_policy(settings.retries, _FIRST_PAUSE))
+    results = []
+    for start in range(0, len(queries), size):
         try:
-            status, reply = _post(settings, request)
-            if status == 200:
-                return _parse(reply, len(queries), k)
-            cause = f"HTTP {status}"
-            if status < 500 and status not in (408, 429):
-                break  # asking again would get the same answer
-        except (OSError, HTTPException, ServiceError) as error:
-            cause = " ".join(str(error).split())[:200] or type(error).__name__
-    raise ServiceError(f"the retriever at {public_url(settings.url)} failed ({cause}); check the server")
+            with _turn(settings):
+                results += retrying(_ask, settings, queries[start : start + size], k)
+        except AttemptFailed as failure:
+            cause = str(failure)
+            advice = (
+                "raise retriever.timeout or lower retriever.batch"
+                if "timed out" in cause
+                else "check the server"
+            )
+            raise ServiceError(
+                f"the retriever at {public_url(settings.url)} failed ({cause}); {advice}"
+            ) from None
+    return results
 
 
-def _post(settings: Retrieval, request: bytes) -> tuple[int, bytearray]:
-    """Straight to the server: a proxy set for the internet would not find one on the cluster."""
-    url, query = urlsplit(public_url(settings.url)), urlsplit(settings.url or "").query
-    connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
-    deadline = time.monotonic() + settings.timeout
-    with closing(connect(url.netloc, timeout=settings.timeout)) as connection:
-        target = f"{url.path}?{query}" if query else url.path
-        connection.request("POST", target, request, {"Content-Type": "application/json"})
-        with connection.getresponse() as response:
-            reply = bytearray()
-            while chunk := response.read1(2**20):
-                reply += chunk
-                if time.monotonic() > deadline:  # the socket's timeout misses a reply that trickles
-                    raise ServiceError("timed out")
-                if len(reply) > MAX_REPLY_BYTES:
-                    raise ServiceError(f"the reply is over {MAX_REPLY_BYTES} bytes")
-            return response.status, reply
+def _turn(settings: Retrieval) -> contextlib.AbstractContextManager[Any]:
+    """Ranks that share a cache folder take turns: Search-R1's GPU index takes one request at once."""
+    if settings.concurrent:
+        return contextlib.nullcontext()
+    folder = cache_folder() / "retrievers"
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / f"{digest(public_url(settings.url))}.lock")
 
 
-def _parse(reply: bytearray, queries: int, k: int) -> list[list[Passage]]:
+def _ask(settings: Retrieval, queries: list[str], k: int) -> list[list[Passage]]:
+    # Always with scores: some versions of Search-R1's server fail without them.
+    request = {"queries": queries, "topk": k, "return_scores": True}
+    try:
+        reply = _post(settings, request | settings.extra_body)
+    except urllib3.exceptions.HTTPError as error:
+        raise AttemptFailed(" ".join(str(error).split())[:200]) from None
     try:
         result = json.loads(reply)["result"]
-        if len(result) != queries:
-            raise ServiceError(f"{len(result)} results for {queries} queries")
-        if not all(isinstance(hits, list) for hits in result):
-            raise TypeError
-        return [[_passage(hit) for hit in hits[:k]] for hits in result]
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        raise ServiceError("the reply is not in Search-R1's format") from None
+        if len(result) != len(queries):
+            raise AttemptFailed(f"{len(result)} results for {len(queries)} queries")
+        return [_passages(hits, k) for hits in result]
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        raise AttemptFailed("the reply is not in Search-R1's format") from None
 
 
-def _passage(hit: Any) -> Passage:
-    document, score = hit["document"], float(hit["score"])
-    if not isinstance(document["contents"], str) or not math.isfinite(score):
-        raise ValueError
-    title, text = split_contents(document["contents"])
-    return Passage(str(document.get("id", digest(title, text))), title, text, score)
+def _post(settings: Retrieval, request: dict[str, Any]) -> bytes:
+    """Straight to the server: a proxy set for the internet would not find one on the cluster."""
+    url = public_url(settings.url)
+    if query := urlsplit(settings.url or "").query:
+        url += f"?{query}"
+    body = json.dumps(request)
+    headers = {"Content-Type": "application/json"}
+    deadline = time.monotonic() + settings.timeout
+    options: dict[str, Any] = {"timeout": settings.timeout, "retries": False, "preload_content": False}
+    with urllib3.request("POST", with_keys(url), body=body, headers=headers, **options) as response:
+        if response.status != 200:
+            raise AttemptFailed(
+                f"HTTP {response.status}", response.status, response.headers.get("retry-after", "")
+            )
+        reply = bytearray()
+        while chunk := response.read1(2**20):
+            reply += chunk
+            if time.monotonic() > deadline:  # the socket's timeout misses a reply that trickles
+                raise AttemptFailed("timed out")
+            if len(reply) > MAX_REPLY_BYTES:
+                raise AttemptFailed(f"the reply is over {MAX_REPLY_BYTES} bytes")
+    return bytes(reply)
+
+
+def _passages(hits: Any, k: int) -> list[Passage]:
+    """In the server's order. Its web search gives no score or id, and its reranker gives one string."""
+    if not isinstance(hits, list):
+        raise TypeError
+    passages = []
+    for hit in hits[:k]:
+        document = hit.get("document", hit)
+        if isinstance(document, str):
+            document = {"contents": _TITLED.sub(r"\1\n\2", document, count=1)}
+        title, text = split_contents(document["contents"])
+        score = float(hit.get("score") or 0.0)
+        if not math.isfinite(score):
+            raise ValueError
+        passage_id = document.get("id")
+        passages.append(
+            Passage(digest(title, text) if passage_id is None else str(passage_id), title, text, score)
+        )
+    return passages

@@ -1,0 +1,94 @@
+"""Whether tree attention gives an architecture's own results: tried on a small random model of its kind."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+
+from support.config import Memory
+from support.records import Call
+
+_LAYERS = 4
+_VOCABULARY = 64
+_TOLERANCE = 1e-3
+
+
+def declared_obstacle(shape: Any) -> str | None:
+    """What a text config shows, and a trial on a few short sequences could miss."""
+    layer_types = set(getattr(shape, "layer_types", None) or [])
+    window = getattr(shape, "sliding_window", None) or getattr(shape, "attention_chunk_size", None)
+    window_bites = window and window < getattr(shape, "max_position_embeddings", window + 1)
+    if layer_types - {"full_attention"} or (not layer_types and window_bites):
+        return "it has sliding-window or recurrent layers"
+    if getattr(shape, "attn_logit_softcapping", None):
+        return "it soft-caps attention scores"
+    rope = getattr(shape, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("longrope", "dynamic"):
+        return "its positions are scaled by the length of the whole batch"
+    return None
+
+
+def tried_obstacle(shape: Any) -> str | None:
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.manual_seed(0)
+            gap = _largest_gap(_small(shape))
+    except Exception as error:  # an architecture that the tree cannot run may fail in any way
+        return f"its parity check ended in a {type(error).__name__}"
+    return None if gap < _TOLERANCE else f"its log-probs were {gap:.2g} off in a parity check"
+
+
+def _small(shape: Any) -> Any:
+    """Heads keep their width, since rotary settings depend on it."""
+    small = copy.deepcopy(shape)
+    heads = shape.num_attention_heads
+    head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
+    grouped = getattr(shape, "num_key_value_heads", heads) != heads
+    sizes = {
+        "vocab_size": _VOCABULARY,
+        "num_hidden_layers": min(shape.num_hidden_layers, _LAYERS),
+        "hidden_size": 2 * head_dim,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1 if grouped else 2,
+        "intermediate_size": 16,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+        "initializer_range": head_dim**-0.5,  # large enough for attention to matter
+        "pad_token_id": None,
+    }
+    for name, value in sizes.items():
+        if hasattr(small, name):
+            setattr(small, name, value)
+    if getattr(small, "layer_types", None):
+        small.layer_types = small.layer_types[:_LAYERS]
+    return small
+
+
+def _largest_gap(shape: Any) -> float:
+    """Over two calls that branch, in a training pass and through the sampler's KV pool."""
+    import tree  # here, since the scripts import this package
+    from sampler import new_pool
+
+    model = transformers.AutoModelForCausalLM.from_config(
+        shape, dtype=torch.float32, attn_implementation="eager"
+    )
+    model.eval()
+    prompt = [5, 6, 7, 8]
+    replies = [[9, 10, 11, 12], [13, 14, 15]]
+    expected = []
+    for reply in replies:
+        logits = model(torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        expected += logits.log_softmax(-1)[range(len(reply)), reply].tolist()
+
+    model.set_attn_implementation("tree")
+    calls = [Call("", "", None, [], prompt_ids=prompt, sampled_ids=reply) for reply in replies]
+    [pack] = tree.pack_calls(calls, Memory())
+    trained, _ = tree.token_logprobs(model, pack, "tree")
+
+    pool = new_pool(model, len(pack.trie))
+    for run in pack.runs:
+        logits = model(**tree.Layout([run], model.device, pool).inputs(), use_cache=False).logits[0]
+    sampled = logits[-1].log_softmax(-1)[replies[-1][-1]]
+    gaps = torch.cat([trained - torch.tensor(expected), sampled[None] - expected[-1]])
+    return gaps.abs().max().item()

@@ -1,0 +1,217 @@
+"""The models that people bring: their tool-call syntaxes, their reasoning, and their checkpoints."""
+
+import json
+import random
+
+import peft
+import pytest
+import torch
+import transformers
+from common import (
+    FixedRetriever,
+    make_config,
+    play_script,
+    random_calls,
+    save_random_model,
+    stock_model,
+    tokenizer,
+)
+from safetensors.torch import load_file, save_file
+from test_tree import compare
+
+from capo import label_routes
+from sampler import Request
+from support.config import Memory
+from support.errors import UserError
+from support.model import loading
+from support.model.actions import JOINER, parse_actions, tool_call, tool_schema
+from support.model.chat import ChatFormat, ReplyText
+from support.records import ACTION, Passage, Turn
+
+# How each family writes a call of `f`, as a template renders it and as a model would sample it.
+ARGUMENTS = "{% for k, v in f.arguments.items() %}"
+SYNTAXES = {
+    "Hermes": (
+        "<tool_call>{{ f | tojson }}</tool_call>",
+        r'<tool_call>{"name": "look", "arguments": "{\"word\": \"7\", \"count\": 2}"}</tool_call>',
+    ),
+    "bare JSON": (
+        '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }} }',
+        '<|python_tag|>{"name": "look", "parameters": {"word": "7", "count": 2}}',
+    ),
+    "Mistral": (
+        "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+        '[TOOL_CALLS] [{"arguments": {"word": "7", "count": 2}, "name": "look"}]',
+    ),
+    "XML": (
+        "<tool_call><function={{ f.name }}>" + ARGUMENTS + "<parameter={{ k }}>{{ v }}</parameter>"
+        "{% endfor %}</function></tool_call>",
+        "<tool_call>\n<function=look>\n<parameter=word>\n7\n</parameter>\n<parameter=count>\n2\n</parameter>\n"
+        "</function>\n</tool_call>",
+    ),
+    "GLM": (
+        "<tool_call>{{ f.name }}" + ARGUMENTS + "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>"
+        "{% endfor %}</tool_call>",
+        "<tool_call>look\n<arg_key>word</arg_key>\n<arg_value>7</arg_value><arg_key>count</arg_key>"
+        "<arg_value>2</arg_value></tool_call>",
+    ),
+    "Gemma": (
+        "<|tool_call>call:{{ f.name }}{ " + ARGUMENTS + '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %} }<tool_call|>',
+        '<|channel>thought\nlook<channel|><|tool_call>call:look{count:2,word:<|"|>7<|"|>}<tool_call|>',
+    ),
+    "Python": (
+        "<function_calls>{{ f.name }}("
+        + ARGUMENTS
+        + "{{ k }}={{ v | tojson }},{% endfor %})</function_calls>",
+        'I will look. <function_calls>\nlook(word="7", count=2)</function_calls>',
+    ),
+    "Harmony": (
+        " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}",
+        "<|channel|>analysis<|message|>to=functions.look<|end|><|start|>assistant<|channel|>commentary "
+        'to=functions.look <|constrain|>json<|message|>{"word": "7", "count": 2}',
+    ),
+}
+
+
+def look(word: str, count: int) -> str:
+    """Look a word up."""
+
+
+TOOLS = [tool_schema(look)]
+ASKED = [{"role": "user", "content": "Go"}]
+
+
+def chat_format(call="", opening="", end="<|im_end|>", special=()):
+    words = tokenizer()
+    words.add_tokens(list(special), special_tokens=True)
+    words.chat_template = (
+        "{% if tools %}Own tools: {{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ m.content }}{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}" + end
+        + "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n" + opening + "{% endif %}"
+    )  # fmt: skip
+    return ChatFormat(words, [])
+
+
+def sampled(chat, text, stop=()):
+    """As if it had been sampled a character at a time."""
+    prompt = chat.prompt_ids(ASKED)
+    request = Request(prompt, ReplyText(chat, prompt), 999, stop=stop)
+    for token in (token for character in text for token in chat.encode(character)):
+        if not request.finish:
+            request.push(token, 0.0)
+    return request.reply
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_templates_own_syntax_is_found_read_and_labelled(name):
+    template, text = SYNTAXES[name]
+    chat = chat_format(template)
+    reply = sampled(chat, text)
+    [action] = reply.actions(Turn("agent", ASKED, TOOLS, [], []))
+    assert (chat.syntax.name, action.name, action.arguments) == (name, "look", {"word": "7", "count": 2})
+    routes = label_routes(reply.spans, [action])
+    on_action = [place for place, route in enumerate(routes) if route == ACTION]
+    assert on_action == list(range(text.rindex("look"), text.rindex("look") + 4))
+
+    history = [*ASKED, {"role": "assistant", "content": text}, {"role": "tool", "content": "Seven."}]
+    prompt = chat.decode(chat.prompt_ids(history, TOOLS))
+    assert prompt.startswith("Own tools") and "Seven." in prompt and JOINER not in prompt
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_call_cut_anywhere_is_never_run_with_other_arguments(name):
+    template, text = SYNTAXES[name]
+    syntax = chat_format(template).syntax
+    for length in range(len(text)):
+        assert all(action.error for action in parse_actions(text[:length], ["look"], syntax=syntax))
+
+
+def test_an_unknown_syntax_gets_our_description_of_the_tools(capsys):
+    chat = chat_format("CALL {{ f.name }}!")
+    prompt = chat.decode(chat.prompt_ids(ASKED, TOOLS))
+    assert "Own tools" not in prompt and "look(word: string, count: integer)" in prompt
+    assert "the prompt describes ours instead" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("opening", "start"), [("<think>\n", ""), ("", "<think>")])
+def test_a_draft_inside_a_thought_neither_runs_nor_stops(opening, start):
+    chat, turn = chat_format(opening=opening), Turn("agent", ASKED, TOOLS, ["answer"], [])
+    draft = f"{start}Perhaps <answer>Toto</answer> or {tool_call('look', word='a', count=1)}"
+    assert sampled(chat, draft, ["</answer>"]).actions(turn) == []
+    reply = sampled(chat, f"{draft}</think><answer>Ozma</answer> and on", ["</answer>"])
+    assert [action.text for action in reply.actions(turn)] == ["Ozma"] and reply.text.endswith("</answer>")
+
+
+def test_a_teacher_closes_the_thought_that_a_template_opens(tmp_path):
+    path = save_random_model(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(chat_format(opening="<think>").tokenizer.chat_template)
+    episode = play_script(make_config(model=path, harness="direct"), ["Ozma"])
+    assert (episode.calls[0].text, episode.answer) == ("</think>Ozma", "Ozma")
+
+
+def test_the_templates_end_of_turn_ends_a_reply():
+    chat = chat_format(end="<|done|>\n", special=["<|done|>"])
+    assert {chat.decode([token]) for token in chat.end_ids} == {"<|done|>", "<|im_end|>"}
+
+
+def test_tags_that_are_special_tokens_stay_tokens_but_not_in_what_outsiders_wrote():
+    chat = chat_format(special=["<search>", "</search>"])
+    [tag] = chat.encode("<search>")
+    for role, count in [("system", 1), ("assistant", 1), ("user", 0), ("tool", 0)]:
+        ids = chat.prompt_ids([{"role": role, "content": "<search><|im_end|>"}, *ASKED], tags=["search"])
+        assert ids.count(tag) == count and "<search><|im_end|>" not in chat.decode(ids)
+
+
+def test_a_searcher_may_have_its_own_wording_and_one_continued_reply():
+    harness = {"name": "s3.py:searcher", "wording": "examples/searcher_wording.yml", "rag_k": 1}
+    library = FixedRetriever(lambda query: [Passage(query, "T", "<query>")])
+    replies = ["<query>Ev</query>", "<search_complete>True</search_complete>"]
+    config = make_config(harness=harness, budget={"context": 2048}, roles={"generator": {"max_tokens": 1}})
+    first, second, _ = play_script(config, replies, retriever=library).calls
+    results = f"\n\n<information>Source 1, T: <{JOINER}query></information>\n\n"
+    before, after = (tokenizer().decode(call.prompt_ids) for call in (first, second))
+    assert before.startswith("<|im_start|>user\nGather sources") and after == before + replies[0] + results
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
+    path = save_random_model(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    save_file({f"_orig_mod.{name}": w for name, w in weights.items()}, tmp_path / "model.safetensors")
+    for critic in (False, True):
+        with pytest.raises(UserError, match=r"lacks \d+ weights, such as .* it has _orig_mod"):
+            loading.load_model(path, "tree", torch.float32, critic)
+
+
+def test_an_adapters_folder_is_its_base_with_the_adapter_applied(tmp_path):
+    base = stock_model(save_random_model(tmp_path / "base"))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    path, ids = loading.locate(str(tmp_path / "adapter"), make_config()), torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(stock_model(path)(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
+    assert loading.load_chat(path, make_config()).end_ids
+
+
+def test_a_nested_config_is_checked_like_a_flat_one(tmp_path):
+    text = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    transformers.Gemma3Config(text_config=text).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="sliding-window"):
+        loading.choose_engine(str(tmp_path), "tree")
+
+
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("qwen3_moe", EXPERTS | {"num_experts": 4}), ("glm4", {}), ("phi3", {}), ("phi", {})],
+)
+def test_a_family_that_passes_the_parity_check_gets_the_tree(family, changes, tmp_path):
+    path = save_random_model(tmp_path, family, **changes)
+    assert loading.choose_engine(path, "auto")[0] == "tree"
+    compare(path, random_calls(random.Random(0), 8), Memory())
+
+
+@pytest.mark.parametrize("family", ["bloom", "mamba", "recurrent_gemma"])
+def test_a_family_that_fails_it_does_not(family, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    assert loading.choose_engine(str(tmp_path), "auto")[0] == "hf"

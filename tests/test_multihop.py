@@ -1,0 +1,100 @@
+"""The multi-hop recipe: its harness, its baselines, its split and its command."""
+
+import json
+from dataclasses import replace
+
+import multihop_data
+import pytest
+import transformers
+from common import FixedRetriever, make_config, metrics, play_script, run_script, tokenizer
+
+import multihop
+from rollout import rollout
+from runtime import Runtime
+from support.errors import UserError
+from support.records import Passage, Task
+
+FILM = Passage("f", "Grey Harbour", "Grey Harbour is a film by Ines Varga, shot in Tollin.")
+PAGES = [FILM, *(Passage(str(n), f"Page {n}", "Text.") for n in range(5))]
+TASK = Task("q", "Where was the director of Grey Harbour born?", ["Pell"], supporting_ids=["f", "1"])
+
+
+def config(harness="searcher"):
+    return make_config(harness=f"multihop.py:{harness}", reward="evidence", budget={"reply": 99})
+
+
+def queries(episode):
+    return [search.query for search in episode.searches]
+
+
+def test_a_query_joins_the_open_words_of_the_question_and_more_repeats_it():
+    replies = ["<search> Ines Varga</search>", "<more></more>"]
+    episode = play_script(config(), replies, TASK, retriever=FixedRetriever(PAGES))
+    assert queries(episode) == [TASK.question, *["where was the director of born Ines Varga"] * 2]
+    assert [call.process_reward for call in episode.calls] == [0, 0.5]
+
+
+@pytest.mark.parametrize(
+    "reply", ["nonsense", "<search>nothing</search>", "<search>a b c d e f g h</search>"]
+)
+def test_every_episode_fetches_three_different_passages(reply):
+    library = FixedRetriever(lambda query: [] if "nothing" in query else PAGES)
+    episode = play_script(config(), [reply] * 2, TASK, retriever=library)
+    assert [p.id for search in episode.searches for p in search.passages] == ["f", "0", "1"]
+    assert not any(query.endswith("h") for query in queries(episode))
+
+
+def test_the_teacher_and_the_rule_agree_and_use_no_label():
+    def played(harness, task, teacher=None):
+        runtime = Runtime(config(harness))
+        runtime.retriever = FixedRetriever(PAGES)
+        return queries(rollout(runtime, [task], "key", teacher=teacher, score=False)[0])
+
+    async def teacher(*arguments):
+        return await multihop.teacher(*arguments, rules=["all_read", "asked"], explore=0)
+
+    expected = [TASK.question, *["where was the director of born Ines Varga Tollin"] * 2]
+    unlabelled = replace(TASK, answers=[], supporting_ids=[])
+    assert played("by_rule", unlabelled) == played("searcher", unlabelled, teacher) == expected
+
+
+def test_no_test_question_shares_evidence_with_a_training_one():
+    chained = [Task(f"c{n}", f"C{n}?", ["x"], supporting_ids=[f"p{n}", f"p{n + 1}"]) for n in range(50)]
+    paired = [Task(f"t{n}", f"T{n}?", ["x"], supporting_ids=[f"s{n // 2}"]) for n in range(150)]
+    train, test = multihop_data.split(chained + paired)
+    assert (len(train), len(test)) == (160, 40)
+    assert not {id for t in train for id in t.supporting_ids} & {id for t in test for id in t.supporting_ids}
+    assert multihop_data.split(paired + chained) == (train, test)
+
+
+def test_a_file_with_no_paragraphs_is_refused(tmp_path):
+    (tmp_path / "q.csv").write_text("question,answer\nWho?,Ozma\n")
+    with pytest.raises(UserError, match="has no paragraphs"):
+        multihop_data.data_files(str(tmp_path / "q.csv"), tmp_path / "data")
+    assert not (tmp_path / "data").exists()
+
+
+def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path):
+    rows = []
+    for name in ("Alder", "Birch", "Cedar", "Damson", "Elm"):
+        film, person = f"{name} Bay", f"Ann {name}son"
+        row = {"_id": name, "question": f"Where was the maker of {film} born?", "answer": "Pell"}
+        row["context"] = [[film, [f"{film} is by {person}."]], [person, [f"{person} was born in Pell."]]]
+        rows.append(row | {"supporting_facts": [[film, 0], [person, 0]]})
+    (tmp_path / "hotpot.json").write_text(json.dumps(rows))
+    shape = transformers.T5Config(vocab_size=768, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    shape.decoder_start_token_id = 0
+    transformers.T5ForConditionalGeneration(shape).save_pretrained(tmp_path / "reader")
+    words = tokenizer()
+    words.pad_token = words.eos_token
+    words.save_pretrained(tmp_path / "reader")
+
+    out = tmp_path / "out"
+    arguments = [tmp_path / "hotpot.json", "model=tiny", "group_size=2", "budget.reply=40"]
+    arguments += ["--out", out, "--reader", tmp_path / "reader"]
+    said = run_script("benchmarks/multihop_recipe.py", *arguments).stdout
+    table, before = (out / "table.md").read_text(), metrics(out / "seed-0")
+    assert table in said and "So few questions prove nothing" in table
+    assert table.count("| 3.00 |") >= 4 and "| best fixed rule | 1.000 |" in table
+    assert table in run_script("benchmarks/multihop_recipe.py", *arguments).stdout
+    assert metrics(out / "seed-0") == before and [row["stage"] for row in before] == ["warm"] * 2 + ["rl"] * 2
