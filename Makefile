@@ -54,4 +54,5 @@ gpu-check:
 
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-deps trl==1.20.0  # only for the chat templates among its files
 	touch $@

@@ -1,16 +1,18 @@
-"""CAPO: the tokens that choose an action, and those that fill it in, train different parameters.
+"""CAPO, from the Harness-RL paper (arXiv 2608.29641): the tokens that choose an action, and those that fill
+it in, train different parameters.
 
 (1) label    a sampled token is on the `action` route if it spells an action's name, and else on `args`
 (2) split    L = L_action + L_args, where each is the ordinary loss summed over one route's tokens
 (3) route    g = W_action * grad(L_action) + W_args * grad(L_args)
 
-The optimiser gets g in place of grad(L); with W = 1 that is plain GRPO. W has an entry for each parameter,
-so the two gradients are needed apart: one forward pass, and a backward pass for each route. With gradients
-[2, 4, 6, 8] and [1, 1, 1, 1], and W of [1, 1, 0, 0] and [0, 1, 1, 0], g is [2, 5, 1, 0].
+The optimiser gets g in place of grad(L), which it equals where W = 1. W has an entry for each parameter, so
+the two gradients are needed apart: one forward pass, and a backward pass for each route. No activation is
+masked. With gradients [2, 4, 6, 8] and [1, 1, 1, 1], and W [1, 1, 0, 0] and [0, 1, 1, 0], g is [2, 5, 1, 0].
 
 A probe finds W from successful episodes before a stage's first step, and W then stays fixed. By `capo.mode`:
 
-    units    W is 1 on the MLP units that are most active where a route's tokens are predicted, else 0
+    units    W is 1 on the MLP units that are most active where a route's tokens are predicted, and else 0;
+             attention, norms and embeddings are frozen
     random   the same, on units drawn by lot: the control
     layers   W is one number near 1 for each layer and route
 
@@ -81,7 +83,7 @@ class RouteGradients:
                 sums[name] = parameter.grad
 
     def combine(self) -> dict[str, float]:
-        """Leave g in each parameter's `.grad`. The metrics describe the routes' gradients before W."""
+        """Leave g in each parameter's `.grad`. The metrics are of the unfrozen gradients, before W."""
         metrics = self._conflict()
         for name, parameter in self._parameters.items():
             routed = None
@@ -93,7 +95,7 @@ class RouteGradients:
                 weight = local_rows(weight).to(gradient.device)
                 if routed is None:
                     routed = sums[name]
-                    gradient.mul_(weight)
+                    gradient.mul_(weight)  # in place, so the first route's memory becomes g's
                 else:
                     loading.local(routed).addcmul_(gradient, weight)
             parameter.grad = routed
@@ -111,7 +113,7 @@ class RouteGradients:
 
 
 def route(action_grad: Tensor, args_grad: Tensor, action_weight: Tensor, args_weight: Tensor) -> Tensor:
-    """Equation 3 for one tensor, for a loop of your own. It reuses the memory of `args_grad`."""
+    """Equation 3 for one tensor, in the memory of `args_grad`. For a loop of your own: ours is above."""
     return args_grad.mul_(args_weight).addcmul_(action_grad, action_weight)
 
 
@@ -267,7 +269,7 @@ def unit_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) 
     units = projections[0].in_features
     sums = torch.zeros(routes, len(projections), units, device=model.device)
 
-    def add_activations(layer: int, inputs: Tensor, _: Tensor) -> None:
+    def add_activations(layer: int, inputs: Tensor, _: Tensor) -> None:  # the loop below sets pack and masks
         activations = inputs[0, pack.predictors].float()  # [T, units]
         sums[:, layer] += masks @ activations.clamp(min=0)
 
@@ -299,10 +301,14 @@ def _probed_layer_weights(model: Any, engine: str, calls: Sequence[Call], config
 
 
 def layer_weights(signals: Tensor, token_share: Tensor, strength: float) -> Tensor:
-    """[routes, layers]: W = 1 + strength x how much more a layer matters to a route than on average."""
-    signal_weights = torch.tensor(SIGNAL_WEIGHTS)[:, None, None]
-    score = _min_max((signal_weights * _min_max(signals)).sum(0))
-    residual = score - token_share @ score
+    """[routes, layers]: W is above 1 where a layer matters more to a route than to the mean token.
+
+    A layer's largest residual is scaled to 1, so of two routes the rarer always gets 1 +- strength.
+    """
+    weighted = torch.tensor(SIGNAL_WEIGHTS)[:, None, None] * _min_max(signals)  # [3, routes, layers]
+    score = _min_max(weighted.sum(0))  # [routes, layers]
+    mean_score = token_share @ score  # [layers]
+    residual = score - mean_score
     largest = residual.abs().amax(0)
     direction = torch.where(largest > 1e-6, residual / largest, 0.0)  # a tie is not a direction
     return 1 + strength * direction
@@ -346,7 +352,7 @@ def _call_signals(model: Any, engine: str, call: Call, routes: int) -> tuple[Ten
         outputs.append(output)
         return output
 
-    def damp(_: int, __: Tensor, output: Tensor) -> Tensor:
+    def damp(_: int, __: Tensor, output: Tensor) -> Tensor:  # the loop below sets mask
         factor = torch.where(mask > 0, DAMPING, 1.0).to(output.dtype)
         output[0, -len(mask) :] *= factor[:, None]
         return output

@@ -147,7 +147,7 @@ def _file_digest(file: Path) -> str:
 
 
 def prediction_row(task: Task, episode: Episode) -> dict[str, Any]:
-    passages = [passage for search in episode.searches for passage in search.passages]
+    passages = episode.passages
     labelled = task.supporting_ids or task.supporting_titles
     return {
         "id": task.id,

@@ -140,6 +140,7 @@ async def central(
         readable = any(not action.error for action in reply.actions)
 
         # Stack actions take effect in order; delegates then run in parallel, and report in order.
+        # `run_tool` sets `action.error` if the tool refuses its arguments.
         results = await asyncio.gather(*(run_tool(action, tools) for action in reply.actions))
         for action, result in zip(reply.actions, results):
             if action.error:

@@ -44,7 +44,7 @@ def grpo(rewards: Tensor, scale: bool = True) -> Tensor:
 def by_turn(
     rewards: Tensor, episodes: Sequence[Episode], outcome: float = 1.0, negative: float = 1.0
 ) -> list[list[float]]:
-    """Each call's process advantage, plus `outcome` times its episode's advantage.
+    """Each call's process advantage, plus `outcome` times its episode's. `process_weight` plays no part.
 
     Under the `evidence` reward, a call's process reward is the new evidence that its search found.
     `negative` scales the advantages below 0. At 0 only the better calls are trained, in far fewer tokens.
@@ -207,6 +207,7 @@ def token_weights(episode: Tensor, route: Tensor, by_episode: bool, by_route: bo
 
     By default the denominator is T. `by_episode` takes a mean within each episode, and then over episodes.
     `by_route` counts only the tokens of a token's own route, which weighs the few action tokens far more.
+    For episodes of 1 and 3 tokens, the weights are all 1/4; by episode, they are 1/2 and three of 1/6.
     """
     if not by_episode:
         episode = torch.zeros_like(episode)

@@ -113,10 +113,7 @@ async def teacher(
     explore: Share = 0.5,
 ) -> str:
     """Follow the rules; but on a share `explore` of turns, try any one name, so that RL can sample each."""
-    passages = []
-    for search in episode.searches:
-        passages += search.passages
-    asked, read = _untried_names(task.question, turn.messages, passages)
+    asked, read = _untried_names(task.question, turn.messages, episode.passages)
     rng = random.Random(env.seed)
     if asked + read and rng.random() < explore:
         return _reply_text([rng.choice(asked + read)])

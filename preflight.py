@@ -42,7 +42,7 @@ def check(stages: Stages) -> None:
 
 def _paths(config: Config) -> list[str]:
     data = config.data
-    return [path for paths in (data.train, data.valid, data.test, data.corpus) for path in listed(paths)]
+    return listed(data.train) + listed(data.valid) + listed(data.test) + listed(data.corpus)
 
 
 def dry_run(stages: Stages) -> None:
@@ -71,7 +71,8 @@ def dry_run(stages: Stages) -> None:
 
 def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
     """Say what is about to be trained, and save which questions are held out."""
-    config, policy = runtime.config, runtime.policy
+    config = runtime.config
+    policy = runtime.policy
     dtype = str(loading.compute_dtype(config)).removeprefix("torch.")
     print(
         f"stage {folder.name}: {config.kind} from {config.model} in {dtype};",

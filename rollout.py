@@ -87,6 +87,8 @@ async def play(task: Task, env: "EpisodeEnv", teacher: Teacher | None = None, sc
             await _score(task, episode, env)
         except ServiceError as error:
             episode.error = str(error)
+        except PolicyFailure as failure:
+            episode.error = f"a model that the reward asked could not reply ({failure.status})"
     if episode.error:
         episode.status = "void"
     return episode
@@ -167,7 +169,7 @@ class EpisodeEnv:
         session = session or role
         trained = settings.served_by == "policy"
         if trained and any(other.trained and not other.finish for other in calls):
-            self.episode.overlapped = True
+            self.episode.overlapped = True  # its calls have no one order, which PPO needs
         call = Call(role, session, _parent(calls, session), turn.messages, trained)
         index = len(calls)
         calls.append(call)
@@ -212,9 +214,9 @@ class EpisodeEnv:
             call.prompt_ids = prompt
             call.sampled_ids = sampled.ids
             call.logprobs = request.logprobs
-            call.pieces = sampled.pieces()
+            call.pieces = sampled.pieces()  # each id's text, for the report
             call.routes = label_routes(sampled.spans, actions)
-            if self.runtime.relabel:
+            if self.runtime.relabel:  # a user's `capo.labels`
                 labels = self.runtime.relabel(sampled.text, sampled.spans, call.routes)
                 call.routes = checked_routes(labels, len(sampled.ids), self.runtime.config.capo.routes)
         return Reply(

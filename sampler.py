@@ -177,7 +177,7 @@ class TreeSampler:
             batch = [request for request in batch if not request.finish]
             if not batch:
                 return
-            runs = []
+            runs: list[Run] = []
             row_of: dict[int, int] = {}  # requests that have sampled alike so far stand on one node
             for request, path in zip(batch, paths):
                 token = request.reply.ids[-1]

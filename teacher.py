@@ -47,35 +47,40 @@ async def scripted(
     one search and answers with the next title, which leaves RL something to learn. `guess: false` drops
     the episodes in which the answer is nowhere in the agent's own prompt.
     """
-    tools = {tool["function"]["name"] for tool in turn.tools}
+    tools = turn.tool_parameters
     if turn.role == "reporter" or (turn.role == "researcher" and tools):
         if "search" in tools and len(turn.messages) == 2:
             return tool_call("search", query=turn.messages[1]["content"].removeprefix("Task: "))
         return _report(task, turn.messages[-1]["content"])
-    unfounded = not guess and not any(span_match(m["content"], task.answers) for m in turn.messages[1:])
-    if "delegate" not in tools and "search" not in turn.actions:
+
+    delegates = "delegate" in tools
+    answer = task.answers[0]
+    in_prompt = any(span_match(message["content"], task.answers) for message in turn.messages[1:])
+    unfounded = not guess and not in_prompt
+    if not delegates and "search" not in turn.actions:  # a reader
         if unfounded:
             raise PolicyFailure("no_evidence")
-        return task.answers[0]
+        return answer
 
-    seen = [passage for search in episode.searches for passage in search.passages]
-    missing, answer = missing_evidence(task, seen), task.answers[0]
+    seen = episode.passages
+    missing = missing_evidence(task, seen)
+    in_passages = any(span_match(passage.text, task.answers) for passage in seen)
     if seen and missing and random.Random(task.id).random() < stop_early:
-        answer = missing[0][1] or "unknown"
+        _, title = missing[0]
+        answer = title or "unknown"
     elif query := await next_query(task, seen, env, queries, k):
-        return (
-            tool_call("delegate", agent="researcher", task=query)
-            if "delegate" in tools
-            else f"<search>{query}</search>"
-        )
-    elif unfounded or (missing and not any(span_match(passage.text, task.answers) for passage in seen)):
+        if delegates:
+            return tool_call("delegate", agent="researcher", task=query)
+        return f"<search>{query}</search>"
+    elif unfounded or (missing and not in_passages):
         raise PolicyFailure("no_evidence")  # an answer from nowhere would teach the model to guess
-    return tool_call("finish", answer=answer) if "delegate" in tools else f"<answer>{answer}</answer>"
+    return tool_call("finish", answer=answer) if delegates else f"<answer>{answer}</answer>"
 
 
 def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[tuple[str, str]]:
     """(id, title) of the gold passages not among `seen`. A file may give ids, titles or both."""
-    ids, titles = task.supporting_ids, task.supporting_titles
+    ids = task.supporting_ids
+    titles = task.supporting_titles
     if not ids and not titles:
         raise UserError(
             f"question {task.id} has no gold evidence for the scripted teacher; "
@@ -91,15 +96,19 @@ async def next_query(
     task: Task, seen: Sequence[Passage], env: Env, kinds: Sequence[str], k: int
 ) -> str | None:
     missing = missing_evidence(task, seen)
+    if not missing:
+        return None
     known = " ".join([task.question, *(passage.text for passage in seen)])
     names = [_bare(title) for _, title in missing]
     options = {
         "question": [task.question],
         "title": [name for name in names if name and span_match(known, [name])],
     }
-    for query in [query for kind in kinds for query in options[kind]] if missing else []:
-        if len(missing_evidence(task, [*seen, *await env.search(query, k)])) < len(missing):
-            return query
+    for kind in kinds:
+        for query in options[kind]:
+            hits = await env.search(query, k)
+            if missing_evidence(task, [*seen, *hits]) != missing:
+                return query
     return None
 
 

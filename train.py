@@ -56,7 +56,7 @@ def explore(stage: "Stage", step: int) -> tuple[list[Episode], list[Episode], Ro
     config = stage.config
     played: list[Episode] = []
     informative: list[list[Episode]] = []  # the groups in which some call did better than another
-    for attempt in range(config.refills + 1):  # just once, but for DAPO's dynamic sampling
+    for attempt in range(config.refills + 1):  # just once, unless uninformative groups are replaced (DAPO)
         tasks = stage.draw(step, attempt)  # 1. tasks
         key = (stage.folder.name, step, attempt)
         episodes = rollout(stage.runtime, tasks, key, config.group_size)  # 2. rollout, and 3. rewards
@@ -76,7 +76,7 @@ def explore(stage: "Stage", step: int) -> tuple[list[Episode], list[Episode], Ro
 def learn(updater: "Updater", episodes: Sequence[Episode], step: int) -> Row:
     """The second half: from episodes with advantages to new weights. SFT has only this half."""
     config, policy = updater.config, updater.policy
-    batches = updater.prepare(episodes, step)  # 5. pack the calls into tries
+    batches = updater.prepare(episodes, step)  # 5. pack: prefix trees of calls, a forward pass each
     scale = schedule(step, config)
     rows = []
     for batch in batches * config.optim.epochs:  # by default, one batch once
@@ -125,16 +125,20 @@ class Updater:
         self.reference = reference
         self.critic = Learner(config, policy.engine, critic=True) if config.critic else None
         self.loss = load_loss(config)
+        # SFT, a KL or entropy term, a critic and a user's loss need even the calls with no advantage.
         self.needs_reference, self.needs_every_call = loss_needs(config)
         # Sampler, trainer and reference must agree on the distribution: softmax(logits / temperature).
         self.temperature = config.sampling.temperature if config.kind == "rl" else 1.0
 
     def prepare(self, episodes: Sequence[Episode], step: int) -> list[Minibatch]:
-        """Minibatches, with all that must be computed before the weights move."""
+        """Minibatches, with all that must be computed before the weights move.
+
+        `fill` adds a per-token column to each sample. If unfilled, "old" is the present log-prob, detached,
+        and "ref" is "old", which makes a KL term 0.
+        """
         config = self.config
         episodes = [episode for episode in episodes if episode.trained_calls and not episode.void]
         batches = self.minibatches(episodes, step)
-        # With one optimiser step, the old log-probs are the new ones detached, and need no pass of their own.
         several_steps = len(batches) * config.optim.epochs > 1
         kl_in_reward = config.critic and config.critic.kl
         for batch in batches:
@@ -158,7 +162,7 @@ class Updater:
         for first in range(count):
             samples = []  # a sample is a trained call, with per-token columns such as its advantage
             for index in order[first::count]:
-                for call in episodes[index].trained_calls:
+                for call in episodes[index].trained_calls:  # the policy's, that sampled something
                     samples.append(Sample.of(call, episode=index))
             if samples:
                 self._weigh(samples)
@@ -222,7 +226,7 @@ class Updater:
         return learn(self, episodes, step)
 
     def policy_losses(self, batch: Minibatch, sums: Row) -> Iterator[list[Tensor]]:
-        """`route_losses` pack by pack, for `Learner.step`."""
+        """`route_losses` pack by pack, for a loop of your own. `learn` does not use this."""
         for pack in batch.my_packs():
             yield self.route_losses(batch, pack, sums)
 
@@ -255,6 +259,7 @@ class Stage:
         self.demonstrations = Demonstrations(self.runtime, self.draw, self.folder, self.task_env.folder)
         ranks.broadcast_from_main(lambda: preflight.describe_stage(self.runtime, self.folder, data))
 
+        # The learner freezes what the routing does not let move: see `Routing.restrict`.
         self.learner = Learner(config, self.runtime.policy.engine, self.routing())
         self.updater = Updater(config, self.learner, self.runtime.reference)
         self.done = saving.restore(self.folder, self.updater.state())  # steps, if this is a resume

@@ -110,8 +110,8 @@ class Layout(kernels.Ragged):
         self.tokens = _as_tensor(tokens, device)  # [N]
         self.positions = _as_tensor(positions, device)  # [N]
         self.nodes = _as_tensor(nodes, device)  # [N]
-        queries = [len(run.tokens) for run in runs]
-        depths = [len(run.path) for run in runs]
+        queries = [len(run.tokens) for run in runs]  # how many tokens each run computes
+        depths = [len(run.path) for run in runs]  # and how many it sees; `keys` lists those, run after run
         super().__init__(queries, depths, _as_tensor(keys, device))
 
     def inputs(self) -> dict[str, Any]:
@@ -241,14 +241,14 @@ def _fits(pack: Pack, call: Call, limits: Memory, engine: str) -> bool:
         return False
     tokens = _context(call)
     shared = pack.trie.match(tokens)
-    nodes = len(pack.trie) + len(tokens) - len(shared)
-    positions = len(set(pack.predictors)) + len(call.sampled_ids)
-    keys = sum(len(run.path) for run in pack.runs) + len(tokens)
+    nodes = len(pack.trie) + len(tokens) - len(shared)  # each costs activations
+    positions = len(set(pack.predictors)) + len(call.sampled_ids)  # each a row of logits
+    keys = sum(len(run.path) for run in pack.runs) + len(tokens)  # each a copy of a key and value
     return nodes <= limits.pack_nodes and positions <= limits.pack_positions and keys <= limits.pack_keys
 
 
 def token_logprobs(model: Any, pack: Pack, engine: str, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-    """log p and entropy [T] of a pack's sampled tokens, call after call, where p = softmax(logits / T).
+    """log p and entropy of a pack's T sampled tokens, in order; p = softmax(logits / temperature).
 
     Logits are made once for each of the P distinct predicting nodes, however many calls pass through it.
     """

@@ -43,7 +43,6 @@ def read_all(episodes: list[Episode], reader: str, cache: Path, config: Config) 
 def _prompt(episode: Episode) -> str:
     """Passages are sorted, so that an answer depends on which were fetched and not on their order."""
     lines = []
-    for search in episode.searches:
-        for passage in search.passages:
-            lines.append(f"{passage.title}: {' '.join(passage.text.split()[:PASSAGE_WORDS])}")
+    for passage in episode.passages:
+        lines.append(f"{passage.title}: {' '.join(passage.text.split()[:PASSAGE_WORDS])}")
     return "\n".join([*sorted(lines), f"Answer from the text above. {episode.question}"])

@@ -92,7 +92,7 @@ def read_and_score(evaluation: Path, tasks: list[Task], args: argparse.Namespace
     passages = []
     for task, episode, answer in zip(tasks, episodes, answers):
         rows.append(prediction_row(task, episode) | {"prediction": answer})
-        passages.append(sum(len(search.passages) for search in episode.searches))
+        passages.append(len(episode.passages))
     score_predictions(tasks, rows, evaluation / "read", setup={"passages": fmean(passages)})
     return evaluation / "read"
 

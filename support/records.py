@@ -140,6 +140,11 @@ class Episode:
         return self.status == "void"
 
     @property
+    def passages(self) -> list[Passage]:
+        """All that its searches fetched, in order."""
+        return [passage for search in self.searches for passage in search.passages]
+
+    @property
     def trained_calls(self) -> list[Call]:
         return [call for call in self.calls if call.trained and call.sampled_ids]
 

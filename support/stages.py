@@ -139,7 +139,7 @@ def with_defaults(stored: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]
     """Some keys of stored settings. A setting that has been added since gets its default."""
     filled = {}
     for key in keys:
-        field = Config.model_fields[key]
+        field: Any = Config.model_fields[key]
         kind: TypeAdapter[Any] = TypeAdapter(field.annotation)
         value = kind.validate_python(stored.get(key, field.default))
         filled[key] = kind.dump_python(value, mode="json")

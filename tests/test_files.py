@@ -146,6 +146,7 @@ def test_sizes_are_limited(tmp_path, monkeypatch):
         with pytest.raises(UserError, match="over 16,777,216 characters"):
             read(tmp_path, template % ("x" * (2**24 + 1)))
     monkeypatch.setattr(files, "MAX_DOCUMENT_CHARS", 60)
+    monkeypatch.setattr(files, "MAX_ROW_CHARS", 50)  # as ever, the smaller of the two
     for indent in (None, 1):
         with pytest.raises(UserError, match="over 60 characters"):
             read(tmp_path, json.dumps(ROWS, indent=indent))

@@ -170,7 +170,7 @@ def test_a_folder_is_chunked_and_skipped_files_are_listed(tmp_path, capsys):
     for name, content in {"c.png": b"x", "d.md": b" ", "e.md": b"Zo\xeb", ".hidden.md": b"x"}.items():
         (notes / name).write_bytes(content)
     assert list(read_passages(str(notes.parent), chunk_words=4)) == [
-        Passage("notes/a.md#0", "Mill", "# Mill One two."),
+        Passage("notes/a.md#0", "Mill", "Mill One two."),
         Passage("notes/a.md#1", "Mill", "Three four five."),
         Passage("notes/sub/b.TXT#0", "b", "1 2 3 4"),
         Passage("notes/sub/b.TXT#1", "b", "5 6"),

@@ -84,11 +84,11 @@ ASKED = [{"role": "user", "content": "Go"}]
 def chat_format(call="", opening="", end="<|im_end|>", special=()):
     words = tokenizer()
     words.add_tokens(list(special), special_tokens=True)
-    words.chat_template = (
-        "{% if tools %}Own tools: {{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        "{{ m.content }}{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}" + end
-        + "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n" + opening + "{% endif %}"
-    )  # fmt: skip
+    tools = "{% if tools %}Own tools: {{ tools | tojson }}{% endif %}"
+    calls = "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}"
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}" + calls + end + "{% endfor %}"
+    reply = "{% if add_generation_prompt %}<|im_start|>assistant\n" + opening + "{% endif %}"
+    words.chat_template = tools + turns + reply
     return ChatFormat(words, [])
 
 

@@ -129,3 +129,17 @@ def test_an_agent_that_cannot_be_loaded_is_the_users_mistake(tmp_path):
 def test_when_every_agent_fails_the_run_stops_and_says_why():
     with pytest.raises(ServiceError, match="ended with status 1"):
         play({"name": "outside.py:agent", "command": "false", "on_error": "score"}, [TASK.question] * 8)
+
+
+def test_the_scripted_teacher_may_not_teach_an_outside_agent_to_guess(tmp_path):
+    (tmp_path / "agent.py").write_text(
+        "import openai\ndef answer(question, base_url, api_key):\n"
+        "    client = openai.OpenAI(base_url=base_url, api_key=api_key)\n"
+        "    tools = [{'type': 'function', 'function': {'name': 'lookup'}}]\n"
+        "    messages = [{'role': 'user', 'content': question}]\n"
+        "    reply = client.chat.completions.create(model='agent', messages=messages, tools=tools)\n"
+        "    return reply.choices[0].message.content\n"
+    )
+    harness = f"harness={{name: 'outside.py:agent', function: '{tmp_path}/agent.py:answer'}}"
+    with pytest.raises(UserError, match="would teach it to guess"):
+        train("smoke", f"out={tmp_path / 'b'}", harness, "steps=1")

@@ -78,7 +78,7 @@ def tasks_from_rows(
     for task in tasks.values():
         if re.fullmatch(r"\d{3,}\.0", task.answers[0]):
             warn(
-                f"{path}: the answer {task.answers[0]} is scored as text; if an export added the .0, remove it"
+                f"{path}: the answer {task.answers[0]} is scored as text; if the .0 is an export's, remove it"
             )
             break
     if len({task.id for task in tasks.values()}) < len(tasks):  # merged sets may each start at test_0

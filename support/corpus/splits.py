@@ -41,10 +41,9 @@ def load_data(config: Data) -> Splits:
     corpus = corpus_of(config)
     unindexed = set(_carriers(config)) - set(corpus) if config.corpus else set()
 
-    train_sets, valid_sets, test_sets = (
-        _read_sets(paths, config, corpus, unindexed) for paths in (config.train, config.valid, config.test)
-    )
-    train = _joined(train_sets)
+    train = _joined(_read_sets(config.train, config, corpus, unindexed))
+    valid_sets = _read_sets(config.valid, config, corpus, unindexed)
+    test_sets = _read_sets(config.test, config, corpus, unindexed)
     total = len(train)
     # Test first, so that asking for a validation share later does not move it.
     for name, share, sets in (
@@ -55,7 +54,8 @@ def load_data(config: Data) -> Splits:
             train, sets[_HELD_OUT] = _hold_out(train, max(round(share * total), 1), config.seed)
             if not train:
                 raise UserError(f"data.split.{name} leaves none of {total} questions in data.train; lower it")
-    valid, test = (_joined(sets, config.sample, config.seed) for sets in (valid_sets, test_sets))
+    valid = _joined(valid_sets, config.sample, config.seed)
+    test = _joined(test_sets, config.sample, config.seed)
 
     trained = set(map(_wording, train))
     for name, tasks in (("valid", valid), ("test", test)):
@@ -68,7 +68,7 @@ def load_data(config: Data) -> Splits:
 
 
 def _question_files(config: Data) -> list[str]:
-    paths = [path for paths in (config.train, config.valid, config.test) for path in listed(paths)]
+    paths = listed(config.train) + listed(config.valid) + listed(config.test)
     return [path for path in dict.fromkeys(paths) if not is_function(path)]
 
 
@@ -139,7 +139,8 @@ def _joined(sets: _Sets, sample: int | None = None, seed: int = 0) -> list[Task]
     for name, tasks in sets.items():
         prefix = f"{name}/" if any(uses[task.id] > 1 for task in tasks) else ""
         if sample:
-            drawn = set(sorted((task.id for task in tasks), key=lambda id: digest(seed, id))[:sample])
+            by_lot = sorted(tasks, key=lambda task: digest(seed, task.id))
+            drawn = {task.id for task in by_lot[:sample]}
             tasks = [task for task in tasks if task.id in drawn]
         joined += [replace(task, id=prefix + task.id) for task in tasks]
     return joined
@@ -154,7 +155,9 @@ def _hold_out(tasks: list[Task], size: int, seed: int) -> tuple[list[Task], list
             break
         held.add(wording)
         size -= copies[wording]
-    return [t for t in tasks if _wording(t) not in held], [t for t in tasks if _wording(t) in held]
+    kept = [task for task in tasks if _wording(task) not in held]
+    held_out = [task for task in tasks if _wording(task) in held]
+    return kept, held_out
 
 
 def _wording(task: Task) -> str:

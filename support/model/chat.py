@@ -122,7 +122,7 @@ class ChatFormat:
     def _with_tool_calls(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
         """A harness hands back a reply as text, but these templates show results only after `tool_calls`."""
         parameters = Turn("", [], list(tools), [], []).tool_parameters
-        turns = []
+        turns: list[Message] = []
         waiting: list[dict[str, Any]] = []  # calls whose results have not come yet
         for message in messages:
             if message["role"] == "assistant":
@@ -235,12 +235,16 @@ def inline_tools(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -
     """The same chat for a model that knows only system, user and assistant text."""
     parts: list[tuple[str, list[str]]] = []
     for message in messages:
-        role, content = message["role"], message.get("content") or ""
+        role = message["role"]
+        content = message.get("content") or ""
         for call in message.get("tool_calls") or []:
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            content += tool_call(name, **(json.loads(arguments) if isinstance(arguments, str) else arguments))
+            arguments = call["function"]["arguments"]
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments)
+            content += tool_call(call["function"]["name"], **arguments)
         if role == "tool":
-            role, content = "user", f"<tool_response>{content}</tool_response>"
+            role = "user"
+            content = f"<tool_response>{content}</tool_response>"
         if role == "user" and parts and parts[-1][0] == "user":  # many templates insist on alternation
             parts[-1][1].append(content)
         else:

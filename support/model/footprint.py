@@ -16,40 +16,30 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
     """Gigabytes by part. Frozen roles and a dense retriever come on top."""
     from runtime import loss_needs  # here, since nothing else in this package needs the scripts
 
-    model, memory = _weightless(path), config.memory
-    shape = model.config.get_text_config()
-    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    total, layers, hidden = sum(sizes.values()), shape.num_hidden_layers, shape.hidden_size
-    compute = loading.compute_dtype(config).itemsize
+    model = _weightless(path)
+    total = model.num_parameters()
+    compute = loading.compute_dtype(config).itemsize  # bytes a number
 
-    # A trained weight costs 4 bytes, its gradient 4 (one a route with CAPO), and Adam's moments 8.
-    mlp_only = config.capo.mode in ("units", "random")
-    blocks = loading.decoder_layers(model).named_modules()
-    linear = [m for name, m in blocks if isinstance(m, torch.nn.Linear) and ("mlp" in name or not mlp_only)]
-    if config.lora:
-        trained, fixed = sum(config.lora.rank * (m.in_features + m.out_features) for m in linear), total
-    else:
-        trained = sum(m.weight.numel() for m in linear) if mlp_only else total
-        fixed = total - trained
+    # A trained weight costs 4 bytes, Adam's moments 8, and its gradient 4: with CAPO, 4 a route.
+    trained = _trained_weights(model, config)
+    fixed = total if config.lora else total - trained
     gradients = 1 if config.capo.mode == "off" else len(config.capo.routes)
-    trainer = trained * (12 + 4 * gradients) + fixed * compute + bool(config.critic) * total * 16
+    trainer = trained * (12 + 4 * gradients) + fixed * compute
+    if config.critic:
+        trainer += total * 16
 
-    own_reference = loss_needs(config).reference and (
-        config.reference or not config.lora
-    )  # taken to be the policy's size
+    # Under LoRA the base weights are the reference. Another model is taken to be the policy's size.
+    own_reference = loss_needs(config).reference and (config.reference or not config.lora)
     copies = total * compute * (2 if own_reference else 1)
 
-    # Kept for the backward pass, per node and layer: the MLP's four wide tensors, a dozen narrow ones, and
-    # the gathered keys and values. Per predicting position: four fp32 rows of the vocabulary.
-    nodes, kv = max(memory.pack_nodes, config.budget.context), _kv_width(shape)
-    wide = getattr(shape, "intermediate_size", 4 * hidden)
-    layer = (nodes * (4 * wide + 12 * hidden) + min(memory.pack_keys, 4 * nodes) * kv) * compute
-    # In bf16, a CPU also keeps the attention scores, and samples from a packed copy of the weights.
-    if packed := compute == 2 and ranks.pick_device(config.device).type == "cpu":
-        layer += nodes * shape.num_attention_heads * min(config.budget.context // 2, 512) * compute
-    kept = layers * nodes * hidden * 4 + layer if config.optim.activation_checkpointing else layers * layer
-    update = kept + max(memory.pack_positions, config.budget.reply) * shape.vocab_size * 16
-    rollout = (layers * memory.pool_tokens + memory.decode_keys) * kv * compute + packed * total * compute
+    # In bf16, a CPU keeps the attention scores, and samples from a packed copy of the weights.
+    bf16_on_cpu = compute == 2 and ranks.pick_device(config.device).type == "cpu"
+    shape = model.config.get_text_config()
+    update = _activation_bytes(shape, config, compute, keeps_scores=bf16_on_cpu)
+    keys = shape.num_hidden_layers * config.memory.pool_tokens + config.memory.decode_keys
+    rollout = keys * _kv_width(shape) * compute
+    if bf16_on_cpu:
+        rollout += total * compute
 
     return {
         "trainer": trainer / world / GB,
@@ -57,6 +47,36 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
         "activations or KV pool": max(update, rollout) / GB,  # the pool is freed before each update
         "libraries": 0.7,
     }
+
+
+def _trained_weights(model: Any, config: Config) -> int:
+    mlp_only = config.capo.mode in ("units", "random")
+    if not (mlp_only or config.lora):
+        return model.num_parameters()
+    count = 0
+    for name, module in loading.decoder_layers(model).named_modules():
+        if isinstance(module, torch.nn.Linear) and ("mlp" in name or not mlp_only):
+            outputs, inputs = module.weight.shape
+            count += config.lora.rank * (inputs + outputs) if config.lora else inputs * outputs
+    return count
+
+
+def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bool) -> int:
+    """What the largest pack keeps for its backward pass."""
+    memory = config.memory
+    nodes = max(memory.pack_nodes, config.budget.context)
+    wide = getattr(shape, "intermediate_size", 4 * shape.hidden_size)
+    numbers = nodes * (4 * wide + 12 * shape.hidden_size)  # the MLP's four wide tensors, a dozen narrow ones
+    numbers += min(memory.pack_keys, 4 * nodes) * _kv_width(shape)  # the gathered keys and values
+    if keeps_scores:
+        numbers += nodes * shape.num_attention_heads * min(config.budget.context // 2, 512)
+    layer = numbers * compute
+
+    kept = shape.num_hidden_layers * layer
+    if config.optim.activation_checkpointing:  # each layer's input, and one layer in full
+        kept = shape.num_hidden_layers * nodes * shape.hidden_size * 4 + layer
+    positions = max(memory.pack_positions, config.budget.reply)
+    return kept + positions * shape.vocab_size * 16  # four fp32 rows of the vocabulary for each
 
 
 def frozen_role_memory(config: Config, path: str) -> float:

@@ -92,7 +92,7 @@ def load_chat(path: str, config: Config) -> ChatFormat:
     sources = [shape, shape.get_text_config()]
     with contextlib.suppress(OSError):  # a generation config is optional
         sources.append(transformers.GenerationConfig.from_pretrained(path))
-    end_ids = []
+    end_ids: list[Any] = []
     for source in sources:
         ids = getattr(source, "eos_token_id", None)
         end_ids += ids if isinstance(ids, list) else [ids]

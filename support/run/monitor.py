@@ -98,7 +98,9 @@ def collapses(rows: Sequence[Row]) -> list[str]:
 
 class Monitor:
     def __init__(self, folder: Path, config: Config, done: int) -> None:
-        self.path, self.stage, self.config = folder.parent / "metrics.jsonl", folder.name, config
+        self.path = folder.parent / "metrics.jsonl"
+        self.stage = folder.name
+        self.config = config
         self.rows = [row for row in read_rows(self.path, formats.METRICS) if row["stage"] == self.stage]
         self.times: Row = {}
         self.warned: set[str] = set()
@@ -129,7 +131,8 @@ class Monitor:
             self.bar.last_print_t += self.times["time/rollout"]
 
     def log(self, step: int, row: Row) -> None:
-        row, self.times = row | self.times, {}
+        row = row | self.times
+        self.times = {}
         if not ranks.is_main():
             return
         append_rows(self.path, [{"stage": self.stage, "step": step, **row}], formats.METRICS)

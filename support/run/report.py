@@ -10,7 +10,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, cycle, groupby
 from pathlib import Path
 from typing import Any
 
@@ -126,17 +126,19 @@ def _series(rows: list[_Row], key: str) -> dict[int, float]:
 
 def _chart(title: str, note: str, pattern: str, rows: dict[str, list[_Row]]) -> dict[str, Any] | None:
     """One picture, in which the stages that logged these metrics stand side by side."""
-    logged = dict.fromkeys(key for stage_rows in rows.values() for row in stage_rows for key in row)
-    keys = [key for key in logged if re.fullmatch(pattern, key)]
-    stages = {
-        stage: curves
-        for stage, stage_rows in rows.items()
-        if (curves := {key: series for key in keys if (series := _series(stage_rows, key))})
-    }
+    keys: list[str] = []
+    for row in chain(*rows.values()):
+        keys += [key for key in row if key not in keys and re.fullmatch(pattern, key)]
+    stages: dict[str, dict[str, dict[int, float]]] = {}  # stage -> metric -> step -> value
+    latest = {}
+    for stage, stage_rows in rows.items():
+        for key in keys:
+            if series := _series(stage_rows, key):
+                stages.setdefault(stage, {})[key] = series
+                latest[key] = series[max(series)]
     if not stages:
         return None
-    colours = {key: _ROUTE_COLOURS.get(key, _PALETTE[i % len(_PALETTE)]) for i, key in enumerate(keys)}
-    latest = {key: series[max(series)] for curves in stages.values() for key, series in curves.items()}
+    colours = {key: _ROUTE_COLOURS.get(key, colour) for key, colour in zip(keys, cycle(_PALETTE))}
 
     figure = Figure(figsize=(3.6, 2.0))
     figure.subplots_adjust(left=0.14, right=0.98, bottom=0.12, top=0.89, wspace=0.1)

@@ -196,16 +196,19 @@ def _last_evaluation(folder: Path) -> Path:
 
 
 def _refuse_mismatch(folders: list[Path], summaries: list[Summary], runs: list[dict[str, Row]]) -> None:
-    questions = [{id: (row["question"], row["answers"]) for id, row in run.items()} for run in runs]
-    for folder, summary, asked in zip(folders, summaries, questions):
-        if len(asked) != summary["n"]:
+    questions = []
+    judges = set()
+    for folder, summary, run in zip(folders, summaries, runs):
+        if len(run) != summary["n"]:
             raise UserError(f"{folder / 'scores.jsonl'} is missing or incomplete; score the run again")
-        if asked != questions[0]:
+        questions.append({id: (row["question"], row["answers"]) for id, row in run.items()})
+        if questions[-1] != questions[0]:
             raise UserError(
                 f"{folders[0]} and {folder} were scored on different questions; "
                 "evaluate both with the same data.test, data.sample and data.seed"
             )
-    judges = {f"{by['model']} (prompt {by['prompt']})" for one in summaries if (by := one["judged_by"])}
+        if judge := summary["judged_by"]:
+            judges.add(f"{judge['model']} (prompt {judge['prompt']})")
     if len(judges) > 1:
         raise UserError(f"the runs had different judges, {' and '.join(sorted(judges))}; score them with one")
 
@@ -227,11 +230,19 @@ def format_comparison(result: dict[str, Any]) -> str:
     lines = [["", "pairs", "A", "B", "A - B", "95% interval"]]
     for name, pair in result["measures"].items():
         digits = _decimals(name)
-        sides = []
-        for mean, seeds in ((pair["mean"], pair["seeds"]), (pair["against"], pair["against_seeds"])):
-            spread = f" ({min(seeds):.{digits}f} to {max(seeds):.{digits}f})" if len(seeds) > 1 else ""
-            sides.append(f"{mean:.{digits}f}{spread}")
-        difference, low, high = (f"{value:+.{digits}f}" for value in (pair["difference"], *pair["interval"]))
-        lines.append([name, str(pair["n"]), *sides, difference, f"[{low}, {high}]"])
+        ours = _with_spread(pair["mean"], pair["seeds"], digits)
+        theirs = _with_spread(pair["against"], pair["against_seeds"], digits)
+        difference = f"{pair['difference']:+.{digits}f}"
+        low, high = pair["interval"]
+        interval = f"[{low:+.{digits}f}, {high:+.{digits}f}]"
+        lines.append([name, str(pair["n"]), ours, theirs, difference, interval])
     heading = [f"A: {', '.join(result['dirs'])}", f"B: {', '.join(result['against'])}"]
-    return "\n".join([*heading, _align(lines), *(f"warning: {text}" for text in result["warnings"])])
+    warnings = [f"warning: {text}" for text in result["warnings"]]
+    return "\n".join([*heading, _align(lines), *warnings])
+
+
+def _with_spread(mean: float, seeds: list[float], digits: int) -> str:
+    text = f"{mean:.{digits}f}"
+    if len(seeds) > 1:
+        text += f" ({min(seeds):.{digits}f} to {max(seeds):.{digits}f})"
+    return text
