@@ -31,7 +31,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed
 	$(BIN)/pip install -q trl==1.20.0
-	$(BIN)/python benchmarks/speed.py $(if $(OUT),--out "$(OUT)")
+	$(BIN)/python benchmarks/speed.py $(ARGS) $(if $(OUT),--out "$(OUT)")
 
 # The small packages that a GPU machine with torch and transformers may lack, for one with no network.
 gpu-wheels:

@@ -89,7 +89,9 @@ class LocalModel:
 
     @functools.cached_property
     def sampler(self) -> TreeSampler | HFSampler:
-        return (TreeSampler if self.engine == "tree" else HFSampler)(self.model, self.config.memory)
+        if self.engine == "tree":
+            return TreeSampler(self.model, self.config.memory, self.config.cuda_graphs)
+        return HFSampler(self.model, self.config.memory)
 
     def generate(self, requests: list[Request]) -> None:
         with self.weights():

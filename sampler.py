@@ -1,6 +1,7 @@
 """Sampling: the `tree` engine, with one KV entry a trie node, and the plain `hf` engine beside it.
 
-Both draw tokens through `pick`, so they follow our settings alone, whatever a model's generation config says.
+Both draw tokens alike, so they follow our settings alone, whatever a model's generation config says.
+The tree engine's decode step is in support/model/_decoding.py.
 """
 
 import random
@@ -8,16 +9,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
 from support._reasoning import end_of_stop
 from support.config import Memory
+from support.model._decoding import COARSE, FINE, Draw, Row, Shape, Step, draw
+from support.model._graphs import Graphs
 from support.model.chat import ReplyText
 from support.model.cpu import forwarding, packed_linears
 from support.model.loading import kv_shape
 from tree import Layout, Run, Trie
+
+_KEPT_STEPS = 64  # shapes of the decode step whose buffers and graphs are kept
 
 
 @dataclass
@@ -59,17 +65,10 @@ class Request:
 
 
 def pick(logits: Tensor, requests: Sequence[Request]) -> None:
-    """Give each request its next token, from logits [B, vocab], by inverting the CDF at one uniform draw."""
-    settings = []
-    for request in requests:
-        settings.append((request.temperature or 1.0, request.rng.random(), request.temperature == 0))
-    temperature, uniform, greedy = torch.tensor(settings, device=logits.device).T[..., None]  # each [B, 1]
-    logp = (logits.float() / temperature).log_softmax(-1)
-    cdf = logp.exp().cumsum(-1)
-    tokens = torch.searchsorted(cdf, uniform * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
-    if greedy.any():
-        tokens = torch.where(greedy.bool(), logp.argmax(-1, keepdim=True), tokens)
-    logprobs = logp.gather(1, tokens)
+    """Give each request its next token, from logits [B, vocab]."""
+    settings = [(request.temperature, request.rng.random()) for request in requests]
+    temperature, uniform = torch.tensor(settings, device=logits.device).T[..., None]  # each [B, 1]
+    tokens, logprobs = draw(logits, temperature, uniform)
     for request, [token], [logprob] in zip(requests, tokens.tolist(), logprobs.tolist()):
         request.push(token, logprob)
 
@@ -83,12 +82,28 @@ def new_pool(model: Any, slots: int) -> dict[int, Tensor]:
     return pool
 
 
+@dataclass
+class _Decoding:
+    """A request whose reply is under way. All of it is in the trie but the last token drawn."""
+
+    request: Request
+    index: int  # in its batch
+    node: int  # the last of its path
+
+    def row(self) -> Row:
+        prompt_end = len(self.request.prompt) - 1
+        reply = self.request.reply.ids
+        return Row(reply[-1], prompt_end + len(reply), prompt_end + self.request.max_tokens - 1)
+
+
 class TreeSampler:
     """A trie node's number is its slot in the KV pool, so a prefix is computed once for all who share it."""
 
-    def __init__(self, model: Any, limits: Memory) -> None:
+    def __init__(self, model: Any, limits: Memory, cuda_graphs: bool = False) -> None:
         self.model = model
         self.limits = limits
+        self._buckets = FINE if model.device.type == "cpu" else COARSE
+        self._graphs = Graphs() if cuda_graphs and model.device.type == "cuda" else None
         self.clear()
 
     def clear(self) -> None:
@@ -96,6 +111,12 @@ class TreeSampler:
         self.trie = Trie()
         self.pool: dict[int, Tensor] = {}
         self.linears: dict[Any, Any] = {}
+        self._drop_steps()
+
+    def _drop_steps(self) -> None:
+        self._steps: dict[Shape, Step] = {}
+        if self._graphs:
+            self._graphs.clear()
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> None:
@@ -107,7 +128,8 @@ class TreeSampler:
             for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
                 self._make_room(batch)
                 paths, logits = self._prefill(batch)
-                self._decode(batch, paths, logits)
+                pick(logits, batch)
+                self._decode(batch, paths)
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
         """Batches that fit the pool, and the cap on keys, even if every reply runs its full length."""
@@ -142,11 +164,17 @@ class TreeSampler:
         if len(self.trie) + needed > self.limits.pool_tokens:
             self.trie.keep(in_use)
 
-        slots = len(self.trie) + needed
+        nodes = len(self.trie) + needed - len(batch)  # a reply's last token is never computed
+        nodes = max(nodes, len(self.trie) + len(self.trie.freed))
+        scratch = self._buckets.rows(len(batch)) * self._buckets.round
+        if nodes + scratch > self.pool[0].shape[1]:
+            self._grow(max(nodes, self.limits.pool_tokens if self._graphs else 0) + scratch)
+
+    def _grow(self, slots: int) -> None:
+        self._drop_steps()  # each points into the old pool, so with graphs it is made whole at once
         for layer, old in self.pool.items():
-            if slots > old.shape[1]:
-                self.pool[layer] = old.new_empty(2, slots, *old.shape[2:])
-                self.pool[layer][:, : old.shape[1]] = old
+            self.pool[layer] = old.new_empty(2, slots, *old.shape[2:])
+            self.pool[layer][:, : old.shape[1]] = old
 
     def _prefill(self, batch: Sequence[Request]) -> tuple[list[list[int]], Tensor]:
         """Each prompt's path, and the logits [B, vocab] at its end. Only uncached tokens are computed."""
@@ -170,24 +198,72 @@ class TreeSampler:
         rows = [row_of[path[-1]] for path in paths]
         return paths, logits[rows]
 
-    def _decode(self, batch: Sequence[Request], paths: list[list[int]], logits: Tensor) -> None:
-        while True:
-            pick(logits, batch)
-            paths = [path for request, path in zip(batch, paths) if not request.finish]
-            batch = [request for request in batch if not request.finish]
-            if not batch:
-                return
-            runs: list[Run] = []
-            row_of: dict[int, int] = {}  # requests that have sampled alike so far stand on one node
-            for request, path in zip(batch, paths):
-                token = request.reply.ids[-1]
-                node = self.trie.add(path[-1], token)
-                path.append(node)
-                if node not in row_of:
-                    row_of[node] = len(runs)
-                    runs.append(Run([token], path))
-            rows = [row_of[path[-1]] for path in paths]
-            logits = self._forward(runs)[rows]
+    def _decode(self, batch: Sequence[Request], paths: list[list[int]]) -> None:
+        """Rounds of a few tokens. After each, what was drawn joins the trie and finished requests leave."""
+        table = self._path_table(batch, paths)
+        live = [_Decoding(request, index, paths[index][-1]) for index, request in enumerate(batch)]
+        while live := [decoding for decoding in live if not decoding.request.finish]:
+            step, row_of = self._load_step(live, table)
+            drawn, logprobs = step.play_round()
+            computed = []
+            for decoding, row, own_tokens, own_logprobs in zip(live, row_of, drawn, logprobs):
+                for slot, token, logprob in zip(step.scratch[row], own_tokens, own_logprobs):
+                    if decoding.request.finish:  # the rest of its round overshot
+                        break
+                    fed = decoding.row()
+                    decoding.node = self.trie.add(decoding.node, fed.token)
+                    computed.append((decoding.index, fed.position, decoding.node, slot))
+                    decoding.request.push(token, logprob)
+            self._store(computed, table)
+
+    def _store(self, computed: list[tuple[int, int, int, int]], table: Tensor) -> None:
+        """Extend the paths by a round's nodes, and move their keys and values out of the scratch slots."""
+        indices, positions, nodes, _ = torch.tensor(computed, device=table.device).T
+        table[indices, positions] = nodes
+        slot_of = {node: slot for _, _, node, slot in computed}  # one write a node, so that runs repeat
+        nodes, slots = torch.tensor(list(slot_of.items()), device=table.device).T
+        for cache in self.pool.values():
+            cache.index_copy_(1, nodes, cache.index_select(1, slots))
+
+    def _path_table(self, batch: Sequence[Request], paths: list[list[int]]) -> Tensor:
+        """[requests, width]: each one's path, with room for its reply. It stays on the device."""
+        longest = max(len(request.prompt) + request.max_tokens for request in batch)
+        table = np.zeros((len(batch), self._buckets.width(longest + self._buckets.round)), np.int64)
+        for row, path in zip(table, paths):
+            row[: len(path)] = path
+        return torch.from_numpy(table).to(self.model.device)
+
+    def _load_step(self, live: Sequence[_Decoding], table: Tensor) -> tuple[Step, list[int]]:
+        """The step whose shape fits these requests, ready for a round, and the row of each."""
+        buckets = self._buckets
+        rows: list[Row] = []
+        indices = []
+        draws = []
+        row_at: dict[object, int] = {}
+        for decoding in live:
+            request = decoding.request
+            # Requests that have sampled alike share a row, unless they could part within the round.
+            place = (decoding.node, request.reply.ids[-1]) if buckets.round == 1 else decoding.index
+            if place not in row_at:
+                row_at[place] = len(rows)
+                rows.append(decoding.row())
+                indices.append(decoding.index)
+            uniforms = [request.rng.random() for _ in range(buckets.round)]
+            draws.append(Draw(row_at[place], request.temperature, uniforms))
+
+        width = buckets.width(max(row.position for row in rows) + buckets.round)
+        end_ids = set.intersection(*(decoding.request.reply.chat.end_ids for decoding in live))
+        shape = Shape(buckets.rows(len(rows)), buckets.rows(len(draws)), width, buckets.round, tuple(end_ids))
+        is_new = shape not in self._steps
+        if is_new:
+            if len(self._steps) == _KEPT_STEPS:
+                self._drop_steps()
+            self._steps[shape] = Step(self.model, self.pool, shape)
+        step = self._steps[shape]
+        step.load(rows, table[indices, :width], draws)
+        if is_new and self._graphs:
+            self._graphs.capture(step)
+        return step, [each.row for each in draws]
 
     def _forward(self, runs: Sequence[Run]) -> Tensor:
         layout = Layout(runs, self.model.device, self.pool)

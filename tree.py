@@ -12,7 +12,6 @@ A pack is as many calls as fit in one forward pass. Start at `token_logprobs`.
 The `hf` engine is the plain way, for models whose attention this cannot express: one sequence a pack.
 """
 
-import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +28,7 @@ from support.records import Call
 
 ROOT = -1
 FOLD_LIMIT = 2**20  # queries x keys of a run, up to which a CPU uses its faster, hungrier kernel
-HAS_FLASH = importlib.util.find_spec("flash_attn") is not None
+HAS_FLASH = True  # torch has a flash kernel of its own; set this to False to attend with SDPA alone
 
 
 class Trie:
@@ -142,10 +141,10 @@ def tree_attention(
         v = cached_values.index_copy_(0, layout.nodes, v)
 
     # Two shortcuts, which give what the loop below gives.
-    if use_flash(q):
-        return kernels.flash(q, k, v, layout, scale)[None], None
     if max(layout.queries) == 1:
         return kernels.decode(q, k, v, layout, scale)[None], None
+    if use_flash(q):
+        return kernels.flash(q, k, v, layout, scale)[None], None
 
     # One gather and one split: slicing run by run would give each slice a full-size gradient.
     run_queries = q.split(layout.queries)
@@ -161,7 +160,8 @@ AttentionInterface.register("tree", tree_attention)
 
 
 def use_flash(q: Tensor) -> bool:
-    return HAS_FLASH and q.is_cuda and q.dtype != torch.float32
+    suits = HAS_FLASH and q.is_cuda and q.dtype != torch.float32
+    return suits and kernels.flash_agrees(q.device, q.dtype, q.shape[-1])
 
 
 # Packs.

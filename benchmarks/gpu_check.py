@@ -28,8 +28,11 @@ import capo
 import tree
 from learner import Learner
 from runtime import LocalModel, Runtime
+from sampler import Request
 from support.config import Config
+from support.model import _kernels as kernels
 from support.model import loading, ranks
+from support.model.chat import ReplyText
 from support.model.tiny import tiny_model
 from support.plugins import HOME
 from support.storage import read_rows
@@ -41,7 +44,7 @@ SHAPES = {
     "3B": (36, 2048, 11008, 16, 2, 151936),
     "tiny": (2, 64, 128, 4, 2, 768),
 }
-ROWS, PROMPT, REPLY = 32, 400, 64  # of the decode check
+ROWS, PROMPT, REPLY = 32, 400, 96  # of the decode check
 PARITY = {"fp32": 1e-3, "bf16": 0.1}  # the largest mean gap in log-probs, and relative error of the gradient
 
 
@@ -83,6 +86,10 @@ def kernel_parity(config: Config, flash: bool) -> str:
         prompt = workloads.ids(40, "shared") + workloads.ids(10 + number, number // 2)
         calls.append(workloads.as_call(prompt, workloads.ids(12, number)))
 
+    if flash:
+        head_dim = loading.kv_shape(loading.load_config(config.model))[1]
+        assert kernels.flash_agrees(device, torch.bfloat16, head_dim), "unused; see the warning"
+
     results = []
     for engine, dtype in (("tree", loading.compute_dtype(config)), ("hf", torch.float32)):
         model = loading.load_model(config.model, engine, dtype).to(device)
@@ -101,26 +108,47 @@ def kernel_parity(config: Config, flash: bool) -> str:
     return figures
 
 
-def decoding(config: Config) -> str:
+def graph_against_eager(config: Config) -> str:
+    """Greedy replies of several lengths, so that rows leave the batch and more than one shape is captured."""
+    results = []
+    for graphs in (False, True):
+        model = LocalModel(config.model, config.model_copy(update={"cuda_graphs": graphs}))
+        requests = []
+        for row in range(12):
+            prompt = workloads.ids(50 + row, row)
+            requests.append(Request(prompt, ReplyText(model.chat), max_tokens=3 * row + 2))
+        model.generate(requests)
+        results.append([request.reply.ids for request in requests])
+    assert not model.sampler._graphs.failed, "the capture failed; its warning is above"
+    assert results[0] == results[1], "the tokens differ"
+    return f"the same {sum(map(len, results[0]))} tokens"
+
+
+def decode_rate(config: Config) -> float:
+    """Tokens a second, without the prefill. With graphs, the time to capture them is included."""
     prompts = [workloads.ids(PROMPT, row // workloads.GROUP) for row in range(ROWS)]
-    rates = {}
-    for engine in ("tree", "hf"):
-        model = LocalModel(config.model, config.model_copy(update={"engine": engine}))
+    model = LocalModel(config.model, config)
 
-        def sample(length: int, model: LocalModel = model) -> None:
-            workloads.sample(model, prompts, length)
-            model.clear()
+    def sample(length: int) -> None:
+        workloads.sample(model, prompts, length)
+        model.clear()
 
-        prefill = seconds(functools.partial(sample, 1))
-        rates[engine] = ROWS * REPLY / (seconds(functools.partial(sample, 1 + REPLY)) - prefill)
+    prefill = seconds(functools.partial(sample, 1))
+    return ROWS * REPLY / (seconds(functools.partial(sample, 1 + REPLY)) - prefill)
+
+
+def decoding(config: Config) -> str:
+    ways: dict[str, dict] = {"eager": {}, "generate": {"engine": "hf"}}
+    if config.device == "cuda":
+        ways = {"graphs": {"cuda_graphs": True}} | ways
+    rates = {name: decode_rate(config.model_copy(update=changes)) for name, changes in ways.items()}
 
     # A step must at least read every weight once. A copy reads and writes, so it moves twice its size.
-    weights = torch.nn.utils.parameters_to_vector(model.model.parameters())
-    limit = ROWS / (seconds(functools.partial(torch.empty_like(weights).copy_, weights)) / 2)
-    return (
-        f"{rates['tree']:,.0f} tokens a second on {ROWS} rows; generate gives {rates['hf']:,.0f}, "
-        f"and memory bandwidth allows {limit:,.0f}"
-    )
+    weights = torch.nn.utils.parameters_to_vector(LocalModel(config.model, config).model.parameters())
+    copy = seconds(functools.partial(torch.empty_like(weights).copy_, weights))
+    rates["the bandwidth limit"] = ROWS / (copy / 2)
+    figures = ", ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
+    return f"tokens a second on {ROWS} rows: {figures}"
 
 
 def capo_step(config: Config) -> str:
@@ -202,8 +230,10 @@ def main() -> None:
                 fp32 = bf16.model_copy(update={"precision": "fp32"})
                 results.append(passes(f"{shape} SDPA, fp32", kernel_parity, fp32, False))
                 results.append(passes(f"{shape} SDPA, bf16", kernel_parity, bf16, False))
-                if on_gpu and tree.HAS_FLASH:
-                    results.append(passes(f"{shape} flash-attn", kernel_parity, bf16, True))
+                if on_gpu:
+                    kernel = "flash-attn" if kernels.flash_attn_2() else "varlen_attn"
+                    results.append(passes(f"{shape} {kernel}", kernel_parity, bf16, True))
+                    results.append(passes(f"{shape} graph against eager", graph_against_eager, bf16))
             results.append(passes(f"{shape} decoding", decoding, bf16))
             results.append(passes(f"{shape} CAPO step", capo_step, bf16))
     sys.exit(0 if all(results) else "error: a check failed; its traceback is above")

@@ -1,6 +1,6 @@
 """nanocapo against its peers on the same model, threads and token counts.
 
-    python benchmarks/speed.py [CASE ...] [--runs 3] [--out FILE]
+    python benchmarks/speed.py [CASE ...] [--runs 3] [--precision fp32] [--out FILE]
 
 Each side has a process of its own, for its peak memory. The sides take turns.
 A ratio is of median times: the second side's over the first's (in matmul_share, of GFLOP/s).
@@ -50,6 +50,10 @@ CASES: dict[str, dict[str, Side]] = {
         "a sequence a call": ("update", {}, {"engine": "hf", "memory": {"pack_nodes": 1}}),
     },
     "matmul_share": {"update": ("update", {"questions": 1}, {}), "large matmuls": ("matmul", {}, {})},
+    "decode_vs_matmuls": {
+        "weight matmuls": ("decode", {"matmuls_only": True}, {}),
+        "decode steps": ("decode", {}, {}),
+    },
     "capo_cost": {
         "plain": ("update", {"questions": 1}, {}),
         "CAPO units": ("update", {"questions": 1}, {"capo": {"mode": "units"}}),
@@ -62,15 +66,16 @@ CASES: dict[str, dict[str, Side]] = {
 
 
 @functools.cache
-def _work(case: str, side: str, model: str) -> workloads.Work:
+def _work(case: str, side: str, model: str, precision: str) -> workloads.Work:
     name, arguments, changes = CASES[case][side]
     cpu.tune_memory()  # for both sides
-    return getattr(workloads, name)(Config(model=model, **changes), **arguments)
+    return getattr(workloads, name)(Config(model=model, precision=precision, **changes), **arguments)
 
 
-def _time(case: str, side: str, model: str) -> dict[str, float]:
+def _time(case: str, side: str, model: str, precision: str) -> dict[str, float]:
     """Seconds, the process's peak gigabytes so far, and for work that counts them, GFLOP/s."""
-    work, start = _work(case, side, model), time.perf_counter()
+    work = _work(case, side, model, precision)
+    start = time.perf_counter()
     operations = work()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
@@ -82,17 +87,19 @@ def _time(case: str, side: str, model: str) -> dict[str, float]:
     return {"seconds": seconds, "peak_gb": peak / 1e9, "gflops": gflops}
 
 
-def measure(case: str, model: str, runs: int) -> dict[str, Any]:
-    has_bf16 = loading.compute_dtype(Config(model=model)) == torch.bfloat16
+def measure(case: str, model: str, runs: int, precision: str = "auto") -> dict[str, Any]:
+    has_bf16 = loading.compute_dtype(Config(model=model, precision=precision)) == torch.bfloat16
     sides = [side for side in CASES[case] if has_bf16 or "bf16" not in side]  # emulated, it takes hours
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         pools = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
-        rounds = [{s: pools[s].submit(_time, case, s, model).result() for s in sides} for _ in range(runs)]
-    seconds, gflops = (
-        {side: median(found[side][key] for found in rounds) for side in sides}
-        for key in ("seconds", "gflops")
-    )
+        rounds = []
+        for _ in range(runs):
+            rounds.append(
+                {side: pools[side].submit(_time, case, side, model, precision).result() for side in sides}
+            )
+    seconds = {side: median(found[side]["seconds"] for found in rounds) for side in sides}
+    gflops = {side: median(found[side]["gflops"] for found in rounds) for side in sides}
     peaks = {side: rounds[-1][side]["peak_gb"] for side in sides}
     compared = gflops if case == "matmul_share" else seconds
     ratios = {side: compared[side] / compared[sides[0]] for side in sides}
@@ -110,17 +117,18 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
     parser.add_argument("--out", type=Path, help="also write the figures here, as JSON")
     args = parser.parse_args()
     if set(args.cases) - set(CASES) or args.runs < 1:
         parser.error(f"choose from {', '.join(CASES)}, with --runs 1 or more")
 
-    dtype = loading.compute_dtype(Config(model=args.model))
+    dtype = loading.compute_dtype(Config(model=args.model, precision=args.precision))
     print(f"{args.model}, {dtype} compute, {torch.get_num_threads()} threads, median of {args.runs}\n")
     print("| case | side | seconds | against the first | peak GB | GFLOP/s |\n|---|---|---|---|---|---|")
     results = {}
     for case in args.cases or CASES:
-        found = results[case] = measure(case, args.model, args.runs)
+        found = results[case] = measure(case, args.model, args.runs, args.precision)
         for side, seconds in found["seconds"].items():
             ratio, peak, gflops = (found[key][side] for key in ("ratios", "peak_gb", "gflops"))
             figures = f"{seconds:.1f} | {ratio:.2f} | {peak:.1f} | {round(gflops) or ''}"

@@ -18,7 +18,7 @@ from learner import Learner
 from runtime import LocalModel, Runtime
 from sampler import Request
 from support.config import Config
-from support.model import loading, ranks
+from support.model import cpu, loading, ranks
 from support.model.chat import ReplyText
 from support.records import ACTION, ARGS, Call, Episode
 from train import Updater
@@ -78,6 +78,27 @@ def update(config: Config, questions: int = 4) -> Work:
     trained = sum(len(call.sampled_ids) for episode in episodes for call in episode.calls)
     # 6 operations a weight for each token, forward and backward. Attention's own products are not counted.
     return lambda: 6.0 * (body * updater.update(episodes, step=1)["tokens_trie"] + head * trained)
+
+
+def decode(config: Config, matmuls_only: bool = False) -> Work:
+    """REPLY decode steps on the first turn's 32 prompts, which are cached; or only their weight matmuls."""
+    model = LocalModel(config.model, config)
+    prompts = [ids(SYSTEM, "system") + ids(QUESTION, i // GROUP) + [100 + i] for i in range(4 * GROUP)]
+    sample(model, prompts, REPLY)
+    if not matmuls_only:
+        return lambda: sample(model, prompts, REPLY)
+
+    layers = [module for module in model.model.modules() if isinstance(module, torch.nn.Linear)]
+    inputs = [torch.randn(1, len(prompts), layer.in_features).to(layer.weight) for layer in layers]
+
+    @torch.inference_mode()
+    def work() -> None:
+        with cpu.forwarding(model.sampler.linears):
+            for _ in range(REPLY):
+                for layer, x in zip(layers, inputs):
+                    layer.forward(x)
+
+    return work
 
 
 def matmul(config: Config) -> Work:

@@ -1,5 +1,5 @@
 # s3 at the paper's size: 8 retrieved, 3 selected, 3 turns. See docs/s3.md.
-# It needs GPUs, a Search-R1 retriever, and the generator at an OpenAI-compatible endpoint.
+# Of eight 80 GB GPUs it trains on seven. The eighth has a Search-R1 retriever, and the generator's endpoint.
 out: runs/s3_833
 model: Qwen/Qwen2.5-7B-Instruct
 data:
@@ -21,7 +21,7 @@ harness: {name: s3.py:searcher, k: 8, select: 3, turns: 3, rag_k: 3}
 tasks: {name: s3.py:rag_misses, rag_k: 3, limit: 8000}  # the run needs 2,400 misses
 reward: s3.py:gain
 budget: {context: 8192, reply: 512, observation: 2400}  # the generator reads up to 12 passages
-memory: {pack_nodes: 8192, pack_positions: 2048, pack_keys: 131072, pool_tokens: 262144, decode_keys: 1048576}
+memory: {pack_nodes: 8192, pack_positions: 512, pack_keys: 131072, pool_tokens: 98304, decode_keys: 262144}
 steps: 20
 batch_size: 120
 group_size: 1

@@ -244,6 +244,7 @@ class Config(Section):
     engine: Literal["auto", "tree", "hf"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    cuda_graphs: bool = False  # replay the decode step as a graph; `make gpu-check` tries it
     template: dict[str, Any] = {}  # for the chat template, such as {enable_thinking: false}
 
     data: Data = Data()

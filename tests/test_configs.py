@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from common import HOME, make_config, metrics, play_script, run_script, train
 from pydantic import BaseModel
 from servers import openai_mock
@@ -14,12 +15,20 @@ import losses
 import support
 from support.config import Config
 from support.errors import UserError
+from support.model import footprint, loading, ranks
 from support.plugins import load_function
 from support.records import read_episodes
 from support.stages import dump_stages, load_stages
 
 SHIPPED = sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("examples/*.yaml")])
-PAPER_SIZED = ["harness_rl_central", "harness_rl_capo", "harness_rl_joint", "s3_833", "masksearch"]
+PAPER_SIZED = [
+    "harness_rl_central",
+    "harness_rl_capo",
+    "harness_rl_joint",
+    "harness_rl_24gb",
+    "s3_833",
+    "masksearch",
+]
 
 
 def test_stages_override_the_base_and_the_command_line_overrides_both():
@@ -92,8 +101,6 @@ def test_every_shipped_config_dry_runs_offline_and_prints_itself(file, tmp_path,
 
 
 def test_the_memory_estimate_counts_16_bytes_a_trained_weight():
-    from support.model import footprint, loading
-
     path = loading.locate("tiny", make_config())
     count = loading.load_model(path, "hf", torch.float32).num_parameters()
     estimate = footprint.estimate_memory(make_config(), path, world=4)
@@ -222,3 +229,30 @@ def test_yaml_past_a_limit_is_refused(text, words, tmp_path):
 def test_a_released_import_path_gives_the_moved_module():
     for old, new in support._MOVED.items():
         assert importlib.import_module(old) is importlib.import_module(new)
+
+
+QWEN_2_5 = {  # layers, width, MLP units, query heads, KV heads, vocabulary, tied embeddings
+    "3B": (36, 2048, 11008, 16, 2, 151936, True),
+    "7B": (28, 3584, 18944, 28, 4, 152064, False),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "cards", "gigabytes"),
+    [("harness_rl_24gb", "3B", 1, 24), ("s3_833", "7B", 7, 80), ("masksearch", "7B", 4, 80)],
+)
+def test_a_gpu_config_is_estimated_to_fit_the_cards_that_it_names(
+    name, size, cards, gigabytes, tmp_path, monkeypatch
+):
+    keys = [
+        "num_hidden_layers",
+        "hidden_size",
+        "intermediate_size",
+        "num_attention_heads",
+        "num_key_value_heads",
+    ]
+    shape = dict(zip([*keys, "vocab_size", "tie_word_embeddings"], QWEN_2_5[size]))
+    transformers.Qwen2Config(**shape).save_pretrained(tmp_path)
+    monkeypatch.setattr(ranks, "pick_device", lambda setting: torch.device("cuda"))
+    for config in load_stages(name, ["precision=bf16"]).values():
+        assert sum(footprint.estimate_memory(config, str(tmp_path), cards).values()) < 0.95 * gigabytes

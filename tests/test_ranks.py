@@ -62,6 +62,15 @@ def experiments(path):
             start = weights(path)
             found["step"] = {name: w - start[name] for name, w in updater.policy.gather_weights().items()}
 
+    calls = random_calls(random.Random(0), 12)
+    episodes = [episode_of(call) for call in calls]
+    for precision in ("bf16", "fp32"):
+        config = make_config(
+            model=path, precision=precision, capo={"mode": "random"}, memory={"pack_nodes": 20}
+        )
+        routing = capo.probe(loading.load_model(path, "tree", torch.float32), "tree", [], config)
+        found[precision], _ = update_gradient(config, episodes, routing)
+
     config = make_config(model=path, memory={"pack_nodes": 1})
     found["mean"] = update_gradient(
         config, [episode_of(make_call([5], [6], -1.0), make_call([7], [8] * 9, 0.0))]
@@ -94,6 +103,11 @@ def test_two_ranks_give_the_gradient_of_one_process(both, case):
     (two, two_metrics), (one, one_metrics) = both[0][case], both[1][case]
     assert relative_error(two, one) < 1e-5
     assert two_metrics == pytest.approx(one_metrics, abs=1e-4)
+
+
+def test_two_ranks_in_bf16_err_about_as_one_process_does(both):
+    two, one = (relative_error(found["bf16"], both[1]["fp32"]) for found in both)
+    assert 1e-4 < two < 2 * one < 0.2
 
 
 def test_two_ranks_take_the_clipped_capo_steps_of_one_process(both):

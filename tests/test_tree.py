@@ -1,5 +1,6 @@
 """The trie against separate sequences through stock attention."""
 
+import inspect
 import random
 import sys
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ from common import (
 import tree
 from support.config import Memory
 from support.errors import UserError
-from support.model import loading
+from support.model import _kernels, loading
 
 SMALL_PACKS = Memory(pack_nodes=25, pack_positions=12, pack_keys=60)
 
@@ -84,27 +85,62 @@ def test_bf16_errs_no_more_than_the_stock_model_does(family, tmp_path):
         assert relative_error(found, exact) < 2 * relative_error(stock, exact) < 0.2
 
 
-def test_what_surrounds_the_flash_kernel(tmp_path, monkeypatch):
-    """The stand-in follows flash-attn's contract: int32 offsets, grouped heads, bottom-right mask."""
+def varlen_by_hand(q, k, v, starts_q, starts_k, longest_q, longest_k, scale, top_left=False):
+    """Both kernels' contract: int32 offsets, and a causal mask aligned at the bottom right."""
+    assert starts_q.dtype == starts_k.dtype == torch.int32 and q.shape[1] == k.shape[1]
+    assert (starts_q.diff().max(), starts_k.diff().max()) == (longest_q, longest_k)
+    rows = []
+    for q0, q1, k0, k1 in zip(starts_q, starts_q[1:], starts_k, starts_k[1:]):
+        for i in range(q0, q1):
+            seen = slice(k0, k0 + i - q0 + 1 if top_left else k1 - (q1 - 1 - i))
+            scores = torch.einsum("hd,khd->hk", q[i], k[seen]) * scale
+            rows.append(torch.einsum("hk,khd->hd", scores.softmax(-1), v[seen]))
+    return torch.stack(rows)
+
+
+@pytest.fixture
+def kernels():
+    yield _kernels
+    _kernels.flash_attn_2.cache_clear()
+    _kernels.flash_agrees.cache_clear()
+
+
+@pytest.mark.parametrize("installed", ["flash-attn 2", "flash-attn-4", "neither"])
+def test_flash_attn_2_is_used_or_else_torchs_kernel(installed, kernels, tmp_path, monkeypatch):
     used = []
 
-    def varlen(q, k, v, starts_q, starts_k, longest_q, longest_k, softmax_scale, causal):
-        assert starts_q.dtype == starts_k.dtype == torch.int32 and causal
-        assert (starts_q.diff().max(), starts_k.diff().max()) == (longest_q, longest_k)
+    def flash_attn(q, k, v, *sizes, softmax_scale, causal):
+        assert causal
+        used.append("flash-attn 2")
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        rows = []
-        for q0, q1, k0, k1 in zip(starts_q, starts_q[1:], starts_k, starts_k[1:]):
-            for i in range(q0, q1):
-                seen = slice(k0, k1 - (q1 - 1 - i))
-                scores = torch.einsum("hd,khd->hk", q[i], k[seen]) * softmax_scale
-                rows.append(torch.einsum("hk,khd->hd", scores.softmax(-1), v[seen]))
-        used.append(len(rows))
-        return torch.stack(rows)
+        return varlen_by_hand(q, k, v, *sizes, softmax_scale)
 
-    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=varlen))
+    signature = inspect.signature(kernels.varlen.varlen_attn)
+
+    def torchs(*arguments, **options):
+        signature.bind(*arguments, **options)
+        assert options["window_size"] == (-1, 0)
+        used.append("torch")
+        return varlen_by_hand(*arguments, options["scale"])
+
+    packages = {"flash-attn 2": SimpleNamespace(flash_attn_varlen_func=flash_attn), "neither": None}
+    monkeypatch.setitem(sys.modules, "flash_attn", packages.get(installed, SimpleNamespace(cute=None)))
+    monkeypatch.setattr(kernels.varlen, "varlen_attn", torchs)
     monkeypatch.setattr(tree, "use_flash", lambda q: True)
     compare(save_random_model(tmp_path), random_calls(random.Random(2), 8), Memory())
-    assert len(used) == 3  # one kernel call a layer
+    assert used == ["flash-attn 2" if installed == "flash-attn 2" else "torch"] * 3  # one call a layer
+    assert kernels.flash_agrees(torch.device("cpu"), torch.float32, 8)
+
+
+@pytest.mark.parametrize("fault", ["no kernel for this device", "a mask aligned at the top left"])
+def test_a_flash_kernel_that_fails_its_check_is_not_used(fault, kernels, monkeypatch, capsys):
+    def top_left(*arguments, scale, window_size):
+        return varlen_by_hand(*arguments, scale, top_left=True)
+
+    if "mask" in fault:
+        monkeypatch.setattr(kernels.varlen, "varlen_attn", top_left)
+    assert not kernels.flash_agrees(torch.device("cpu"), torch.float32, 8)
+    assert "attending with SDPA" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -4,12 +4,19 @@ A batch is B runs. Their N queries q [N, H, d] attend to K keys, gathered from k
 """
 
 import functools
+from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import varlen
 from torch.nn.attention.bias import causal_lower_right
+
+from support.errors import warn
+
+_CAUSAL_WINDOW = (-1, 0)  # every key to the left, and none to the right
 
 
 class Ragged:
@@ -30,34 +37,85 @@ class Ragged:
         return of_queries, of_keys
 
     def padded(self, kv_heads: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The paths as a rectangle of B runs by the longest, L, for `group` query heads to each KV head.
-
-        Rows of the keys, flattened to [nodes x Hkv, d], by KV head [B, Hkv, L] and by query head [B x H, L];
-        and what to add to the scores [B, 1, 1, L]: -inf past a path's end.
-        """
+        """The paths as a rectangle of B runs by the longest; see `_key_rows`."""
         if self._padded is None:
-            count = functools.partial(torch.arange, device=self.keys.device)
             depths = self.offsets[1].diff()
-            real = count(max(self.depths)) < depths[:, None]
+            real = torch.arange(max(self.depths), device=depths.device) < depths[:, None]
             paths = self.keys[0].expand(real.shape).masked_scatter(real, self.keys)
-            by_kv_head = paths[:, None] * kv_heads + count(kv_heads)[:, None]
-            by_query_head = by_kv_head.repeat_interleave(group, 1).flatten(0, 1)
-            padding = real.log()[:, None, None]
-            self._padded = by_kv_head, by_query_head, padding
+            self._padded = _key_rows(paths, real, kv_heads, group)
         return self._padded
 
 
-def flash(q: Tensor, k: Tensor, v: Tensor, batch: Ragged, scale: float) -> Tensor:
-    """All runs in one kernel. From flash-attn 2.1, `causal` aligns the last query with the last key."""
-    from flash_attn import flash_attn_varlen_func
+class Rectangle:
+    """The layout of a decode step: B runs of one token, whose paths [B, L] are real up to their positions."""
 
+    def __init__(
+        self, paths: Tensor, positions: Tensor, nodes: Tensor, pool: dict[int, Tensor], depths: list[int]
+    ) -> None:
+        self.queries = [1]
+        self.depths = [max(depths)]
+        self.nodes = nodes
+        self.pool = pool
+        real = torch.arange(paths.shape[1], device=paths.device) <= positions[:, None]
+        paths = torch.where(real, paths, paths[:, :1])  # a slot that was never written may hold NaN
+        self.padded = functools.cache(functools.partial(_key_rows, paths, real))
+
+
+def _key_rows(paths: Tensor, real: Tensor, kv_heads: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Where paths [B, L] lie among keys flattened to [nodes x Hkv, d], with `group` query heads a KV head.
+
+    The rows by KV head [B, Hkv, L] and by query head [B x H, L], and what to add to the scores
+    [B, 1, 1, L]: -inf past a path's end.
+    """
+    by_kv_head = paths[:, None] * kv_heads + torch.arange(kv_heads, device=paths.device)[:, None]
+    by_query_head = by_kv_head[:, :, None].expand(-1, -1, group, -1).flatten(0, 2)
+    return by_kv_head, by_query_head, real.log()[:, None, None]
+
+
+def flash(q: Tensor, k: Tensor, v: Tensor, batch: Ragged, scale: float) -> Tensor:
+    """All runs in one kernel. In both of these, a causal mask aligns the last query with the last key."""
     k = k.index_select(0, batch.keys)
     v = v.index_select(0, batch.keys)
     longest = max(batch.queries), max(batch.depths)
-    return flash_attn_varlen_func(q, k, v, *batch.offsets, *longest, softmax_scale=scale, causal=True)
+    if kernel := flash_attn_2():
+        return kernel(q, k, v, *batch.offsets, *longest, softmax_scale=scale, causal=True)
+
+    group = q.shape[1] // k.shape[1]
+    k = k.repeat_interleave(group, 1)  # torch 2.11's kernel has no GQA
+    v = v.repeat_interleave(group, 1)
+    out: Any = varlen.varlen_attn(
+        q.contiguous(), k, v, *batch.offsets, *longest, scale=scale, window_size=_CAUSAL_WINDOW
+    )
+    return out
 
 
-def decode(q: Tensor, k: Tensor, v: Tensor, batch: Ragged, scale: float) -> Tensor:
+@functools.cache
+def flash_attn_2() -> Callable[..., Tensor] | None:
+    """Its kernel, if it loads. flash-attn-4 has the same package name, and no such function."""
+    try:
+        from flash_attn import flash_attn_varlen_func
+    except ImportError:
+        return None
+    return flash_attn_varlen_func
+
+
+@functools.cache
+def flash_agrees(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Whether `flash` runs on this card, and gives SDPA's result for a run shorter than its path."""
+    batch = Ragged([3], [7], torch.arange(7, device=device))
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 7, 2, head_dim, generator=generator).to(device, dtype)
+    expected = causal(q[-3:], k, v, batch, head_dim**-0.5, fold_limit=0)
+    try:
+        torch.testing.assert_close(flash(q[-3:], k, v, batch, head_dim**-0.5), expected, atol=0.05, rtol=0)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        cause = str(error).strip().splitlines()[0]
+        warn(f"attending with SDPA, as the flash kernel failed its check ({cause})")
+        return False
+    return True
+
+
+def decode(q: Tensor, k: Tensor, v: Tensor, batch: Ragged | Rectangle, scale: float) -> Tensor:
     """One query a run, as a padded batch. The query heads that share a KV head act as its rows."""
     runs, heads, d = q.shape
     kv_heads = k.shape[1]

@@ -23,16 +23,28 @@ def packed_linears(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tenso
 
     oneDNN reorders the weights for every product, which is half the time of a small one. This does it once.
     """
-    ops = torch.ops.mkldnn
-
-    def packed(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
-        weight = ops._reorder_linear_weight(layer.weight, 16)  # laid out for about 16 rows, right for any
-        return lambda x: ops._linear_pointwise(x, weight, layer.bias, "none", [], "")
-
-    if not (torch.backends.mkldnn.is_available() and ops._is_mkldnn_bf16_supported()):
+    layers = []
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.bfloat16:
+            layers.append(module)
+    if not (layers and _packing_works(layers[0])):
         return {}
-    layers = [module for module in model.modules() if type(module) is nn.Linear and module.weight.is_cpu]
-    return {layer: packed(layer) for layer in layers if layer.weight.dtype == torch.bfloat16}
+    return {layer: _packed(layer) for layer in layers}
+
+
+def _packed(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    ops = torch.ops.mkldnn
+    weight = ops._reorder_linear_weight(layer.weight, 16)  # laid out for about 16 rows, right for any
+    return lambda x: ops._linear_pointwise(x, weight, layer.bias, "none", [], "")
+
+
+def _packing_works(layer: nn.Linear) -> bool:
+    """The operators are private to torch, so another version or CPU may lack or change them."""
+    x = torch.linspace(-1, 1, 2 * layer.in_features).view(2, -1).bfloat16()
+    try:
+        return torch.allclose(_packed(layer)(x), layer(x), atol=0.01, rtol=0.02)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 @contextlib.contextmanager

@@ -128,6 +128,7 @@ def compute_dtype(config: Config) -> torch.dtype:
 
 def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False) -> Any:
     """On the CPU, in eval mode for good: dropout would part the trainer's log-probs from the sampler's."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "tree" if engine == "tree" else None}
     kind = transformers.AutoModelForCausalLM
     if critic:

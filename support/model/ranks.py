@@ -46,7 +46,6 @@ def joined(device_setting: str) -> Iterator[None]:
     device = pick_device(device_setting)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
     if "RANK" not in os.environ:
         yield
         return

@@ -1,0 +1,152 @@
+"""The decode step: fixed shapes, preallocated buffers, and no wait for the device.
+
+The host loads a step's buffers, runs it for a round of a few tokens, and only then reads what was drawn.
+So a step does the same operations on the same memory each time, which is what a CUDA graph can replay.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from support.model._kernels import Rectangle
+
+
+def draw(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """A token and its log-prob for each row of logits [R, vocab], by inverting the CDF at `uniform`.
+
+    All else is [R, 1]. Temperature 0 is greedy.
+    """
+    greedy = temperature == 0
+    logp = (logits.float() / temperature.masked_fill(greedy, 1.0)).log_softmax(-1)
+    cdf = logp.exp().cumsum(-1)
+    sampled = torch.searchsorted(cdf, uniform * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
+    tokens = torch.where(greedy, logp.argmax(-1, keepdim=True), sampled)
+    return tokens, logp.gather(1, tokens)
+
+
+class Buckets(NamedTuple):
+    """How a device trades wasted work against waits and distinct shapes."""
+
+    round: int  # tokens between two looks at what was drawn
+    row_sizes: int  # sizes between one power of two and the next
+    width_sizes: int
+
+    def rows(self, count: int) -> int:
+        return _round_up(count, self.row_sizes)
+
+    def width(self, depth: int) -> int:
+        return _round_up(max(depth, 16), self.width_sizes)
+
+
+FINE = Buckets(round=1, row_sizes=8, width_sizes=8)  # a CPU pays for each padded row, and nothing to look
+COARSE = Buckets(round=8, row_sizes=1, width_sizes=2)  # a GPU pays for each look, and for each new shape
+
+
+def _round_up(count: int, sizes: int) -> int:
+    """With 2 sizes, to the next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    power_below = 1 << (count.bit_length() - 1)
+    stride = max(power_below // sizes, 1)
+    return count + -count % stride
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a step fixes."""
+
+    rows: int  # B tokens computed at once
+    draws: int  # R >= B requests. Several may draw from one row's logits, if a round is a single token
+    width: int  # L keys that a row can see
+    round: int  # K
+    end_ids: tuple[int, ...]
+
+
+class Row(NamedTuple):
+    token: int  # drawn, and not yet computed
+    position: int
+    last_position: int  # that its reply may reach
+
+
+class Draw(NamedTuple):
+    row: int
+    temperature: float
+    uniforms: list[float]  # [K]
+
+
+class Step:
+    """One token for each row. New keys and values go to the pool's last B x K slots, which no node has."""
+
+    def __init__(self, model: Any, pool: dict[int, Tensor], shape: Shape) -> None:
+        self.model = model
+        self.pool = pool
+        self.shape = shape
+        self.replay: Callable[[], None] | None = None  # of a graph, in place of `advance`
+        self._depths = [0]
+
+        def buffer(*size: int, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.zeros(size, dtype=dtype, device=model.device)
+
+        end = pool[0].shape[1]
+        scratch = torch.arange(end - shape.rows * shape.round, end).view(shape.rows, shape.round)
+        self.scratch: list[list[int]] = scratch.tolist()
+        self._scratch = scratch.to(model.device)
+        self._end_ids = torch.tensor(shape.end_ids, dtype=torch.long, device=model.device)
+        self._rows = buffer(len(Row._fields), shape.rows)
+        self._paths = buffer(shape.rows, shape.width)
+        self._live = buffer(shape.rows, dtype=torch.bool)
+        self._row_of = buffer(shape.draws)
+        self._temperature = buffer(shape.draws, 1, dtype=torch.float32)
+        self._uniforms = buffer(shape.draws, shape.round, dtype=torch.float32)
+        self._cursor = buffer(1)  # tokens so far in this round
+        self._drawn = buffer(shape.draws, shape.round)
+        self._logprobs = buffer(shape.draws, shape.round, dtype=torch.float32)
+
+    def load(self, rows: Sequence[Row], paths: Tensor, draws: Sequence[Draw]) -> None:
+        """Start a round. `paths` [rows, L] holds each row's ancestors. The last row fills the bucket."""
+        rows = _filled(rows, self.shape.rows)
+        row_of, temperature, uniforms = zip(*_filled(draws, self.shape.draws))
+        self._depths = [min(row.position + self.shape.round, row.last_position + 1) for row in rows]
+        self._rows.copy_(torch.tensor(rows).T)
+        self._paths[: len(paths)] = paths
+        self._paths[len(paths) :] = paths[-1]
+        self._live.fill_(True)
+        self._row_of.copy_(torch.tensor(row_of))
+        self._temperature.copy_(torch.tensor(temperature)[:, None])
+        self._uniforms.copy_(torch.tensor(uniforms))
+        self._cursor.zero_()
+
+    def advance(self) -> None:
+        tokens, positions, last_positions = self._rows  # [B] each
+        slots = self._scratch.index_select(1, self._cursor)  # [B, 1]
+        self._paths.scatter_(1, positions[:, None], slots)
+        layout = Rectangle(self._paths, positions, slots[:, 0], self.pool, self._depths)
+        output = self.model(tokens[None], position_ids=positions[None], layout=layout, use_cache=False)
+
+        logits = output.logits[0].index_select(0, self._row_of)  # [R, vocab]
+        drawn, logprobs = draw(logits, self._temperature, self._uniforms.index_select(1, self._cursor))
+        self._drawn.index_copy_(1, self._cursor, drawn)
+        self._logprobs.index_copy_(1, self._cursor, logprobs)
+
+        # A row that has ended stays where it is until the round is over. What it then draws is cut.
+        next_tokens = drawn[: self.shape.rows]  # [B, 1]
+        self._live &= (next_tokens != self._end_ids).all(1) & (positions < last_positions)
+        tokens.copy_(next_tokens[:, 0])
+        positions += self._live
+        self._cursor += 1
+
+    def play_round(self) -> tuple[list[list[int]], list[list[float]]]:
+        """The tokens and log-probs [R][K] of a loaded round. Reading them is its one wait for the device."""
+        run = self.replay or self.advance
+        for _ in range(self.shape.round):
+            run()
+        return self._drawn.tolist(), self._logprobs.tolist()
+
+    def state(self) -> list[Tensor]:
+        """The buffers that `advance` changes."""
+        return [self._rows, self._paths, self._live, self._cursor, self._drawn, self._logprobs]
+
+
+def _filled(items: Sequence[Any], size: int) -> list[Any]:
+    return [*items, *[items[-1]] * (size - len(items))]
