@@ -7,7 +7,7 @@ import runpy
 import sys
 from pathlib import Path
 
-COMMANDS = ("train", "eval", "ask", "serve", "retriever", "capo", "ramp")
+COMMANDS = ("train", "sweep", "eval", "ask", "serve", "retriever", "capo", "ramp")
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from support.errors import UserError
 from support.model import cpu, loading, ranks
 from support.records import read_episodes
 from support.run import folders
+from support.run._launches import recorded_launch
 from support.run.summaries import format_runs
 from support.stages import Stages, load_stages
 
@@ -34,7 +35,9 @@ def train_command(arguments: Sequence[str] | None, run_stages: Callable[[Stages,
 
     cpu.tune_memory()
     with ranks.joined(first.device), folders.locked(run):
-        run_stages(ranks.broadcast_from_main(open_folder), run)
+        opened = ranks.broadcast_from_main(open_folder)
+        with recorded_launch(run):
+            run_stages(opened, run)
         if ranks.is_main():
             if any(run.glob("*/eval/summary.json")):
                 print(format_runs([run]))

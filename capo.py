@@ -1,8 +1,9 @@
 """CAPO, from the Harness-RL paper (arXiv 2608.29641): the tokens that choose an action, and those that fill
-it in, train different parameters.
+it in, each move their own share of the parameters.
 
 (1) label    a sampled token is on the `action` route if it spells an action's name, and else on `args`
 (2) split    L = L_action + L_args, where each is the ordinary loss summed over one route's tokens
+             (by default; `capo.denominator: route` makes each a mean over its own tokens)
 (3) route    g = W_action * grad(L_action) + W_args * grad(L_args)
 
 The optimiser gets g in place of grad(L), which it equals where W = 1. W has an entry for each parameter, so
@@ -12,7 +13,7 @@ masked. With gradients [2, 4, 6, 8] and [1, 1, 1, 1], and W [1, 1, 0, 0] and [0,
 A probe finds W from successful episodes before a stage's first step, and W then stays fixed. By `capo.mode`:
 
     units    W is 1 on the MLP units that are most active where a route's tokens are predicted, and else 0;
-             attention, norms and embeddings are frozen
+             the routes' units may overlap; attention, norms and embeddings are frozen
     random   the same, on units drawn by lot: the control
     layers   W is one number near 1 for each layer and route
 
@@ -35,6 +36,7 @@ from support.config import Capo, Config
 from support.errors import UserError, run_command
 from support.model import loading
 from support.model._hooks import after_each
+from support.model._probing import with_every_role
 from support.model._shards import all_dot, local_rows
 from support.plugins import load_plug
 from support.records import ACTION, ARGS, Action, Call, Episode
@@ -46,7 +48,7 @@ DAMPING = 0.9
 
 
 def label_routes(token_spans: Sequence[tuple[int, int]], actions: Sequence[Action]) -> list[int]:
-    """Equation 1, from the characters that each token covers. Syntax and free text are ARGS too."""
+    """Equation 1, from each token's characters: ACTION (1) or ARGS (0), which syntax and free text are."""
     in_a_name: set[int] = set()
     for action in actions:
         for start, end in action.spans:
@@ -83,38 +85,31 @@ class RouteGradients:
                 sums[name] = parameter.grad
 
     def combine(self) -> dict[str, float]:
-        """Leave g in each parameter's `.grad`. The metrics are of the unfrozen gradients, before W."""
-        metrics = self._conflict()
-        for name, parameter in self._parameters.items():
-            routed = None
-            for route_name, sums in zip(self._routing.routes, self._sums):
-                weight = self._routing.weight(route_name, name)
-                if weight is None or sums[name] is None:
-                    continue
-                gradient = loading.local(sums[name])  # under FSDP, a rank holds only some rows
-                weight = local_rows(weight).to(gradient.device)
-                if routed is None:
-                    routed = sums[name]
-                    gradient.mul_(weight)  # in place, so the first route's memory becomes g's
-                else:
-                    loading.local(routed).addcmul_(gradient, weight)
-            parameter.grad = routed
-        return metrics
-
-    def _conflict(self) -> dict[str, float]:
-        """A cosine below 0 is the conflict that CAPO is for: a step for one route undoes the other's."""
-        metrics = {}
-        for route_name, sums in zip(self._routing.routes, self._sums):
-            metrics[f"grad_norm_{route_name}"] = math.sqrt(all_dot(sums, sums))
+        """Leave g in each parameter's `.grad`, and give metrics of the gradients that W may move."""
+        norms = [math.sqrt(all_dot(sums, sums)) for sums in self._sums]
         dot = all_dot(self._sums[ACTION], self._sums[ARGS])
-        norms = metrics["grad_norm_action"] * metrics["grad_norm_args"]
-        metrics["route_cosine"] = dot / norms if norms else 0.0
+        # A cosine below 0 is the conflict that CAPO is for: a step for one route undoes the other's.
+        metrics = {"route_cosine": dot / (norms[ACTION] * norms[ARGS]) if dot else 0.0}
+        for route_name, sums, norm in zip(self._routing.routes, self._sums, norms):
+            self._multiply_by_w(route_name, sums)
+            metrics[f"grad_norm_{route_name}"] = norm
+            if norm:
+                metrics[f"grad_kept_{route_name}"] = math.sqrt(all_dot(sums, sums)) / norm
+
+        for name, parameter in self._parameters.items():
+            parts = [sums[name] for sums in self._sums if sums[name] is not None]
+            parameter.grad = parts[0] if parts else None  # the first route's memory becomes g's
+            for part in parts[1:]:
+                parameter.grad += part
         return metrics
 
-
-def route(action_grad: Tensor, args_grad: Tensor, action_weight: Tensor, args_weight: Tensor) -> Tensor:
-    """Equation 3 for one tensor, in the memory of `args_grad`. For a loop of your own: ours is above."""
-    return args_grad.mul_(args_weight).addcmul_(action_grad, action_weight)
+    def _multiply_by_w(self, route_name: str, sums: dict[str, Any]) -> None:
+        for name, gradient in sums.items():
+            weight = self._routing.weight(route_name, name)
+            if weight is None:
+                sums[name] = None
+            elif gradient is not None:  # under FSDP, a rank holds only some rows
+                loading.local(gradient).mul_(local_rows(weight).to(gradient.device))
 
 
 # W.
@@ -231,7 +226,7 @@ def _successful_calls(episodes: Sequence[Episode], settings: Capo) -> list[Call]
             f"probe, and has {len(good)} of {len(episodes)}; raise capo.probe_rollouts or add a warm start"
         )
     calls = []
-    for episode in good[: settings.probe_max_episodes]:
+    for episode in with_every_role(good, episodes, settings.probe_max_episodes):
         calls += episode.trained_calls
     for number, name in enumerate(settings.routes):
         if not any(number in call.routes for call in calls):
@@ -398,6 +393,11 @@ def _rescorer(model: Any, engine: str, pack: Pack) -> Callable[[], Tensor]:
 
 
 _RULES = {"units": unit_scores, "random": _random_scores, "layers": _probed_layer_weights}
+
+
+def route(action_grad: Tensor, args_grad: Tensor, action_weight: Tensor, args_weight: Tensor) -> Tensor:
+    """Equation 3 for one tensor, in the memory of `args_grad`. Only for a loop of your own."""
+    return args_grad.mul_(args_weight).addcmul_(action_grad, action_weight)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ Generation is greedy, and goes on where it stopped. The metrics are in rewards.p
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -233,6 +234,17 @@ def score_file(args: argparse.Namespace) -> None:
     _print_summary(summary, args.out)
 
 
+def _compare(args: argparse.Namespace) -> None:
+    if not args.against:
+        raise UserError("--compare needs --against DIR...")
+    result = summaries.compare(args.compare, args.against)
+    folders = Counter(Path(folder).resolve() for folder in result["dirs"] + result["against"])
+    [(commonest, count)] = folders.most_common(1)
+    if count > 1:
+        raise UserError(f"{commonest} is named twice; name each run once, on one side")
+    print(summaries.format_comparison(result))
+
+
 def _print_summary(summary: dict[str, Any], out: Path) -> None:
     print(summaries.format_table({out.name: summary}), f"saved in {out}", sep="\n")
     if summary["em"] is None or (summary["judged_by"] and summary.get("judge") is None):
@@ -269,9 +281,7 @@ def main() -> None:
     elif args.predictions:
         score_file(args)
     elif args.compare:
-        if not args.against:
-            raise UserError("--compare needs --against DIR...")
-        print(summaries.format_comparison(summaries.compare(args.compare, args.against)))
+        _compare(args)
     else:
         print(summaries.format_runs(args.table))
 

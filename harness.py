@@ -139,7 +139,7 @@ async def central(
         reply = await env.chat(messages, role="central", tools=tools)
         readable = any(not action.error for action in reply.actions)
 
-        # Stack actions take effect in order; delegates then run in parallel, and report in order.
+        # Each action starts on the stack that the last left. Delegates run in parallel, and report last.
         # `run_tool` sets `action.error` if the tool refuses its arguments.
         results = await asyncio.gather(*(run_tool(action, tools) for action in reply.actions))
         for action, result in zip(reply.actions, results):

@@ -9,6 +9,8 @@
 (7) value loss   max((V - G)^2, (V_old + clip(V - V_old, -c, c) - G)^2) / 2
 
 GRPO is 1 to 5, and every token of a call has that call's advantage. PPO takes its advantages from 6 instead.
+A harness or a reward function may also score single calls: then `process_weight` (0.1) times equation 1 of
+those process rewards is added to A.
 """
 
 import inspect
@@ -46,7 +48,7 @@ def by_turn(
 ) -> list[list[float]]:
     """Each call's process advantage, plus `outcome` times its episode's. `process_weight` plays no part.
 
-    Under the `evidence` reward, a call's process reward is the new evidence that its search found.
+    The `evidence` reward adds to a call's process reward the new evidence that its search found.
     `negative` scales the advantages below 0. At 0 only the better calls are trained, in far fewer tokens.
     """
     advantages = _add_process_advantages(outcome * grpo(rewards), episodes, weight=1.0)

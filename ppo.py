@@ -68,6 +68,16 @@ def _token_rewards(sample: Sample, settings: Critic, process_weight: float) -> T
     return rewards
 
 
+def explained_variance(samples: Sequence[Sample]) -> dict[str, float]:
+    """1 - Var(G - V) / Var(G), before the step. At 0 or below, the critic adds only noise to advantages."""
+    returns = torch.cat([sample.columns["return"] for sample in samples])
+    values = torch.cat([sample.columns["value"] for sample in samples])
+    variance = returns.var(correction=0)
+    if variance < 1e-12:
+        return {}
+    return {"explained_variance": 1 - ((returns - values).var(correction=0) / variance).item()}
+
+
 def train_critic(critic: Learner, batch: Minibatch, sums: dict[str, float], lr_scale: float) -> float:
     """One optimiser step. It gives 1 if that was skipped as non-finite, and else 0."""
     settings = critic.config.critic

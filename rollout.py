@@ -30,9 +30,8 @@ from support.storage import seed_of
 
 T = TypeVar("T")
 Teacher = Callable[[Task, Episode, Turn, Env], Awaitable[str]]
-SEARCH, FROZEN, POLICY = range(
-    3
-)  # requests are served in this order, so the policy's batches are the fullest
+# Requests are served in this order, so that the policy's batches are the fullest.
+SEARCH, FROZEN, POLICY = range(3)
 
 # The latest call of the running coroutine. `asyncio.gather` copies it, so a sub-agent knows its parent.
 _latest_call: ContextVar[int | None] = ContextVar("latest_call", default=None)

@@ -3,8 +3,9 @@
     python train.py --config smoke [key.sub=value ...]
     torchrun --nproc-per-node 8 train.py --config ...
 
-`explore` and `learn` are the whole step. Read them first, and then harness.py, rollout.py, tree.py, losses.py
-and capo.py. To change the harness, reward or loss, name your own function in the config.
+A step is `explore` and then `learn`, as `Stage.step` calls them. Read them first, and then harness.py,
+rollout.py, tree.py, losses.py and capo.py.
+To change the harness, reward or loss, name your own function in the config.
 
 The policy exists twice: the `Learner` holds the fp32 weights that are trained, sharded over the ranks, and
 each rank's `Runtime` samples from a whole copy, refreshed after every step. After a rollout every rank holds
@@ -90,9 +91,10 @@ def learn(updater: "Updater", episodes: Sequence[Episode], step: int) -> Row:
             else:
                 route_losses[0].backward()  # without, one pass for the whole loss
         row = routed.combine() if routed else {}  # CAPO: .grad = the sum over routes of W x gradient
-        row |= policy.clip_and_step(scale * config.optim.lr)  # 8. optimiser: clip the norm once, then AdamW
+        row |= policy.clip_and_step(scale * config.optim.lr)  # 8. optimiser: clip once, AdamW, zero .grad
         if updater.critic:
             row["nonfinite_steps"] += ppo.train_critic(updater.critic, batch, sums, scale)
+            row |= ppo.explained_variance(batch.samples)
         rows.append(row | batch.all_means(sums))
     return update_metrics(rows, batches, scale * config.optim.lr)
 
@@ -160,7 +162,7 @@ class Updater:
 
         batches = []
         for first in range(count):
-            samples = []  # a sample is a trained call, with per-token columns such as its advantage
+            samples = []  # a trained call each, with per-token columns: advantage, route, episode, weight
             for index in order[first::count]:
                 for call in episodes[index].trained_calls:  # the policy's, that sampled something
                     samples.append(Sample.of(call, episode=index))

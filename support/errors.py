@@ -1,7 +1,9 @@
 """Whose fault it was: the user's, a service's or the policy's. Each has its own consequence."""
 
 import importlib
+import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -46,6 +48,10 @@ def run_command(main: Callable[[], object]) -> None:
     """Run a script's `main`. Expected failures end in one line; only bugs get a traceback."""
     try:
         main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        sys.exit(128 + signal.SIGPIPE)
     except (UserError, ServiceError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
     except KeyboardInterrupt:

@@ -42,4 +42,6 @@ TASK_CACHE = Format()
 RAMP_TASKS = Format()
 EVALUATION = Format()  # generation.json, predictions, scores and their summary
 INDEX = Format()
+LAUNCHES = Format()
+SWEEP = Format()
 PLAIN = Format()  # small notes, such as reused.json and a cached verdict, and a caller's own files

@@ -24,6 +24,8 @@ from pytest import approx
 
 import capo
 import losses
+import ppo
+from minibatch import Sample
 from support.model import loading
 from support.records import ACTION, ARGS
 
@@ -347,3 +349,41 @@ def test_distillation_follows_the_teachers_log_probs(tmp_path):
     advantage = (stock_logprobs(stock_model(teacher), call) - logprobs).detach()
     found, _ = update_gradient(config, [episode_of(call)])
     assert relative_error(found, gradients(model, -(advantage * logprobs).mean())) < 1e-4
+
+
+def test_routing_keeps_opposed_gradients_from_cancelling(tmp_path):
+    """One token is pushed up as an action and down as an argument, so the plain gradient is 0."""
+    path = save_random_model(tmp_path)
+    episodes = [episode_of(make_call([5, 6], [7], 1.0, [ACTION]), make_call([5, 6], [7], -1.0, [ARGS]))]
+    halves = {"args": [list(range(22))] * 3, "action": [list(range(22, 44))] * 3}
+    routing = capo.Routing("units", path, "", 44, halves)
+    routed, metrics = update_gradient(make_config(model=path, capo={"mode": "units"}), episodes, routing)
+
+    action = {name: x for name, x in route_gradient(path, episodes, [ACTION]).items() if name in routed}
+    kept = {name: x * unit_mask(name, x, halves["action"]) for name, x in action.items()}
+    assert relative_error(routed, {name: kept[name] - (x - kept[name]) for name, x in action.items()}) < 1e-5
+    assert metrics["route_cosine"] == approx(-1, abs=1e-5)
+    assert metrics["grad_kept_args"] == approx(relative_error(kept, action), abs=1e-4)
+    assert metrics["grad_kept_args"] ** 2 + metrics["grad_kept_action"] ** 2 == approx(1, abs=1e-4)
+
+
+def test_the_probe_reads_every_trained_role_or_says_that_it_cannot(capsys):
+    def episode(role, reward):
+        return episode_of(make_call([5], [6, 7], routes=[ACTION, ARGS], role=role), reward=reward)
+
+    episodes = [episode("central", 1)] * 3 + [episode("researcher", 1)] * 2 + [episode("reporter", 0)]
+    settings = make_config(capo={"probe_max_episodes": 2}).capo
+    assert [call.role for call in capo._successful_calls(episodes, settings)] == ["central"] * 2 + [
+        "researcher"
+    ]
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "role reporter" in warning
+
+
+@pytest.mark.parametrize(
+    ("values", "explained"), [([0.0, 0.0], 0.0), ([0.25, 0.75], 0.75), ([1.0, 0.0], -3.0)]
+)
+def test_the_critics_explained_variance(values, explained):
+    sample = Sample.of(make_call([5], [6, 7]), episode=0)
+    sample.columns |= {"value": torch.tensor(values), "return": torch.tensor([0.0, 1.0])}
+    assert ppo.explained_variance([sample]) == {"explained_variance": approx(explained)}

@@ -25,5 +25,5 @@ def all_dot(left: dict[str, Tensor | None], right: dict[str, Tensor | None]) -> 
         theirs = right[name]
         if ours is not None and theirs is not None:
             products.append(local(ours).flatten() @ local(theirs).flatten())
-    dot = torch.stack(products).double().sum().item()
+    dot = torch.stack(products).double().sum().item() if products else 0.0
     return ranks.all_sum({"dot": dot})["dot"]

@@ -30,7 +30,17 @@ from support.storage import (
     write_text,
 )
 
-MAY_CHANGE = ("out", "device", "steps", "max_void_rate", "memory", "eval", "checkpoints", "wandb")
+MAY_CHANGE = (
+    "out",
+    "device",
+    "cuda_graphs",
+    "steps",
+    "max_void_rate",
+    "memory",
+    "eval",
+    "checkpoints",
+    "wandb",
+)
 
 
 @contextlib.contextmanager
@@ -103,7 +113,8 @@ def resume(run: Path, stages: Stages) -> Stages:
                 f"stage {name} was trained with {_difference(changed, old[changed], new[changed])}; "
                 f"undo the change, or pass --from-stage {name} to train it again"
             )
-        done = max(checkpoint_steps(run / name), default=0)
+        exported = old["steps"] if is_finished(run / name, old["steps"]) else 0  # its checkpoints may be gone
+        done = max([exported, *checkpoint_steps(run / name)])
         if old["steps"] != new["steps"] and (name != begun[-1] or new["steps"] < done):
             raise UserError(f"stage {name} is past that number of steps; pass --from-stage {name} to redo it")
     _rename_task_caches(run, saved)

@@ -57,6 +57,8 @@ def episode_metrics(episodes: Sequence[Episode]) -> Row:
     row["passages_cut"] = fmean(episode.passages_cut > 0 for episode in episodes)
     for name, values in rewards.items():
         row[name] = fmean(values)
+    if rewards:
+        row["nonzero_rewards"] = fmean(reward != 0 for reward in rewards["reward"])
     return row
 
 

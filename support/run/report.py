@@ -43,10 +43,12 @@ _CHARTS = [
     ("Sampler gap", "between sampler and trainer log-probs", r"sampler_gap"),
     ("Route cosine", "action and args gradients conflict below 0", r"route_cosine"),
     ("Gradient norm", "in all, and per route", r"grad_norm(_.+)?"),
+    ("Gradient kept", "the share of each route's norm that W lets through", r"grad_kept_.+"),
     ("Tokens saved by the trie", "a step's tokens, flat and in the trie", r"tokens_(flat|trie)"),
     ("Time by phase", "seconds a step", r"time/.+"),
     ("Loss", "negative log-likelihood in SFT, surrogate in RL", r"loss"),
     ("Value loss", "of the critic", r"value_loss"),
+    ("Explained variance", "of the returns, by the critic; at 0 it knows nothing", r"explained_variance"),
     ("Learning rate", "after warm-up and decay", r"lr"),
 ]
 _STACKED = ("Action mix", "Episode status", "Time by phase")

@@ -12,6 +12,7 @@ import yaml
 from support import formats
 from support.config import Budget
 from support.errors import UserError, printable
+from support.stages import load_stages
 from support.storage import digest, read_json, read_rows
 
 Row = dict[str, Any]  # a line of scores.jsonl; a measure that is absent or None is unscored
@@ -21,6 +22,7 @@ SCORES = ("em", "f1", "recall", "span", "judge")
 DIAGNOSTICS = ("retrieval_recall", "answer_retrieved", "searches", "tokens")
 MEASURES = SCORES + DIAGNOSTICS
 _RESAMPLES = 2000
+_NOT_THE_EXPERIMENT = {"seed", "out", "device", "cuda_graphs", "memory", "eval", "checkpoints", "wandb"}
 
 
 def bootstrap(*groups: Sequence[float]) -> list[float]:
@@ -170,11 +172,13 @@ def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
             warnings.append(f"the runs differ in {key}, so the difference is not the policy's alone")
     if len({summary["judged_by"] is None for summary in summaries}) > 1:
         warnings.append("only some runs were judged, so the judge's scores are left out")
+    for side in (folders[: len(dirs)], folders[len(dirs) :]):
+        if keys := _differing_settings(side):
+            warnings.append(f"the runs of one side are averaged as seeds, but differ in {', '.join(keys)}")
 
     measures = {}
     for name in MEASURES:
-        values = np.array([[run[id].get(name) for id in runs[0]] for run in runs], float)  # [run, question]
-        values = values[:, ~np.isnan(values).any(0)]  # a pair needs a score from every run
+        values = _paired_scores(runs, name)
         if values.size:
             measures[name] = _paired(values[: len(dirs)], values[len(dirs) :])
     if not measures:
@@ -188,11 +192,35 @@ def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
     }
 
 
+def _paired_scores(runs: list[dict[str, Row]], measure: str) -> np.ndarray:
+    """[run, question], on the questions that every run scored."""
+    values = np.array([[run[id].get(measure) for id in runs[0]] for run in runs], float)
+    return values[:, ~np.isnan(values).any(0)]
+
+
 def _last_evaluation(folder: Path) -> Path:
     last = list(find_evaluations(folder).values())[-1]
     if last not in (folder, folder / "eval") and last.parent.name != (stage := _stage_names(folder)[-1]):
         raise UserError(f"{folder} has not scored its last stage, {stage}; finish it, or name {last.parent}")
     return last
+
+
+def _differing_settings(evaluations: list[Path]) -> list[str]:
+    """Apart from the seed, among the stages that led to these evaluations."""
+    runs = []
+    for folder in evaluations:
+        stage = folder.parent
+        if len(evaluations) > 1 and (stage.parent / "config.yaml").is_file():
+            settings = {}
+            for name, config in load_stages(stage.parent / "config.yaml").items():
+                for key, value in config.model_dump(exclude=_NOT_THE_EXPERIMENT).items():
+                    settings[f"stages.{name}.{key}"] = value
+                if name == stage.name:
+                    break
+            runs.append(settings)
+    keys = dict.fromkeys(chain(*runs))
+    differing = [key for key in keys if any(run.get(key) != runs[0].get(key) for run in runs)]
+    return differing[:3]
 
 
 def _refuse_mismatch(folders: list[Path], summaries: list[Summary], runs: list[dict[str, Row]]) -> None:

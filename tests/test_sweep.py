@@ -1,0 +1,232 @@
+"""sweep.py: its plan, its intervals, and real sweeps of the tiny model."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from common import HOME, run_script
+
+import sweep
+import train
+from support.errors import UserError
+from support.run import _jobs, _sweep_report, summaries
+from support.run._intervals import over_seeds_and_questions
+
+
+def arms(*vary, config=("smoke",), overrides=()):
+    return sweep._arms(argparse.Namespace(config=config, vary=vary, overrides=list(overrides), seeds=2))
+
+
+def test_a_grid_has_every_combination_and_values_may_hold_commas():
+    found = arms("optim.betas=[0.9,0.9], [0.5,0.9]", 'wandb="a,b",c', config=("smoke", "quickstart"))
+    assert len(found) == 8
+    assert found['smoke, optim.betas=[0.5,0.9], wandb="a,b"'] == [
+        "smoke",
+        "optim.betas=[0.5,0.9]",
+        'wandb="a,b"',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("vary", "cause"),
+    [
+        (["no_such_key=1,2"], "no such setting"),
+        (["optim.lr=1e-5,fast"], "optim.lr"),
+        (["optim.lr"], "write --vary KEY=A,B"),
+        (["optim.lr=1,,2"], "write --vary KEY=A,B"),
+        (["optim.lr=1,1"], "given twice"),
+        (["optim.lr=1e-5,0.00001"], "the same settings"),
+        (["optim.lr=1,2", "optim.lr=3,4"], "set twice"),
+        (["seed=1,2"], "use --seeds"),
+        (["reward=f1,no_such_reward"], "no_such_reward"),
+        (["data.test=null"], "no test questions"),
+        ([f"{key}={','.join('1234567')}" for key in ("steps", "batch_size", "refills")], "over 500 runs"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_run(vary, cause, tmp_path, monkeypatch):
+    varied = [f"--vary={text}" for text in vary]
+    monkeypatch.setattr(sys, "argv", ["sweep.py", "--config=smoke", *varied, f"--out={tmp_path / 'sweep'}"])
+    with pytest.raises(UserError, match=cause) as error:
+        sweep.main()
+    assert "\n" not in str(error.value) and not (tmp_path / "sweep").exists()
+
+
+def test_arms_share_exactly_the_stages_that_they_have_in_common():
+    grid = arms("stages.warm.steps=2,3", "stages.rl.optim.lr=1e-4,1e-3")
+    jobs, planned = sweep._plan(grid, 2, Path("out"))
+    shared = [job for job in jobs if job.folder.parent.name == "shared"]
+    assert [(list(job.stages), job.stages["warm"].steps, job.stages["warm"].seed) for job in shared] == [
+        (["warm"], steps, seed) for seed in (0, 1) for steps in (2, 3)
+    ]
+    for arm in planned:
+        for job in arm.runs:
+            assert job.source.stages["warm"].model_dump(exclude={"out"}) == job.stages["warm"].model_dump(
+                exclude={"out"}
+            )
+    assert not any(job.source for job in sweep._plan(arms("optim.lr=1e-4,1e-3"), 2, Path("out"))[0])
+
+
+def test_each_gpu_takes_one_run_at_a_time(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(
+        "import os, time\nstart = time.time()\ntime.sleep(0.3)\n"
+        "print(os.environ['CUDA_VISIBLE_DEVICES'], start, time.time())"
+    )
+    monkeypatch.setattr(_jobs, "HOME", tmp_path)
+    monkeypatch.setattr(_jobs.torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(_jobs.signal, "signal", lambda *_: None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    jobs, _ = sweep._plan(arms("stages.rl.steps=1,2"), 2, tmp_path)
+    with _jobs.sole_sweep(tmp_path) as lock:
+        _jobs.run_jobs(jobs, lock)
+    spans = {job: [float(word) for word in job.log.read_text().split()] for job in jobs}
+    assert {gpu for gpu, _, _ in spans.values()} == {5, 7}
+    for job, (gpu, start, end) in spans.items():
+        assert not job.source or spans[job.source][2] < start
+        assert not any(other == gpu and start < later < end for other, later, _ in spans.values())
+
+
+def test_an_interval_worked_by_hand():
+    # Mean 2. MS_question = 2 x 8 / 2 = 8, MS_seed = 3 x 2 = 6, MS_residual = 0, so Var = 14 / 6.
+    # Satterthwaite: 14^2 / (8^2 / 2 + 6^2 / 1) = 2.88 degrees of freedom, where t's quantile is 3.257.
+    found = over_seeds_and_questions(np.array([[-1.0, 1, 3], [1, 3, 5]]))
+    assert found["interval"] == pytest.approx([2 - 3.257 * 1.5275, 2 + 3.257 * 1.5275], abs=0.01)
+    one_seed = over_seeds_and_questions(np.array([[-1.0, 1, 3]]))  # Student's: t = 4.303, s = 2
+    assert one_seed["interval"][1] == pytest.approx(1 + 4.303 * 2 / 3**0.5, abs=0.01)
+    assert over_seeds_and_questions(np.zeros((2, 5)))["interval"] is None
+
+
+@pytest.mark.parametrize(
+    ("seeds", "seed_spread", "coverage"), [(3, 0.0, 0.94), (3, 0.03, 0.9), (2, 0.03, 0.85)]
+)
+def test_intervals_cover_the_truth(seeds, seed_spread, coverage):
+    rng = np.random.default_rng(0)
+    covered = []
+    for _ in range(1000):
+        noise = (
+            rng.normal(0, seed_spread, (seeds, 1))
+            + rng.normal(0, 0.2, 400)
+            + rng.normal(0, 0.3, (seeds, 400))
+        )
+        low, high = over_seeds_and_questions(0.05 + noise)["interval"]
+        covered.append(low < 0.05 < high)
+    assert coverage < np.mean(covered) < 0.99
+
+
+SHORT = ["stages.warm.steps=6", "stages.rl.steps=2", "stages.rl.capo.mode=off", "data.sample=4"]
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    reward = tmp_path_factory.mktemp("reward") / "reward.py"
+    reward.write_text("async def length(task, episode, env):\n    return len(episode.calls[0].text)\n")
+    own = f"stages.rl.reward={reward}:length"
+    return ["sweep.py", "--config=smoke", "--vary=stages.rl.optim.lr=1e-4,1e-2", "--seeds=2", *SHORT, own]
+
+
+def sweep_here(*arguments):
+    """With each run in this process, which saves starting Python."""
+
+    def start(command, stdout, **_):
+        try:
+            train.main(command[3:])
+        except UserError as error:
+            print(f"error: {error}", file=stdout)
+            return SimpleNamespace(poll=lambda: 1, returncode=1)
+        return SimpleNamespace(poll=lambda: 0, returncode=0)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", list(arguments))
+        patch.setattr(_jobs, "subprocess", SimpleNamespace(Popen=start, DEVNULL=None))
+        patch.setattr(_jobs, "signal", Mock())
+        sweep.main()
+
+
+@pytest.fixture(scope="module")
+def unbroken(command, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sweep")
+    sweep_here(*command, "--metric=tokens", f"--out={out}")
+    return out
+
+
+def test_the_summary_agrees_with_the_runs(unbroken):
+    first, second = json.loads((unbroken / "summary.json").read_text())["arms"]
+    pair = summaries.compare(*([unbroken / run for run in arm["runs"]] for arm in (second, first)))
+    assert second["against_first"]["tokens"]["difference"] == pytest.approx(
+        pair["measures"]["tokens"]["difference"]
+    )
+    assert list(first["scores"]["tokens"]["seeds"].values()) == pair["measures"]["tokens"]["against_seeds"]
+    assert len(list(unbroken.glob("shared/warm-*/warm/model"))) == 2
+    page = (unbroken / "report.html").read_text()
+    assert second["name"] in page and 'src="http' not in page
+    [launch] = json.loads((unbroken / first["runs"][0] / "launches.json").read_text())["launches"]
+    head = subprocess.run(["git", "-C", HOME, "rev-parse", "HEAD"], capture_output=True, text=True).stdout
+    assert (launch["commit"] or "") == head.strip() and launch["seconds"] is not None
+
+
+def test_a_killed_sweep_goes_on_to_the_same_summary(command, unbroken, tmp_path):
+    arguments = [*command[1:], "--metric=tokens", f"--out={tmp_path}"]
+    with subprocess.Popen([sys.executable, HOME / "sweep.py", *arguments]) as process:
+        while process.poll() is None and not list(tmp_path.glob("*/seed-0/rl/episodes/*.jsonl")):
+            time.sleep(0.02)
+        process.kill()  # its run lives on, and the next sweep has to wait for it
+    assert process.returncode == -signal.SIGKILL
+    sweep_here("sweep.py", *arguments)
+    assert (tmp_path / "summary.json").read_text() == (unbroken / "summary.json").read_text()
+
+
+@pytest.mark.parametrize(("change", "stage"), [("warm.optim.lr=1e-3", "warm"), ("rl.steps=1", "rl")])
+def test_other_settings_for_a_finished_stage_are_refused(change, stage, command, unbroken):
+    with pytest.raises(UserError, match=f"had other settings in stage {stage}"):
+        sweep_here(*command, f"stages.{change}", f"--out={unbroken}")
+
+
+def test_a_memory_setting_trains_nothing_again(command, unbroken, capsys):
+    sweep_here(*command, "memory.pack_nodes=512", "--metric=tokens", f"--out={unbroken}")
+    assert "training" not in capsys.readouterr().out
+
+
+def test_a_run_that_an_outage_cut_short_gives_no_difference(unbroken, tmp_path):
+    ours, theirs = sorted(unbroken.glob("*/seed-0/rl/eval"))
+    cut = shutil.copytree(ours, tmp_path / "eval")
+    summary = json.loads((cut / "summary.json").read_text())
+    (cut / "summary.json").write_text(json.dumps(summary | {"em": None, "unscored": {"void": 3}}))
+    assert "em" in _sweep_report._differences({0: ours}, {0: theirs})[0]
+    assert "em" not in _sweep_report._differences({0: cut}, {0: theirs})[0]
+    assert "left 3 questions of seed 0 unscored" in _sweep_report._gaps({0: cut})[-1]
+
+
+def test_a_failed_arm_is_reported_and_the_others_go_on(tmp_path, capsys):
+    arguments = ["--config=smoke", "--vary=model=./<b>missing,tiny", "--seeds=1", "stages.rl=null", "steps=1"]
+    with pytest.raises(UserError, match="some runs failed"):
+        sweep_here("sweep.py", *arguments, "data.sample=2", f"--out={tmp_path}")
+    broken, working = json.loads((tmp_path / "summary.json").read_text())["arms"]
+    assert "cannot load model" in broken["failed"]["0"] and "cannot load model" in capsys.readouterr().out
+    assert working["scores"]["em"]["mean"] == 0 and not working["against_first"]
+    assert "&lt;b&gt;missing" in (tmp_path / "report.html").read_text()
+
+
+def test_compare_refuses_a_run_named_twice_and_warns_of_seeds_that_are_not(unbroken):
+    slow, fast = (sorted(unbroken.glob(f"*={lr}-*/seed-?")) for lr in ("1e-4", "1e-2"))
+    twice = run_script("eval.py", "--compare", slow[0], "--against", slow[0] / "rl", fails=True)
+    assert "named twice" in twice.stderr
+    assert not summaries.compare(slow, fast)["warnings"]
+    [warning] = summaries.compare([slow[0], fast[1]], [fast[0]])["warnings"]
+    assert warning.endswith("differ in stages.rl.optim")
+
+
+def test_a_reader_that_has_gone_is_no_error(unbroken):
+    reading, writing = os.pipe()
+    os.close(reading)
+    table = [sys.executable, HOME / "eval.py", "--table", *unbroken.glob("*/seed-0")]
+    assert subprocess.run(table, stdout=writing, stderr=subprocess.PIPE).stderr == b""
+    os.close(writing)
