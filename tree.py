@@ -175,8 +175,8 @@ class Pack:
     trie: Trie = field(default_factory=Trie)
     runs: list[Run] = field(default_factory=list)
     # Only sampled tokens are listed here, so prompts and search results carry no loss and need no mask.
-    targets: list[int] = field(default_factory=list)  # per sampled token, its id
     predictors: list[int] = field(default_factory=list)  # per sampled token, the node before it
+    targets: list[int] = field(default_factory=list)  # per sampled token, its id
 
     def add(self, index: int, call: Call) -> None:
         tokens = _context(call)

@@ -18,7 +18,9 @@ from common import HOME, run_script
 
 import sweep
 import train
+from scoring import score_predictions
 from support.errors import UserError
+from support.records import Task
 from support.run import _jobs, _sweep_report, summaries
 from support.run._intervals import over_seeds_and_questions
 
@@ -158,13 +160,27 @@ def unbroken(command, tmp_path_factory):
     return out
 
 
-def test_the_summary_agrees_with_the_runs(unbroken):
+def test_a_summary_worked_by_hand(tmp_path):
+    _, planned = sweep._plan(arms("stages.rl.steps=1,2"), 2, tmp_path)
+    tasks = [Task(str(number), f"question {number}", ["yes"]) for number in range(4)]
+    right = {"warm": [[0, 1], [0, 1]], "rl": [[1, 2], [4, 3]]}  # how many, by arm and seed
+    for stage, by_arm in right.items():
+        for arm, by_seed in zip(planned, by_arm):
+            for job, count in zip(arm.runs, by_seed):
+                answers = [
+                    {"id": task.id, "prediction": "yes" if int(task.id) < count else "x"} for task in tasks
+                ]
+                score_predictions(tasks, answers, job.folder / stage / "eval")
+    first, second = _sweep_report.summarize_sweep(planned, "em", tmp_path)["arms"]
+    assert first["scores"]["em"] == {"mean": 3 / 8, "seeds": {0: 1 / 4, 1: 2 / 4}}
+    assert first["against_stage_before"]["em"]["difference"] == 1 / 4
+    expected = over_seeds_and_questions(np.array([[0.0, 1, 1, 1], [0, 0, 1, 0]]))
+    assert second["against_first"]["em"] == expected | {"seeds": [0, 1], "questions": 4}
+
+
+def test_a_sweep_trains_a_warm_start_once_a_seed_and_reports(unbroken):
     first, second = json.loads((unbroken / "summary.json").read_text())["arms"]
-    pair = summaries.compare(*([unbroken / run for run in arm["runs"]] for arm in (second, first)))
-    assert second["against_first"]["tokens"]["difference"] == pytest.approx(
-        pair["measures"]["tokens"]["difference"]
-    )
-    assert list(first["scores"]["tokens"]["seeds"].values()) == pair["measures"]["tokens"]["against_seeds"]
+    assert 0 < first["tokens_trained"] != second["tokens_trained"]
     assert len(list(unbroken.glob("shared/warm-*/warm/model"))) == 2
     page = (unbroken / "report.html").read_text()
     assert second["name"] in page and 'src="http' not in page
