@@ -33,18 +33,25 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
     copies = total * compute * (2 if own_reference else 1)
 
     # In bf16, a CPU keeps the attention scores, and samples from a packed copy of the weights.
-    bf16_on_cpu = compute == 2 and ranks.pick_device(config.device).type == "cpu"
+    on_cpu = ranks.pick_device(config.device).type == "cpu"
+    bf16_on_cpu = compute == 2 and on_cpu
     shape = model.config.get_text_config()
     update = _activation_bytes(shape, config, compute, keeps_scores=bf16_on_cpu)
+    if compute == 2 and world == 1:  # autocast's copy of the trained weights
+        update += trained * compute
     keys = shape.num_hidden_layers * config.memory.pool_tokens + config.memory.decode_keys
     rollout = keys * _kv_width(shape) * compute
     if bf16_on_cpu:
         rollout += total * compute
 
+    # The pool is freed before each update. But a CPU's allocator is set to keep what is freed, and finds
+    # little of it a fit for the next phase, or for the fp32 model that the export loads.
+    kept = min(update, rollout) + total * 4 if on_cpu else 0
     return {
         "trainer": trainer / world / GB,
         "sampler and reference": copies / GB,
-        "activations or KV pool": max(update, rollout) / GB,  # the pool is freed before each update
+        "activations or KV pool": max(update, rollout) / GB,
+        "kept by the allocator": kept / GB,
         "libraries": 0.7,
     }
 
