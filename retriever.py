@@ -245,7 +245,7 @@ def _settings(args: argparse.Namespace) -> tuple[Retrieval, Data]:
     columns = dict(pair.split("=", 1) for pair in args.column)
     try:
         data = Data(corpus=args.corpus, columns=columns, chunk_words=args.chunk_words)
-        return Retrieval.model_validate(given), data
+        return Retrieval.model_validate(given, strict=False), data  # flags arrive as text
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None

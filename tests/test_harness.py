@@ -5,6 +5,7 @@ import gc
 import random
 
 import pytest
+import torch
 from common import (
     TASK,
     FixedRetriever,
@@ -29,6 +30,7 @@ from runtime import Runtime
 from s3 import query_text, selection
 from support.config import Memory
 from support.errors import ServiceError, UserError
+from support.model import _decoding
 from support.model.actions import JOINER, parse_actions, tool_call
 from support.model.chat import ReplyText
 from support.records import ACTION, Passage
@@ -54,16 +56,16 @@ def memories(*replies, **options):
 
 def force_replies(monkeypatch, replies):
     """Make the real sampler draw these id lists, one for each request in the order that it meets them."""
-    real, queue = sampler.pick, list(replies)
+    real = sampler.draw
+    queue = [token for reply in replies for token in reply]
 
-    def pick(logits, requests):
-        for row, request in enumerate(requests):
-            if not request.reply.ids:
-                request.script = queue.pop(0)
-            logits[row, request.script[len(request.reply.ids)]] += 1e4
-        real(logits, requests)
+    def draw(logits, temperature, uniform):
+        forced = torch.full_like(logits, -torch.inf)
+        forced[:, queue.pop(0)] = 0
+        return real(forced, temperature, uniform)
 
-    monkeypatch.setattr(sampler, "pick", pick)
+    monkeypatch.setattr(sampler, "draw", draw)
+    monkeypatch.setattr(_decoding, "draw", draw)
 
 
 def test_each_action_rewrites_the_memory():

@@ -21,6 +21,7 @@ def branch(smoke_run, out, *overrides):
 def test_a_run_folder(smoke_run):
     assert {path.name for path in smoke_run.glob("[!.]*")} == {
         "config.yaml",
+        "launches.json",
         "metrics.jsonl",
         "report.html",
         "warm",
