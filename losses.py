@@ -44,14 +44,18 @@ def grpo(rewards: Tensor, scale: bool = True) -> Tensor:
 
 
 def by_turn(
-    rewards: Tensor, episodes: Sequence[Episode], outcome: float = 1.0, negative: float = 1.0
+    rewards: Tensor,
+    episodes: Sequence[Episode],
+    outcome: float = 1.0,
+    negative: float = 1.0,
+    turn: float = 1.0,
 ) -> list[list[float]]:
-    """Each call's process advantage, plus `outcome` times its episode's. `process_weight` plays no part.
+    """`turn` x a call's process advantage + `outcome` x its episode's. `process_weight` plays no part.
 
     The `evidence` reward adds to a call's process reward the new evidence that its search found.
     `negative` scales the advantages below 0. At 0 only the better calls are trained, in far fewer tokens.
     """
-    advantages = _add_process_advantages(outcome * grpo(rewards), episodes, weight=1.0)
+    advantages = _add_process_advantages(outcome * grpo(rewards), episodes, weight=turn)
     for row in advantages:
         row[:] = [value if value > 0 else negative * value for value in row]
     return advantages

@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -22,3 +23,10 @@ def smoke_run(tmp_path_factory):
 def warm_model(smoke_run):
     """A tiny model that writes tool calls most of the time."""
     return str(smoke_run / "warm" / "model")
+
+
+@pytest.fixture(autouse=True)
+def one_chart(request, monkeypatch):
+    """Drawing every chart takes longer than a tiny run does, so only the report's own tests pay for it."""
+    if request.path.name != "test_report.py" and (report := sys.modules.get("support.run.report")):
+        monkeypatch.setattr(report, "_CHARTS", report._CHARTS[:1])

@@ -21,7 +21,7 @@ import train
 from scoring import score_predictions
 from support.errors import UserError
 from support.records import Task
-from support.run import _jobs, _sweep_report, summaries
+from support.run import _jobs, _sweep_report, report, summaries
 from support.run._intervals import over_seeds_and_questions
 
 
@@ -150,6 +150,7 @@ def sweep_here(*arguments):
         patch.setattr(sys, "argv", list(arguments))
         patch.setattr(_jobs, "subprocess", SimpleNamespace(Popen=start, DEVNULL=None))
         patch.setattr(_jobs, "signal", Mock())
+        patch.setattr(report, "_CHARTS", [])
         sweep.main()
 
 
