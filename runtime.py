@@ -84,7 +84,8 @@ class LocalModel:
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
         model.requires_grad_(False).to(ranks.pick_device(self.config.device))
-        cpu.lay_out_for_decoding(model)
+        if self.engine == "hf":  # the tree sampler packs the weights instead
+            cpu.lay_out_for_decoding(model)
         return model
 
     @functools.cached_property

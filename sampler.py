@@ -18,8 +18,9 @@ from support._reasoning import end_of_stop
 from support.config import Memory
 from support.model._decoding import COARSE, FINE, Draw, Row, Shape, Step, draw
 from support.model._graphs import Graphs
+from support.model._swaps import for_sampling
 from support.model.chat import ReplyText
-from support.model.cpu import forwarding, packed_linears
+from support.model.cpu import forwarding
 from support.model.loading import kv_shape
 from tree import Layout, Run, Trie
 
@@ -122,7 +123,7 @@ class TreeSampler:
     def generate(self, requests: Sequence[Request]) -> None:
         if not self.pool:
             self.pool = new_pool(self.model, 0)
-            self.linears = packed_linears(self.model)
+            self.linears = for_sampling(self.model)
         with forwarding(self.linears):
             # Sorted, a prompt comes before those that extend it and next to those that share most with it.
             for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):

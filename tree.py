@@ -140,11 +140,13 @@ def tree_attention(
         k = cached_keys.index_copy_(0, layout.nodes, k)
         v = cached_values.index_copy_(0, layout.nodes, v)
 
-    # Two shortcuts, which give what the loop below gives.
+    # Three shortcuts, which give what the loop below gives.
     if max(layout.queries) == 1:
         return kernels.decode(q, k, v, layout, scale)[None], None
     if use_flash(q):
         return kernels.flash(q, k, v, layout, scale)[None], None
+    if q.is_cpu and q.dtype == torch.bfloat16 and (blocks := layout._blocks(FOLD_LIMIT)):
+        return blocks.attend(q, k, v, scale)[None], None
 
     # One gather and one split: slicing run by run would give each slice a full-size gradient.
     run_queries = q.split(layout.queries)

@@ -90,10 +90,11 @@ def decode(config: Config, matmuls_only: bool = False) -> Work:
 
     layers = [module for module in model.model.modules() if isinstance(module, torch.nn.Linear)]
     inputs = [torch.randn(1, len(prompts), layer.in_features).to(layer.weight) for layer in layers]
+    packed = cpu.packed_linears(model.model)
 
     @torch.inference_mode()
     def work() -> None:
-        with cpu.forwarding(model.sampler.linears):
+        with cpu.forwarding(packed):
             for _ in range(REPLY):
                 for layer, x in zip(layers, inputs):
                     layer.forward(x)

@@ -102,6 +102,7 @@ def test_a_turn_is_compared_with_the_same_turn_of_its_group():
     assert advantages(group, "by_turn", outcome=0) == approx([HALF, -HALF, -HALF, HALF, 0])
     assert advantages(group, "by_turn") == approx([0, -2 * HALF, 0, 2 * HALF, HALF])
     assert advantages(group, "by_turn", outcome=0, negative=0) == approx([HALF, 0, 0, HALF, 0])
+    assert advantages(group, "by_turn", turn=0, negative=0) == approx([0, 0, HALF, HALF, HALF])
 
 
 def test_a_group_whose_outcomes_tie_but_whose_turns_differ_is_kept():

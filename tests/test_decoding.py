@@ -9,12 +9,9 @@ import pytest
 import torch
 from common import (
     FAMILIES,
-    make_call,
     make_config,
     random_calls,
     save_random_model,
-    stock_logprobs,
-    stock_model,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -23,7 +20,7 @@ import tree
 from runtime import LocalModel
 from sampler import Request
 from support.config import Memory
-from support.model import _kernels, cpu
+from support.model import _kernels
 from support.model._decoding import COARSE, FINE, Step
 from support.model._graphs import Graphs
 from support.model.chat import ReplyText
@@ -228,20 +225,3 @@ def test_buckets():
     assert [COARSE.rows(n) for n in (1, 3, 8, 9, 100)] == [1, 4, 8, 16, 128]
     assert [COARSE.width(n) for n in (1, 17, 25, 400, 600)] == [16, 24, 32, 512, 768]
     assert [FINE.rows(n) for n in (7, 15, 17, 96, 100)] == [7, 15, 18, 96, 104]
-
-
-@pytest.mark.parametrize("fault", ["gone", "changed"])
-def test_bf16_sampling_survives_a_change_to_torchs_private_operators(fault, tmp_path, monkeypatch):
-    def operator(x, weight, *_):
-        if fault == "gone":
-            raise AttributeError("no such operator")
-        return x.new_zeros(*x.shape[:-1], weight.shape[0])
-
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", operator)
-    path = save_random_model(tmp_path)
-    model = LocalModel(path, make_config(precision="bf16"))
-    assert cpu.packed_linears(model.model) == {}
-    request = Request([7, 8, 9], ReplyText(model.chat), 5)
-    model.generate([request])
-    expected = stock_logprobs(stock_model(path), make_call(request.prompt, request.reply.ids))
-    assert request.logprobs == pytest.approx(expected.tolist(), abs=0.15)

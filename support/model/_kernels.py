@@ -15,6 +15,7 @@ from torch.nn.attention import varlen
 from torch.nn.attention.bias import causal_lower_right
 
 from support.errors import warn
+from support.model._blocks import Blocks
 
 _CAUSAL_WINDOW = (-1, 0)  # every key to the left, and none to the right
 
@@ -28,6 +29,14 @@ class Ragged:
         self.keys = keys  # [K]: their nodes, run after run
         self.mask = functools.cache(_causal_mask)
         self._padded: tuple[Tensor, Tensor, Tensor] | None = None
+        self._joined: Blocks | None = None
+
+    def _blocks(self, limit: int) -> Blocks | None:
+        """None if some run alone has more than `limit` query-key pairs."""
+        if not self._joined and all(n * m <= limit for n, m in zip(self.queries, self.depths)):
+            paths = [path.tolist() for path in self.keys.split(self.depths)]
+            self._joined = Blocks(self.queries, paths, torch.bfloat16)
+        return self._joined
 
     @functools.cached_property
     def offsets(self) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,14 @@
 """Whether tree attention gives an architecture's own results: tried on a small random model of its kind."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
 from support.config import Memory
+from support.model.cpu import forwarding
 from support.records import Call
 
 _LAYERS = 4
@@ -37,6 +39,24 @@ def tried_obstacle(shape: Any) -> str | None:
     except Exception as error:  # an architecture that the tree cannot run may fail in any way
         return f"its parity check ended in a {type(error).__name__}"
     return None if gap < _TOLERANCE else f"its log-probs were {gap:.2g} off in a parity check"
+
+
+def same_with(shape: Any, swaps: Callable[[Any], dict[Any, Any]]) -> bool:
+    """Whether a model of this kind gives the same logits with the forwards that `swaps` makes for it."""
+    import tree  # here, since the scripts import this package
+
+    path = list(range(12))
+    inputs = tree.Layout([tree.Run(path, path)], torch.device("cpu")).inputs()
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        small = transformers.AutoModelForCausalLM.from_config(_small(shape), dtype=torch.float32).eval()
+        expected = small(**inputs, use_cache=False).logits
+        try:
+            with forwarding(swaps(small)):
+                found = small(**inputs, use_cache=False).logits
+        except (AttributeError, RuntimeError, TypeError, ValueError):  # transformers has changed its modules
+            return False
+    return torch.allclose(found, expected, atol=_TOLERANCE)
 
 
 def _small(shape: Any) -> Any:

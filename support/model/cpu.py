@@ -2,13 +2,18 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+_SMALLEST_PACKED = 2**16  # weights of a layer; below this, the call costs more than packing saves
 
 
 def lay_out_for_decoding(model: nn.Module) -> None:
@@ -19,36 +24,50 @@ def lay_out_for_decoding(model: nn.Module) -> None:
 
 
 def packed_linears(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """Faster forwards for a CPU's bf16 layers, good until the weights change. They give no gradient.
+    """Faster forwards for a CPU's linear layers, good until the weights change. They give no gradient."""
+    forwards = {}
+    for module in model.modules():
+        if packed := _packed_together([module]):
+            forwards[module] = packed
+    return forwards
+
+
+def _packed_together(layers: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
+    """One product that gives these layers' outputs side by side, or None if they cannot be packed.
 
     oneDNN reorders the weights for every product, which is half the time of a small one. This does it once.
     """
-    layers = []
-    for module in model.modules():
-        if type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.bfloat16:
-            layers.append(module)
-    if not (layers and _packing_works(layers[0])):
-        return {}
-    return {layer: _packed(layer) for layer in layers}
+    if not all(type(layer) is nn.Linear and layer.weight.is_cpu for layer in layers):
+        return None
+    if layers[0].weight.numel() < _SMALLEST_PACKED or not _packing_works(layers[0].weight.dtype):
+        return None
+    if len(layers) == 1:
+        return _packed(layers[0].weight, layers[0].bias)
+    weight = torch.cat([layer.weight for layer in layers])
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    return _packed(weight, bias)
 
 
-def _packed(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     ops = torch.ops.mkldnn
-    weight = ops._reorder_linear_weight(layer.weight, 16)  # laid out for about 16 rows, right for any
-    return lambda x: ops._linear_pointwise(x, weight, layer.bias, "none", [], "")
+    weight = ops._reorder_linear_weight(weight, 16)  # laid out for about 16 rows, right for any
+    linear = ops._linear_pointwise.default
+    return lambda x: linear(x, weight, bias, "none", [], "")
 
 
-def _packing_works(layer: nn.Linear) -> bool:
+@functools.cache
+def _packing_works(dtype: torch.dtype) -> bool:
     """The operators are private to torch, so another version or CPU may lack or change them."""
-    x = torch.linspace(-1, 1, 2 * layer.in_features).view(2, -1).bfloat16()
+    weight = torch.arange(64 * 32).view(64, 32).sin().to(dtype)
+    x, bias = weight[:3], weight[:, 0].contiguous()
     try:
-        return torch.allclose(_packed(layer)(x), layer(x), atol=0.01, rtol=0.02)
+        return torch.allclose(_packed(weight, bias)(x), F.linear(x, weight, bias), atol=0.01, rtol=0.02)
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
 @contextlib.contextmanager
-def forwarding(forwards: dict[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+def forwarding(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Inside, each of these modules computes the function given for it."""
     try:
         for module, forward in forwards.items():

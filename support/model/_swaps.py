@@ -1,0 +1,119 @@
+"""Faster equals of a Llama-shaped model's rotary, attention and MLP modules.
+
+They give the same function in fewer operators. The weights, their names and the model's other
+modules stay as they are. A family that is not listed here, or that fails the parity check, is left alone.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from support.model import cpu
+from support.model._parity import same_with
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+_Projection = Callable[[Tensor], Tensor]
+_verdicts: dict[str, bool] = {}  # of the parity check, by model config
+
+
+def for_sampling(model: Any) -> Forwards:
+    """Forwards that are good until the weights change. On a CPU they hold a packed copy of the weights."""
+    joined: set[nn.Module] = set()
+
+    def join(*layers: nn.Module) -> _Projection | None:
+        if packed := cpu._packed_together(layers):
+            joined.update(layers)
+        return packed
+
+    forwards = _forwards(model, join) if _suits(model) else {}
+    for module in model.modules():
+        if module not in joined and (packed := cpu._packed_together([module])):
+            forwards[module] = packed
+    return forwards
+
+
+def for_training(model: Any) -> Forwards:
+    """Forwards that give gradients. Each projection is still called, so hooks and adapters act."""
+    return _forwards(model, join=lambda *_: None) if _suits(model) else {}
+
+
+def _suits(model: Any) -> bool:
+    shape = model.config
+    if shape.model_type not in _FAMILIES or shape._attn_implementation != "tree":
+        return False
+    key = shape.to_json_string()
+    if key not in _verdicts:
+        _verdicts[key] = same_with(shape, lambda small: _forwards(small, _side_by_side))
+    return _verdicts[key]
+
+
+def _side_by_side(*layers: nn.Module) -> _Projection:
+    return lambda x: torch.cat([layer(x) for layer in layers], dim=-1)
+
+
+def _forwards(model: Any, join: Callable[..., _Projection | None]) -> Forwards:
+    """`join` makes one product of several projections of the same input, if it can."""
+    decoder = model.base_model
+    forwards: Forwards = {decoder.rotary_emb: functools.partial(_angles, decoder.rotary_emb)}
+    for layer in decoder.layers:
+        attention = layer.self_attn
+        projections = attention.q_proj, attention.k_proj, attention.v_proj
+        qkv = join(*projections) or _side_by_side(*projections)
+        forwards[attention] = functools.partial(_attention, attention, qkv)
+        if gate_up := join(layer.mlp.gate_proj, layer.mlp.up_proj):
+            forwards[layer.mlp] = functools.partial(_mlp, layer.mlp, gate_up)
+    return forwards
+
+
+def _for_matmuls(x: Tensor) -> Tensor:
+    """Cast once, where autocast would cast for each projection."""
+    device = x.device.type
+    under_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return x.to(torch.get_autocast_dtype(device)) if under_autocast else x
+
+
+def _angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """cos and sin [N, 1, d], once for all layers. The minus sign of `rotate_half` moves into sin."""
+    cos, sin = type(rotary).forward(rotary, hidden, position_ids)  # [1, N, d]
+    first, second = sin.chunk(2, dim=-1)
+    signed_sin = torch.cat([-first, second], dim=-1)
+    return _for_matmuls(cos.transpose(0, 1)), _for_matmuls(signed_sin.transpose(0, 1))
+
+
+def _attention(
+    module: Any,
+    qkv: _Projection,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    layout: Any,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """hidden_states [1, N, hidden] -> the same. Queries and keys are rotated together."""
+    tokens, d = hidden_states.shape[1], module.head_dim
+    projected = qkv(_for_matmuls(hidden_states)).view(1, tokens, -1, d)  # [1, N, H + 2 Hkv, d]
+    kv_heads = projected.shape[2] // (module.num_key_value_groups + 2)
+    heads = kv_heads * module.num_key_value_groups
+    qk, v = projected.split([heads + kv_heads, kv_heads], dim=2)
+    if hasattr(module, "q_norm"):  # Qwen3
+        q, k = qk.split([heads, kv_heads], dim=2)
+        qk = torch.cat([module.q_norm(q), module.k_norm(k)], dim=2).to(v.dtype)
+
+    cos, signed_sin = position_embeddings
+    qk = torch.addcmul(qk * cos, qk.roll(d // 2, dims=-1), signed_sin)
+    q, k = qk.transpose(1, 2).split([heads, kv_heads], dim=1)
+    v = v.transpose(1, 2)  # like q and k, [1, heads, N, d]
+    window = getattr(module, "sliding_window", getattr(module.config, "sliding_window", None))
+    attend = ALL_ATTENTION_FUNCTIONS["tree"]
+    out = attend(module, q, k, v, None, layout=layout, scaling=module.scaling, sliding_window=window)[0]
+    return module.o_proj(out.reshape(1, tokens, -1)), None
+
+
+def _mlp(module: Any, gate_up: _Projection, x: Tensor) -> Tensor:
+    gate, up = gate_up(x).chunk(2, dim=-1)
+    return module.down_proj(module.act_fn(gate) * up)
