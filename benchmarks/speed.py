@@ -62,6 +62,10 @@ CASES: dict[str, dict[str, Side]] = {
         "16 episodes": ("step", LONG_PROMPTS, {}),
         "160 episodes": ("step", {**LONG_PROMPTS, "questions": 20}, {}),
     },
+    "ten_times_the_steps": {
+        "2 steps": ("_steps", {"count": 2}, {}),
+        "20 steps": ("_steps", {"count": 20}, {}),
+    },
 }
 
 

@@ -128,6 +128,12 @@ def step(config: Config, prompt: int, reply: int, questions: int = 2) -> Work:
     return work
 
 
+def _steps(config: Config, count: int) -> Work:
+    """Many short steps, to see whether memory grows."""
+    one_step = step(config, prompt=60, reply=6)
+    return lambda: [one_step() for _ in range(count)]
+
+
 def trl_step(config: Config, prompt: int, reply: int, weights: str = "float32") -> Work:
     """One step of GRPOTrainer, with no reference model, activation checkpointing, logging or saving."""
     from datasets import Dataset
