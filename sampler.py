@@ -111,7 +111,7 @@ class TreeSampler:
         """Forget the cache, and free its memory for the update. New weights make it wrong."""
         self.trie = Trie()
         self.pool: dict[int, Tensor] = {}
-        self.linears: dict[Any, Any] = {}
+        self.linears: dict[Any, Any] = {}  # module -> a faster forward, with the present weights
         self._drop_steps()
 
     def _drop_steps(self) -> None:

@@ -130,7 +130,7 @@ def tree_attention(
     window = kwargs.get("sliding_window")
     if kwargs.get("softcap") or (window and window < max(layout.depths)):
         raise UserError("tree attention has no sliding window or soft cap; use the hf engine")
-    # Under autocast, the rotary embedding leaves queries and keys in fp32.
+    # Under autocast, a stock rotary embedding leaves queries and keys in fp32.
     q = query[0].transpose(0, 1).to(value.dtype)  # [N, H, d]
     k = key[0].transpose(0, 1).to(value.dtype)
     v = value[0].transpose(0, 1)

@@ -32,7 +32,9 @@ from sampler import Request
 from support.config import Config
 from support.model import _kernels as kernels
 from support.model import loading, ranks
+from support.model._swaps import for_training
 from support.model.chat import ReplyText
+from support.model.cpu import forwarding
 from support.model.tiny import tiny_model
 from support.plugins import HOME
 from support.storage import read_rows
@@ -79,7 +81,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def kernel_parity(config: Config, flash: bool) -> str:
-    """Tree attention against separate sequences through stock attention in fp32."""
+    """Tree attention and the swapped modules, against separate sequences through stock attention in fp32."""
     device = ranks.pick_device(config.device)
     calls = []
     for number in range(4):
@@ -93,7 +95,7 @@ def kernel_parity(config: Config, flash: bool) -> str:
     results = []
     for engine, dtype in (("tree", loading.compute_dtype(config)), ("hf", torch.float32)):
         model = loading.load_model(config.model, engine, dtype).to(device)
-        with patch.object(tree, "HAS_FLASH", flash):
+        with patch.object(tree, "HAS_FLASH", flash), forwarding(for_training(model)):
             packs = tree.pack_calls(calls, config.memory, engine)
             logprobs = torch.cat([tree.token_logprobs(model, pack, engine)[0] for pack in packs])
         first_keys = loading.decoder_layers(model)[0].self_attn.k_proj.weight

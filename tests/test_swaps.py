@@ -44,7 +44,11 @@ def sampling_gap(model):
 
 @pytest.mark.parametrize("family", _swaps._FAMILIES)
 def test_swapped_modules_give_the_stock_log_probs_and_gradients(family, tmp_path):
-    path = save_random_model(tmp_path, family, sliding_window=None)
+    path = save_random_model(tmp_path, family, sliding_window=None, attention_bias=True, mlp_bias=True)
+    varied = stock_model(path)
+    for parameter in varied.parameters():  # biases start at 0 and norms at 1
+        parameter.data += torch.rand_like(parameter) * (parameter.ndim == 1) / 2
+    varied.save_pretrained(path)
     calls = random_calls(random.Random(0), 10)
     [pack] = tree.pack_calls(calls, Memory())
     ours, stock = loading.load_model(path, "tree", torch.float32), stock_model(path)
@@ -61,10 +65,11 @@ def test_swapped_modules_give_the_stock_log_probs_and_gradients(family, tmp_path
     assert sampling.model.model.layers[0].self_attn in sampling.sampler.linears
 
 
-def test_a_family_whose_modules_differ_fails_the_parity_check(tmp_path, monkeypatch):
+def test_a_family_whose_modules_differ_fails_the_parity_check(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(_swaps, "_FAMILIES", ("cohere",))  # it rotates neighbouring pairs, not halves
     model = loading.load_model(save_random_model(tmp_path, "cohere"), "tree", torch.float32)
     assert _swaps.for_training(model) == {}
+    assert "failed their parity check" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("fault", ["gone", "changed"])

@@ -36,8 +36,9 @@ class _Block:
         parts = []
         for count, path in self.runs:
             columns = torch.tensor([self.column_of[node] for node in path])
+            causal = torch.full((count, len(path)), -torch.inf, dtype=dtype).triu(len(path) - count + 1)
             part = torch.full((count, len(self.column_of)), -torch.inf, dtype=dtype)
-            part[:, columns] = part[:, : len(path)].triu(len(path) - count + 1)
+            part[:, columns] = causal
             parts.append(part)
         return torch.cat(parts)
 

@@ -50,6 +50,9 @@ def same_with(shape: Any, swaps: Callable[[Any], dict[Any, Any]]) -> bool:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         small = transformers.AutoModelForCausalLM.from_config(_small(shape), dtype=torch.float32).eval()
+        for parameter in small.parameters():  # biases start at 0 and norms at 1, where a mistake cannot show
+            if parameter.ndim == 1:
+                parameter += torch.rand_like(parameter)
         expected = small(**inputs, use_cache=False).logits
         try:
             with forwarding(swaps(small)):

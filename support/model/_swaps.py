@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from support.errors import warn
 from support.model import cpu
 from support.model._parity import same_with
 
@@ -50,6 +51,8 @@ def _suits(model: Any) -> bool:
     key = shape.to_json_string()
     if key not in _verdicts:
         _verdicts[key] = same_with(shape, lambda small: _forwards(small, _side_by_side))
+        if not _verdicts[key]:
+            warn(f"using {shape.model_type}'s stock modules, as the faster ones failed their parity check")
     return _verdicts[key]
 
 
@@ -79,7 +82,7 @@ def _for_matmuls(x: Tensor) -> Tensor:
 
 
 def _angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """cos and sin [N, 1, d], once for all layers. The minus sign of `rotate_half` moves into sin."""
+    """cos and sin [N, 1, d], in a form that only `_attention` reads: `rotate_half`'s minus is in the sin."""
     cos, sin = type(rotary).forward(rotary, hidden, position_ids)  # [1, N, d]
     first, second = sin.chunk(2, dim=-1)
     signed_sin = torch.cat([-first, second], dim=-1)

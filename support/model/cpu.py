@@ -1,4 +1,4 @@
-"""Speed on a CPU: how weights are laid out, and how memory is allocated. On a GPU none of it acts."""
+"""Speed on a CPU: how weights are laid out, and how memory is allocated."""
 
 import contextlib
 import ctypes
@@ -69,20 +69,23 @@ def _packing_works(dtype: torch.dtype) -> bool:
 @contextlib.contextmanager
 def forwarding(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Inside, each of these modules computes the function given for it."""
+    earlier = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
             module.forward = forward
         yield
     finally:
-        for module in forwards:
+        for module, own in earlier.items():
             del module.forward
+            if own:
+                module.forward = own
 
 
 def tune_memory() -> None:
     """Large tensors come and go, and on Linux each would be faulted in afresh, 4 kB at a time."""
     if not torch.cuda.is_available() and (libc := _glibc()):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_max = -1, -4  # the numbers of two options in malloc.h
         libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed
         libc.mallopt(mmap_max, 0)
 

@@ -32,7 +32,7 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
     own_reference = loss_needs(config).reference and (config.reference or not config.lora)
     copies = total * compute * (2 if own_reference else 1)
 
-    # In bf16, a CPU keeps the attention scores, and samples from a packed copy of the weights.
+    # A CPU samples from a packed copy of the weights, and in bf16 it keeps the attention scores.
     on_cpu = ranks.pick_device(config.device).type == "cpu"
     bf16_on_cpu = compute == 2 and on_cpu
     shape = model.config.get_text_config()
@@ -41,7 +41,7 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
         update += trained * compute
     keys = shape.num_hidden_layers * config.memory.pool_tokens + config.memory.decode_keys
     rollout = keys * _kv_width(shape) * compute
-    if bf16_on_cpu:
+    if on_cpu:
         rollout += total * compute
 
     # The pool is freed before each update. But a CPU's allocator is set to keep what is freed, and finds
@@ -91,7 +91,8 @@ def frozen_role_memory(config: Config, path: str) -> float:
     model = _weightless(path)
     shape = model.config.get_text_config()
     pool = shape.num_hidden_layers * config.memory.pool_tokens * _kv_width(shape)
-    return (model.num_parameters() + pool) * loading.compute_dtype(config).itemsize / GB
+    copies = 2 if ranks.pick_device(config.device).type == "cpu" else 1  # the second is packed
+    return (copies * model.num_parameters() + pool) * loading.compute_dtype(config).itemsize / GB
 
 
 def _weightless(path: str) -> Any:
