@@ -36,9 +36,8 @@ class _Block:
         parts = []
         for count, path in self.runs:
             columns = torch.tensor([self.column_of[node] for node in path])
-            causal = torch.full((count, len(path)), -torch.inf, dtype=dtype).triu(len(path) - count + 1)
             part = torch.full((count, len(self.column_of)), -torch.inf, dtype=dtype)
-            part[:, columns] = causal
+            part[:, columns] = causal_mask(count, len(path), copies=1, dtype=dtype)
             parts.append(part)
         return torch.cat(parts)
 
@@ -74,3 +73,9 @@ class Blocks:
             out = torch.bmm(scores.softmax(-1), values.transpose(0, 1))
             outputs.append(out.view(heads, -1, d).transpose(0, 1))
         return torch.cat(outputs)
+
+
+def causal_mask(n: int, m: int, copies: int, dtype: torch.dtype) -> Tensor:
+    """[copies x n, m]: -inf where a key lies ahead of a query."""
+    hidden = torch.full((n, m), -torch.inf, dtype=dtype)
+    return hidden.triu(m - n + 1).repeat(copies, 1)

@@ -15,7 +15,7 @@ from torch.nn.attention import varlen
 from torch.nn.attention.bias import causal_lower_right
 
 from support.errors import warn
-from support.model._blocks import Blocks
+from support.model._blocks import Blocks, causal_mask
 
 _CAUSAL_WINDOW = (-1, 0)  # every key to the left, and none to the right
 
@@ -27,7 +27,7 @@ class Ragged:
         self.queries = queries  # how many each run has
         self.depths = depths  # how many keys each run sees
         self.keys = keys  # [K]: their nodes, run after run
-        self.mask = functools.cache(_causal_mask)
+        self.mask = functools.cache(causal_mask)
         self._padded: tuple[Tensor, Tensor, Tensor] | None = None
         self._joined: Blocks | None = None
 
@@ -164,9 +164,3 @@ def causal(q: Tensor, k: Tensor, v: Tensor, batch: Ragged, scale: float, fold_li
         v = v.repeat_interleave(group, 1)
     out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     return out.reshape(heads, n, d).transpose(0, 1)
-
-
-def _causal_mask(n: int, m: int, copies: int, dtype: torch.dtype) -> Tensor:
-    """[copies x n, m]: -inf where a key lies ahead of a query."""
-    hidden = torch.full((n, m), -torch.inf, dtype=dtype)
-    return hidden.triu(m - n + 1).repeat(copies, 1)

@@ -33,10 +33,7 @@ def for_sampling(model: Any) -> Forwards:
         return packed
 
     forwards = _forwards(model, join) if _suits(model) else {}
-    for module in model.modules():
-        if module not in joined and (packed := cpu._packed_together([module])):
-            forwards[module] = packed
-    return forwards
+    return {**forwards, **cpu.packed_linears(model, skip=joined)}
 
 
 def for_training(model: Any) -> Forwards:

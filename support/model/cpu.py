@@ -6,7 +6,7 @@ import functools
 import gc
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +23,13 @@ def lay_out_for_decoding(model: nn.Module) -> None:
             module.weight.data = module.weight.data.T.contiguous().T
 
 
-def packed_linears(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+def packed_linears(
+    model: nn.Module, skip: Container[nn.Module] = ()
+) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
     """Faster forwards for a CPU's linear layers, good until the weights change. They give no gradient."""
     forwards = {}
     for module in model.modules():
-        if packed := _packed_together([module]):
+        if module not in skip and (packed := _packed_together([module])):
             forwards[module] = packed
     return forwards
 
