@@ -153,9 +153,12 @@ def _merge(base: dict[str, Any], update: dict[str, Any], prefix: str = "") -> di
         path = re.sub(r"^stages\.[^.]+\.", "", f"{prefix}{key}")
         if path in PLUGS and isinstance(new, str | dict) and isinstance(old, str | dict | None):
             new = _spelled(new, "name")
-            old = {"name": PLUGS[path]} | _spelled(old or {}, "name")
-            if new.get("name", old["name"]) != old["name"]:
+            old = _spelled(old or {}, "name")
+            old_name = old.get("name", PLUGS[path])
+            if new.get("name", old_name) != old_name:
                 old = {}  # they were another function's arguments
+            elif not prefix.startswith("stages."):  # a stage that names no function has the file's
+                old = {"name": old_name} | old
         if re.fullmatch(r"roles\.[^.]+", path) and isinstance(new, dict):
             old = _spelled(old, "served_by")
             if isinstance(old, dict) and (new.get("url") or new.get("model")):

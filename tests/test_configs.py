@@ -57,6 +57,14 @@ def test_a_config_may_extend_another(tmp_path):
         load_stages(tmp_path / "b.yaml")
 
 
+@pytest.mark.parametrize("inherited", ["{}", "{harness: {turns: 3}}"])
+def test_a_stage_of_an_heir_that_gives_only_arguments_keeps_the_files_function(tmp_path, inherited):
+    (tmp_path / "a.yaml").write_text(f"model: tiny\nharness: search\nstages: {{rl: {inherited}}}")
+    (tmp_path / "b.yaml").write_text("extends: a.yaml\nstages: {rl: {harness: {k: 2}}}")
+    harness = load_stages(tmp_path / "b.yaml")["rl"].harness
+    assert (harness.name, harness.model_extra["k"]) == ("search", 2)
+
+
 @pytest.mark.parametrize(
     ("override", "words"),
     [
