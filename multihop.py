@@ -2,7 +2,7 @@
 
 The question fetches the first passage. On each turn the policy fetches one more: it writes a query, or asks
 for the next hit of the last one. So every episode ends with the same number of passages, and only better
-choices can raise its recall. Nothing here answers the question; a reader does that from the passages.
+choices can raise its recall. The policy never answers; a reader does that from the passages.
 
 configs/multihop.yaml names the harness `searcher`, the `teacher` and the task source `bridged`.
 To change what the policy sees or can do, start at `_play`.
@@ -11,10 +11,12 @@ To change what the policy sees or can do, start at `_play`.
 import random
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Literal, get_args
 
 from pydantic import PositiveInt
 
+import s3
 from harness import conversation
 from rewards import span_match
 from support.config import Share
@@ -35,14 +37,17 @@ RULES: tuple[Rule, ...] = get_args(Rule)
 _Decide = Callable[[list[Message], list[Passage]], Awaitable[Reply]]
 
 
-async def searcher(question: str, env: Env, turns: PositiveInt = 2) -> str:
+async def searcher(question: str, env: Env, turns: PositiveInt = 2, answer: bool = False) -> str:
+    """With `answer`, s3's frozen generator then answers from the passages."""
+
     async def ask_policy(messages: list[Message], passages: list[Passage]) -> Reply:
         return await env.chat(messages, role="searcher", actions=_TAGS, stop=_STOP)
 
-    return await _play(question, env, turns, ask_policy)
+    passages = await _play(question, env, turns, ask_policy)
+    return await s3.generate(question, passages, env) if answer else ""
 
 
-async def _play(question: str, env: Env, turns: int, decide: _Decide) -> str:
+async def _play(question: str, env: Env, turns: int, decide: _Decide) -> list[Passage]:
     query = question
     passages = await env.search(query, 1)
     opening = "".join(map(_opening, passages))
@@ -66,7 +71,7 @@ async def _play(question: str, env: Env, turns: int, decide: _Decide) -> str:
         passages += hits
         messages.append({"role": "assistant", "content": reply.text})
         messages.append({"role": "user", "content": defuse(hits[0].title) if hits else "No results."})
-    return ""
+    return passages
 
 
 def _opening(passage: Passage) -> str:
@@ -101,7 +106,8 @@ async def by_rule(question: str, env: Env, rules: Sequence[Rule] = ("all_read", 
         text = _reply_text(_choose(rules[_turn(messages)], asked, read))
         return Reply(text, actions=parse_actions(text, tags=_TAGS))
 
-    return await _play(question, env, len(rules), follow_rule)
+    await _play(question, env, len(rules), follow_rule)
+    return ""
 
 
 async def teacher(
@@ -178,7 +184,17 @@ def bridged(step: int, env: TaskEnv) -> list[Task]:
     On the rest, a reward is mostly luck, and a CPU's time is better spent on these. Of questions that lack
     the same passages one is kept, since MuSiQue builds many from a few hops.
     """
+    return env.draw(_bridged_pool(env), step)
 
+
+def bridged_misses(
+    step: int, env: TaskEnv, rag_k: PositiveInt = 3, limit: PositiveInt | None = None
+) -> list[Task]:
+    """For s3: those of the `bridged` questions that naive RAG gets wrong."""
+    return s3.rag_misses(step, replace(env, tasks=_bridged_pool(env)), rag_k, limit)
+
+
+def _bridged_pool(env: TaskEnv) -> list[Task]:
     async def named_evidence(task: Task, env: Env) -> list[str]:
         first = await env.search(task.question, 1)
         visible = " ".join([task.question, *map(_opening, first)])
@@ -186,10 +202,10 @@ def bridged(step: int, env: TaskEnv) -> list[Task]:
         # A page called "Mercury (planet)" is mentioned as "Mercury".
         return [title for title in lacking if span_match(visible, [title.partition(" (")[0]])]
 
-    if "pool" not in env.cache:
+    if "bridged" not in env.cache:
         by_evidence = {}
         for task, titles in zip(env.tasks, env.map(named_evidence, env.tasks)):
             if titles:
                 by_evidence[frozenset(titles)] = task
-        env.cache["pool"] = list(by_evidence.values()) or env.tasks  # a file may have no supporting titles
-    return env.draw(env.cache["pool"], step)
+        env.cache["bridged"] = list(by_evidence.values()) or env.tasks  # a file may have no supporting titles
+    return env.cache["bridged"]

@@ -1,43 +1,67 @@
-"""One fixed reader, which answers from whatever passages a searcher fetched."""
+"""One fixed reader, an encoder-decoder model, which answers from whatever passages a searcher fetched."""
 
+import asyncio
+import functools
+import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from tqdm import tqdm
 
+from support.api.chat_protocol import ApiError, ChatRequest, SearchRequest
+from support.api.chat_server import ANY_KEY, Account, ChatServer
 from support.config import Config
 from support.model import loading, ranks
-from support.records import Episode
+from support.records import Episode, Passage, Reply
+from support.sockets import listen
 from support.storage import append_rows, digest, read_rows
 
 PASSAGE_WORDS = 100
 BATCH = 8
+GATHER_SECONDS = 0.05  # for which a request waits, so that others join its batch
 
 
-def read_all(episodes: list[Episode], reader: str, cache: Path, config: Config) -> list[str]:
-    """A greedy answer for each episode, from an encoder-decoder model. `cache` keeps those given before."""
-    prompts = [_prompt(episode) for episode in episodes]
-    answers = {row["key"]: row["answer"] for row in read_rows(cache)}
-    todo = {prompt for prompt in prompts if digest(reader, prompt) not in answers}
-    ordered = sorted(todo, key=lambda prompt: (len(prompt), prompt))  # so that little is padding
-    if ordered:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(reader)
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-            reader, dtype=loading.compute_dtype(config)
-        )
-        model.to(ranks.pick_device(config.device))
-    for start in tqdm(range(0, len(ordered), BATCH), "reading", leave=False, disable=None):
-        batch = ordered[start : start + BATCH]
-        inputs = tokenizer(batch, return_tensors="pt", padding=True, return_token_type_ids=False)
-        with torch.no_grad():
-            ids = model.generate(**inputs.to(model.device), max_new_tokens=12, do_sample=False)
+class Reader:
+    """Its answers are greedy, and kept in the file `cache`. The model is loaded only for a new prompt."""
+
+    def __init__(self, name: str, cache: Path, config: Config) -> None:
+        self.name = name
+        self.cache = cache
+        self.config = config
+        self.answers = {row["key"]: row["answer"] for row in read_rows(cache)}
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(self.name)
+
+    @functools.cached_property
+    def model(self) -> Any:
+        dtype = loading.compute_dtype(self.config)
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(self.name, dtype=dtype)
+        return model.to(ranks.pick_device(self.config.device))
+
+    def answer(self, prompts: list[str], quiet: bool = False) -> list[str]:
+        todo = {prompt for prompt in prompts if digest(self.name, prompt) not in self.answers}
+        ordered = sorted(todo, key=lambda prompt: (len(prompt), prompt))  # so that little is padding
+        for start in tqdm(range(0, len(ordered), BATCH), "reading", leave=False, disable=quiet or None):
+            self._generate(ordered[start : start + BATCH])
+        return [self.answers[digest(self.name, prompt)] for prompt in prompts]
+
+    @torch.no_grad()
+    def _generate(self, prompts: list[str]) -> None:
+        inputs = self.tokenizer(prompts, return_tensors="pt", padding=True, return_token_type_ids=False)
+        ids = self.model.generate(**inputs.to(self.model.device), max_new_tokens=12, do_sample=False)
         rows = []
-        for prompt, answer in zip(batch, tokenizer.batch_decode(ids, skip_special_tokens=True)):
-            answers[digest(reader, prompt)] = answer
-            rows.append({"key": digest(reader, prompt), "answer": answer})
-        append_rows(cache, rows)
-    return [answers[digest(reader, prompt)] for prompt in prompts]
+        for prompt, answer in zip(prompts, self.tokenizer.batch_decode(ids, skip_special_tokens=True)):
+            self.answers[digest(self.name, prompt)] = answer
+            rows.append({"key": digest(self.name, prompt), "answer": answer})
+        append_rows(self.cache, rows)
+
+
+def read_all(episodes: list[Episode], reader: Reader) -> list[str]:
+    return reader.answer([_prompt(episode) for episode in episodes])
 
 
 def _prompt(episode: Episode) -> str:
@@ -46,3 +70,30 @@ def _prompt(episode: Episode) -> str:
     for passage in episode.passages:
         lines.append(f"{passage.title}: {' '.join(passage.text.split()[:PASSAGE_WORDS])}")
     return "\n".join([*sorted(lines), f"Answer from the text above. {episode.question}"])
+
+
+def serve_reader(reader: Reader, port: int) -> None:
+    """Put it at a chat endpoint on loopback until this process ends, so that it can serve a role."""
+    server = ChatServer(listen("127.0.0.1", port))
+    waiting: list[str] = []
+    ready = threading.Event()
+
+    async def chat(request: ChatRequest) -> Reply:
+        prompt = "\n".join(message["content"] for message in request.chat)
+        waiting.append(prompt)
+        await asyncio.sleep(GATHER_SECONDS)
+        answers = reader.answer([prompt, *waiting], quiet=True)
+        waiting.clear()
+        return Reply(answers[0])
+
+    async def search(request: SearchRequest) -> list[Passage]:
+        raise ApiError(404, "unknown_url", "the reader does not search")
+
+    async def serve() -> None:
+        server.accounts[ANY_KEY] = Account(chat, search, [reader.name], recording=False)
+        ready.set()
+        await asyncio.Event().wait()
+
+    _ = reader.tokenizer, reader.model  # loaded now, so that a mistake shows before any training
+    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
+    ready.wait()

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from matplotlib.figure import Figure
 from multihop_data import data_files
-from multihop_reader import read_all
+from multihop_reader import Reader, read_all
 
 import multihop
 import train
@@ -81,13 +81,13 @@ def score_baselines(config: Config, data: Splits, folder: Path) -> tuple[dict[st
     return {ONE_SHOT: folder / "one-shot", RULE: folder / "rule"}, rules
 
 
-def read_and_score(evaluation: Path, tasks: list[Task], args: argparse.Namespace, config: Config) -> Path:
+def read_and_score(evaluation: Path, tasks: list[Task], reader: Reader) -> Path:
     """An arm's scores, with the reader's answers from its passages as the predictions."""
     by_id = {e.task_id: e for e in read_episodes(evaluation / "episodes") if not e.void}
     if len(by_id) < len(tasks):
         raise UserError(f"a service failed on some questions in {evaluation}; run this again")
     episodes = [by_id[task.id] for task in tasks]
-    answers = read_all(episodes, args.reader, args.out / "answers.jsonl", config)
+    answers = read_all(episodes, reader)
     rows = []
     passages = []
     for task, episode, answer in zip(tasks, episodes, answers):
@@ -182,9 +182,10 @@ def main() -> None:
         trained[f"RL, seed {seed}"] = run / "rl/eval"
     cpu.release_memory()
     baselines, rules = score_baselines(config, data, args.out / "baselines")
+    reader = Reader(args.reader, args.out / "answers.jsonl", config)
     arms = {}
     for name, evaluation in (baselines | trained).items():
-        arms[name] = read_and_score(evaluation, data.test, args, config)
+        arms[name] = read_and_score(evaluation, data.test, reader)
 
     lines = [
         f"{len(data.test)} test questions. The best rule: {', then '.join(rules)}. The reader: {args.reader}."

@@ -12,7 +12,9 @@ import multihop
 from rollout import rollout
 from runtime import Runtime
 from support.errors import UserError
-from support.records import Passage, Task
+from support.records import Passage, Task, read_episodes
+from support.sockets import base_url, listen
+from support.stages import load_stages
 
 FILM = Passage("f", "Grey Harbour", "Grey Harbour is a film by Ines Varga, shot in Tollin.")
 PAGES = [FILM, *(Passage(str(n), f"Page {n}", "Text.") for n in range(5))]
@@ -74,7 +76,7 @@ def test_a_file_with_no_paragraphs_is_refused(tmp_path):
     assert not (tmp_path / "data").exists()
 
 
-def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path):
+def write_questions_and_reader(tmp_path):
     rows = []
     for name in ("Alder", "Birch", "Cedar", "Damson", "Elm"):
         film, person = f"{name} Bay", f"Ann {name}son"
@@ -89,6 +91,9 @@ def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path):
     words.pad_token = words.eos_token
     words.save_pretrained(tmp_path / "reader")
 
+
+def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path):
+    write_questions_and_reader(tmp_path)
     out = tmp_path / "out"
     arguments = [tmp_path / "hotpot.json", "model=tiny", "group_size=2", "budget.reply=40"]
     arguments += ["--out", out, "--reader", tmp_path / "reader"]
@@ -98,3 +103,38 @@ def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path):
     assert table.count("| 3.00 |") >= 4 and "| best fixed rule | 1.000 |" in table
     assert table in run_script("benchmarks/multihop_recipe.py", *arguments).stdout
     assert metrics(out / "seed-0") == before and [row["stage"] for row in before] == ["warm"] * 2 + ["rl"] * 2
+
+
+def test_the_s3_command_serves_its_generator_and_gives_it_each_arms_passages(tmp_path):
+    write_questions_and_reader(tmp_path)
+    with listen("127.0.0.1", 0) as free:
+        url = f"{base_url(free)}/v1"
+    out = tmp_path / "out"
+    arguments = [tmp_path / "hotpot.json", "--out", out, "model=tiny", "budget.reply=40"]
+    arguments += ["steps=1", "batch_size=2", "group_size=2", "demonstrations.tasks=2"]
+    arguments += [f"stages.rl.roles.generator={{url: '{url}', model: {tmp_path / 'reader'}}}"]
+    said = run_script("benchmarks/s3_recipe.py", *arguments, "--seeds", "0").stdout
+    assert (out / "table.md").read_text() in said and (out / "curve.png").exists()
+
+    def read_by_generator(arm):
+        [episode] = read_episodes(out / "seed-0" / arm / "episodes")
+        [call] = [call for call in episode.calls if call.role == "generator"]
+        passages = call.messages[-1]["content"].partition("\n\nQuestion: ")[0]
+        return episode, [line.partition(":")[0] for line in passages.splitlines()]
+
+    for arm in ("s3/rag", "s3/warm", "rl/eval"):
+        episode, titles = read_by_generator(arm)
+        assert titles == [passage.title for passage in episode.passages] and len(titles) == 3
+    episode, titles = read_by_generator("s3/gold")
+    name = episode.task_id
+    assert titles == [f"{name} Bay", f"Ann {name}son"]
+    assert "value_loss" in metrics(out / "seed-0")[-1]
+
+
+def test_the_ramp_and_s3_configs_keep_the_recipes_own_stages():
+    recipe = load_stages("multihop", ["out=x"])
+    after_ramp = load_stages("multihop_ramp", ["out=x"])
+    assert list(after_ramp) == ["ramp_sft", "ramp_rl", "warm", "rl"]
+    assert after_ramp["warm"] == recipe["warm"].model_copy(update={"model": "stage:ramp_rl"})
+    assert after_ramp["rl"] == recipe["rl"]
+    assert load_stages("multihop_s3", ["out=x"])["warm"] == recipe["warm"]

@@ -217,8 +217,8 @@ def test_a_run_that_an_outage_cut_short_gives_no_difference(unbroken, tmp_path):
     cut = shutil.copytree(ours, tmp_path / "eval")
     summary = json.loads((cut / "summary.json").read_text())
     (cut / "summary.json").write_text(json.dumps(summary | {"em": None, "unscored": {"void": 3}}))
-    assert "em" in _sweep_report._differences({0: ours}, {0: theirs})[0]
-    assert "em" not in _sweep_report._differences({0: cut}, {0: theirs})[0]
+    assert "em" in _sweep_report.paired_differences({0: ours}, {0: theirs})[0]
+    assert "em" not in _sweep_report.paired_differences({0: cut}, {0: theirs})[0]
     assert "left 3 questions of seed 0 unscored" in _sweep_report._gaps({0: cut})[-1]
 
 

@@ -66,7 +66,7 @@ def summarize_sweep(arms: Sequence[Arm], metric: str, out: Path) -> _Summary:
             others["against_stage_before"] = arm.evaluations(arm.stages[-2])
         for key, other in others.items():
             try:
-                result[key], warnings = _differences(final, other)
+                result[key], warnings = paired_differences(final, other)
             except UserError as error:
                 warnings = [str(error).replace(f"{out}/", "")]
             result["notes"] += [f"{key.replace('_', ' ')}: {warning}" for warning in warnings]
@@ -103,7 +103,7 @@ def _scores(evaluations: dict[int, Path]) -> _Summary:
     return {name: {"mean": fmean(seeds.values()), "seeds": seeds} for name, seeds in by_measure.items()}
 
 
-def _differences(ours: dict[int, Path], theirs: dict[int, Path]) -> tuple[_Summary, list[str]]:
+def paired_differences(ours: dict[int, Path], theirs: dict[int, Path]) -> tuple[_Summary, list[str]]:
     """For each measure, over the seeds that both have and the questions that every run scored."""
     seeds = [seed for seed in ours if seed in theirs]
     if not seeds:
@@ -152,15 +152,15 @@ def _table(summary: _Summary, measure: str) -> list[list[str]]:
                 printable(arm["name"]),
                 f"{score['mean']:.3f}" if score else "-",
                 " ".join(f"{value:.3f}" for value in score["seeds"].values()) if score else "-",
-                _with_interval(first),
+                with_interval(first),
                 f"{first['detectable']:.3f}" if first and first["detectable"] else "-",
-                _with_interval(arm["against_stage_before"].get(measure)),
+                with_interval(arm["against_stage_before"].get(measure)),
             ]
         )
     return lines
 
 
-def _with_interval(pair: _Summary | None) -> str:
+def with_interval(pair: _Summary | None) -> str:
     if not pair:
         return "-"
     interval = "[{:+.3f}, {:+.3f}]".format(*pair["interval"]) if pair["interval"] else "(no spread)"
