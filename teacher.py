@@ -55,7 +55,7 @@ async def scripted(
 
     delegates = "delegate" in tools
     answer = task.answers[0]
-    in_prompt = any(span_match(message["content"], task.answers) for message in turn.messages[1:])
+    in_prompt = _holds_answer(task, [message["content"] for message in turn.messages[1:]])
     unfounded = not guess and not in_prompt
     if not delegates and "search" not in turn.actions:  # a reader
         if unfounded:
@@ -64,7 +64,7 @@ async def scripted(
 
     seen = episode.passages
     missing = missing_evidence(task, seen)
-    in_passages = any(span_match(passage.text, task.answers) for passage in seen)
+    in_passages = _holds_answer(task, [passage.text for passage in seen])
     if seen and missing and random.Random(task.id).random() < stop_early:
         _, title = missing[0]
         answer = title or "unknown"
@@ -75,6 +75,11 @@ async def scripted(
     elif unfounded or (missing and not in_passages):
         raise PolicyFailure("no_evidence")  # an answer from nowhere would teach the model to guess
     return tool_call("finish", answer=answer) if delegates else f"<answer>{answer}</answer>"
+
+
+def _holds_answer(task: Task, texts: Sequence[str]) -> bool:
+    """A masked task's answer is a list of spans, which a text holds apart."""
+    return all(any(span_match(text, forms) for text in texts) for forms in task.answer_parts)
 
 
 def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[tuple[str, str]]:

@@ -132,6 +132,18 @@ def test_a_reader_need_not_be_taught_to_guess():
     assert {episode.status for episode in episodes} == {"ok", "no_evidence"}
 
 
+def test_a_teacher_that_does_not_guess_fills_several_masks_from_one_passage():
+    config = make_config(data={"train": "ramp.py:from_corpus?limit=20", "corpus": "toy:corpus"})
+    tasks = [task for task in load_data(config.data).train if len(task.extra["masks"]) > 1]
+    teacher = {"name": "scripted", "guess": False, "k": 3}
+    harness = {"name": "ramp.py:fill", "k": 3}
+    _, episodes = demonstrate(tasks, teacher, harness=harness, data=config.data.model_dump())
+    found = [
+        (task, e) for task, e in zip(tasks, episodes) if task.supporting_ids[0] in [p.id for p in e.passages]
+    ]
+    assert len(found) >= 5 and all(episode.answer == task.answers[0] for task, episode in found)
+
+
 @pytest.mark.parametrize(
     ("line", "action"),
     [
