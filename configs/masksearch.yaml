@@ -1,6 +1,6 @@
 # MaskSearch with a 7B model: RAMP by SFT and DAPO, then DAPO on HotpotQA. See docs/masksearch.md.
 # Of eight 80 GB GPUs it trains on four. The rest have a Search-R1 retriever, and the teacher's and judge's endpoint.
-# The paper's arms use one RAMP stage: add stages.ramp_sft=null for its best, RL then RL, or stages.ramp_rl=null.
+# The paper's arms use one RAMP stage: masksearch_rl.yaml is its best, and stages.ramp_rl=null is SFT then RL.
 # Step counts, batch sizes and learning rates are ours, not the paper's.
 out: runs/masksearch
 model: Qwen/Qwen2.5-7B-Instruct

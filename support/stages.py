@@ -90,7 +90,14 @@ def read_settings(file: str | Path, heirs: Sequence[Path] = ()) -> dict[str, Any
         return settings
     beside = path.parent / parent
     inherited = read_settings(beside if beside.is_file() else parent, [*heirs, path.resolve()])
-    return _merge(inherited, settings)
+    merged = _merge(inherited, settings)
+    if isinstance(merged.get("stages"), dict) and isinstance(inherited.get("stages"), dict):
+        for name in inherited["stages"]:
+            if merged["stages"][name] is None:  # as the override `stages.NAME=null`
+                del merged["stages"][name]
+        if not merged["stages"]:
+            raise UserError(f"{path} leaves every stage out; keep one")
+    return merged
 
 
 def _find_config(file: str | Path) -> Path:

@@ -57,6 +57,17 @@ def test_a_config_may_extend_another(tmp_path):
         load_stages(tmp_path / "b.yaml")
 
 
+def test_an_heir_may_leave_a_stage_out(tmp_path):
+    stages = load_stages("masksearch_rl")
+    assert {name: config.model for name, config in stages.items()} == {
+        "ramp_rl": "Qwen/Qwen2.5-7B-Instruct",
+        "qa_rl": "stage:ramp_rl",
+    }
+    (tmp_path / "a.yaml").write_text("extends: masksearch_rl\nstages: {ramp_rl: null, qa_rl: null}")
+    with pytest.raises(UserError, match="every stage out"):
+        load_stages(tmp_path / "a.yaml")
+
+
 @pytest.mark.parametrize("inherited", ["{}", "{harness: {turns: 3}}"])
 def test_a_stage_of_an_heir_that_gives_only_arguments_keeps_the_files_function(tmp_path, inherited):
     (tmp_path / "a.yaml").write_text(f"model: tiny\nharness: search\nstages: {{rl: {inherited}}}")
