@@ -154,10 +154,6 @@ def causal(q: Tensor, k: Tensor, v: Tensor, batch: Ragged, scale: float, fold_li
     if q.is_cpu and n * m <= fold_limit:
         mask = batch.mask(n, m, group, q.dtype)
         q = q.reshape(1, kv_heads, -1, d)
-        if q.dtype == torch.bfloat16:  # the fused kernel gains nothing from bf16, and takes twice as long
-            scores = (q * scale @ k.mT).add_(mask)
-            out = scores.softmax(-1) @ v
-            return out.view(heads, n, d).transpose(0, 1)
     else:
         mask = causal_lower_right(n, m)  # is_causal would align the first query with the first key
         k = k.repeat_interleave(group, 1)  # not every kernel has GQA
