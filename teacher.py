@@ -55,7 +55,9 @@ async def scripted(
 
     delegates = "delegate" in tools
     answer = task.answers[0]
-    in_prompt = _holds_answer(task, [message["content"] for message in turn.messages[1:]])
+    # A tag would join the word beside it, and hide an answer that ends a passage.
+    prompt = [re.sub(r"</?\w+>", " ", message["content"]) for message in turn.messages[1:]]
+    in_prompt = _holds_answer(task, prompt)
     unfounded = not guess and not in_prompt
     if not delegates and "search" not in turn.actions:  # a reader
         if unfounded:

@@ -138,10 +138,11 @@ def test_a_teacher_that_does_not_guess_fills_several_masks_from_one_passage():
     teacher = {"name": "scripted", "guess": False, "k": 3}
     harness = {"name": "ramp.py:fill", "k": 3}
     _, episodes = demonstrate(tasks, teacher, harness=harness, data=config.data.model_dump())
-    found = [
-        (task, e) for task, e in zip(tasks, episodes) if task.supporting_ids[0] in [p.id for p in e.passages]
-    ]
-    assert len(found) >= 5 and all(episode.answer == task.answers[0] for task, episode in found)
+    answers = {}
+    for task, episode in zip(tasks, episodes):
+        if task.supporting_ids[0] in [passage.id for passage in episode.passages]:
+            answers[task.answers[0]] = episode.answer or episode.status
+    assert len(answers) >= 5 and list(answers.values()) == list(answers)
 
 
 @pytest.mark.parametrize(
