@@ -8,14 +8,13 @@ trained once. Run it again to go on after a stop. It writes summary.json and rep
 
 import argparse
 import itertools
-import json
 import re
 from collections import Counter
 from pathlib import Path
 
 import preflight
 from support.errors import UserError, run_command
-from support.run._jobs import Job, run_jobs, sole_sweep, trained_as
+from support.run._jobs import Job, run_jobs, sole_sweep, train_job, trained_as
 from support.run._sweep_report import Arm, format_sweep, summarize_sweep, write_sweep
 from support.run.summaries import MEASURES
 from support.stages import Stages, dump_stages, load_stages
@@ -106,16 +105,11 @@ def _plan(arms: dict[str, list[str]], seeds: int, out: Path) -> tuple[list[Job],
             if users[beginning] > users[longer]:  # some run goes another way from here
                 folder = out / "shared" / f"{names[count - 1]}-{beginning[:8]}"
                 later = [f"stages.{stage}=null" for stage in names[count:]]
-                source = jobs.setdefault(folder, _job(folder, config, overrides + later, source))
+                source = jobs.setdefault(folder, train_job(folder, config, overrides + later, source))
         folder = out / _folder_name(name) / f"seed-{seed}"
-        jobs[folder] = _job(folder, config, overrides, source)
+        jobs[folder] = train_job(folder, config, overrides, source)
         results[name].runs.append(jobs[folder])
     return list(jobs.values()), list(results.values())
-
-
-def _job(folder: Path, config: str, overrides: list[str], source: Job | None) -> Job:
-    overrides = [*overrides, f"out={json.dumps(str(folder), ensure_ascii=False)}"]
-    return Job(folder, [f"--config={config}", *overrides], load_stages(config, overrides), source)
 
 
 def _folder_name(arm: str) -> str:

@@ -2,6 +2,7 @@
 
     python benchmarks/ablation.py [--seeds 3] [--lrs 5e-6 1e-5 2e-5] [key.sub=value ...]
 
+It is a sweep (see sweep.py) in two rounds, since each arm is tuned before it is compared.
 An arm's rate is the one that scores best on data.valid with the first seed. Only then is data.test scored.
 It writes ablation.json and ablation.png in the config's `out`. Run it again to go on after a stop.
 """
@@ -15,14 +16,14 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from matplotlib.figure import Figure
 
-import train
 from eval import evaluate
 from runtime import Runtime
 from support.corpus.splits import Splits, load_data
 from support.errors import UserError, run_command
 from support.run import summaries
+from support.run._jobs import Job, run_jobs, sole_sweep, train_job
 from support.stages import load_settings, load_stages
-from support.storage import read_json, remove, write_json
+from support.storage import read_json, write_json
 
 ARMS = {
     "grpo": ["capo.mode=off"],  # what the others are compared with
@@ -33,31 +34,46 @@ ARMS = {
 }
 
 
-def run(args: argparse.Namespace, out: Path, *overrides: str, warm: Path | None = None) -> Path:
-    """Train into `out`, or finish what is there. With `warm`, the first stage comes from that run."""
-    begun = (out / "config.yaml").exists()
-    how = ["--from-stage=rl", f"--from-run={warm}"] if warm and not begun else ["--resume"]
-    train.main([f"--config={args.config}", *args.overrides, *overrides, "data.test=null", f"out={out}", *how])
-    stage = out / ("rl" if warm else "warm")
-    remove(stage / "checkpoints")  # it is finished, and every run's optimiser state would fill a disk
-    return stage
+def rl_job(args: argparse.Namespace, warm: Job, arm: str, seed: int, lr: float) -> Job:
+    folder = warm.folder.parent / arm / f"seed-{seed}-lr-{lr}"
+    own = [f"stages.rl.{setting}" for setting in (*ARMS[arm], f"optim.lr={lr}", f"seed={seed}")]
+    return train_job(folder, args.config, [*args.overrides, *own, "data.test=null"], warm)
 
 
-def score(stage: Path, data: Splits, split: str) -> Path:
+def train_all(jobs: list[Job], out: Path) -> None:
+    """As a sweep does: a run on each GPU, and those that are finished are left alone."""
+    with sole_sweep(out) as lock:
+        run_jobs(jobs, lock)
+    if any(job.error for job in jobs):
+        raise UserError("some runs failed, as listed above; fix the cause, and run this again")
+
+
+def score(job: Job, data: Splits, split: str) -> Path:
+    stage = job.folder / list(job.stages)[-1]
     out = stage / f"eval-{split}"
     evaluate(Runtime(load_settings(stage / "model")), getattr(data, split), out)
     return out
 
 
-def run_arm(args: argparse.Namespace, folder: Path, arm: str, warm: Path, data: Splits) -> dict[str, Any]:
-    def rl(seed: int, lr: float) -> Path:
-        own = [f"stages.rl.{setting}" for setting in (*ARMS[arm], f"optim.lr={lr}")]
-        return run(args, folder / arm / f"seed-{seed}-lr-{lr}", f"seed={seed}", *own, warm=warm.parent)
+def run_arms(args: argparse.Namespace, out: Path, data: Splits) -> dict[str, dict[str, Any]]:
+    warm = train_job(out / "warm", args.config, [*args.overrides, "stages.rl=null", "data.test=null"], None)
+    trials = {(arm, lr): rl_job(args, warm, arm, 0, lr) for arm in ARMS for lr in args.lrs}
+    train_all([warm, *trials.values()], out)
 
-    search = {lr: read_json(score(rl(0, lr), data, "valid") / "summary.json")["em"] for lr in args.lrs}
-    best = max(search, key=lambda lr: search[lr])
-    runs = [str(score(rl(seed, best), data, "test")) for seed in range(args.seeds)]
-    return {"lr": best, "valid_em": search, "runs": runs}
+    results: dict[str, dict[str, Any]] = {}
+    finals = {}
+    for arm in ARMS:
+        search = {}
+        for lr in args.lrs:
+            search[lr] = read_json(score(trials[arm, lr], data, "valid") / "summary.json")["em"]
+        best = max(search, key=lambda lr: search[lr])
+        results[arm] = {"lr": best, "valid_em": search}
+        finals[arm] = [trials[arm, best], *(rl_job(args, warm, arm, n, best) for n in range(1, args.seeds))]
+    train_all([job for jobs in finals.values() for job in jobs if not job.ended], out)
+
+    for arm, jobs in finals.items():
+        results[arm]["runs"] = [str(score(job, data, "test")) for job in jobs]
+    return results | {"warm start": {"lr": None, "runs": [str(score(warm, data, "test"))]}}
 
 
 def plot(results: dict[str, dict[str, Any]], file: Path) -> None:
@@ -89,9 +105,7 @@ def main() -> None:
         raise UserError("--seeds must be 1 or more")
 
     folder, data = Path(stages["rl"].out), load_data(stages["rl"].data)
-    warm = run(args, folder / "warm", "stages.rl=null")
-    results = {arm: run_arm(args, folder, arm, warm, data) for arm in ARMS}
-    results["warm start"] = {"lr": None, "runs": [str(score(warm, data, "test"))]}
+    results = run_arms(args, folder, data)
 
     print("\n| arm | rate | test EM | against GRPO | 95% interval |\n|---|---|---|---|---|")
     for name, arm in results.items():

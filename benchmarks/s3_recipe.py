@@ -97,17 +97,14 @@ def ppo_metric(run: Path, name: str) -> list[float]:
 
 
 def signal_table(runs: dict[int, Path]) -> list[str]:
-    """What PPO had to learn from."""
-    names = {"reward": "mean gain", "explained_variance": "the critic's explained variance"}
-    rows = [["seed", *(f"{label}, first and second half" for label in names.values())]]
+    """What PPO had to learn from, as means over its steps."""
+    rows = [["seed", "rewards that are not 0", "steps with none", "the critic's explained variance"]]
     for seed, run in runs.items():
-        rows.append([str(seed), *(halves(ppo_metric(run, name)) for name in names)])
+        shares = ppo_metric(run, "nonzero_rewards")
+        explained = ppo_metric(run, "explained_variance")  # absent where the returns did not vary
+        critic = f"{fmean(explained):+.3f}" if explained else "-"
+        rows.append([str(seed), f"{fmean(shares):.0%}", f"{shares.count(0)} of {len(shares)}", critic])
     return markdown(rows)
-
-
-def halves(values: list[float]) -> str:
-    middle = len(values) // 2
-    return ", ".join(f"{fmean(half):.3f}" if half else "-" for half in (values[:middle], values[middle:]))
 
 
 def plot(file: Path, runs: dict[int, Path], arms: Arms) -> None:

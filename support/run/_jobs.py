@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import signal
 import subprocess
@@ -35,6 +36,11 @@ class Job:
     @property
     def log(self) -> Path:
         return self.folder.with_name(f"{self.folder.name}.log")
+
+
+def train_job(folder: Path, config: str, overrides: list[str], source: Job | None) -> Job:
+    overrides = [*overrides, f"out={json.dumps(str(folder), ensure_ascii=False)}"]
+    return Job(folder, [f"--config={config}", *overrides], load_stages(config, overrides), source)
 
 
 @contextlib.contextmanager
