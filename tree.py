@@ -14,6 +14,7 @@ The `hf` engine is the plain way, for models whose attention this cannot express
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -210,26 +211,26 @@ def pack_calls(
 ) -> list[Pack]:
     """Sort calls, so that neighbours share the longest prefixes, and cut the list where a cap is reached.
 
-    A call that is over a cap by itself gets a pack of its own. Calls with the same number in `together`
-    are never parted.
+    Calls with the same number in `together` are never parted. What is over a cap by itself gets a pack of
+    its own.
     """
     order = sorted(range(len(calls)), key=lambda index: _context(calls[index]))
+    bundles = [[index] for index in order]
     if together:
-        order.sort(key=lambda index: together[index])
+        order.sort(key=together.__getitem__)
+        bundles = [list(indices) for _, indices in groupby(order, together.__getitem__)]
 
     packs: list[Pack] = []
-    for index in order:
-        call = calls[index]
-        if not packs:
+    for indices in bundles:
+        bundle = [calls[index] for index in indices]
+        if not packs or not _fits(packs[-1], bundle, limits, engine):
             packs.append(Pack())
-        elif together and together[index] == together[packs[-1].members[-1]]:
+        for index, call in zip(indices, bundle):
             if engine == "hf" and _branches(packs[-1], call):
                 raise UserError(
                     "the hf engine cannot pack an episode that branches; unset memory.pack_whole_episodes"
                 )
-        elif not _fits(packs[-1], call, limits, engine):
-            packs.append(Pack())
-        packs[-1].add(index, call)
+            packs[-1].add(index, call)
     return packs
 
 
@@ -238,14 +239,20 @@ def _branches(pack: Pack, call: Call) -> bool:
     return len(shared) < len(pack.trie)
 
 
-def _fits(pack: Pack, call: Call, limits: Memory, engine: str) -> bool:
-    if engine == "hf" and _branches(pack, call):
+def _fits(pack: Pack, bundle: Sequence[Call], limits: Memory, engine: str) -> bool:
+    if engine == "hf" and _branches(pack, bundle[0]):
         return False
-    tokens = _context(call)
-    shared = pack.trie.match(tokens)
-    nodes = len(pack.trie) + len(tokens) - len(shared)  # each costs activations
-    positions = len(set(pack.predictors)) + len(call.sampled_ids)  # each a row of logits
-    keys = sum(len(run.path) for run in pack.runs) + len(tokens)  # each a copy of a key and value
+    nodes = len(pack.trie)  # each costs activations
+    positions = len(set(pack.predictors))  # each a row of logits
+    keys = sum(len(run.path) for run in pack.runs)  # each a copy of a key and value
+    bundled = Trie()
+    for call in bundle:
+        tokens = _context(call)
+        new_to_pack = len(tokens) - len(pack.trie.match(tokens))
+        _, new_to_bundle = bundled.insert(tokens)
+        nodes += min(new_to_pack, new_to_bundle)
+        positions += len(call.sampled_ids)
+        keys += len(tokens)
     return nodes <= limits.pack_nodes and positions <= limits.pack_positions and keys <= limits.pack_keys
 
 

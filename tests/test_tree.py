@@ -161,6 +161,21 @@ def test_calls_that_belong_together_are_never_parted():
     assert [p.members for p in tree.pack_calls(calls, SMALL_PACKS, together=[0, 1, 0, 1])] == [[0, 2], [1, 3]]
 
 
+@pytest.mark.parametrize(("cap", "needed"), [("pack_nodes", 14), ("pack_positions", 5), ("pack_keys", 23)])
+def test_an_episode_joins_a_pack_only_if_all_of_its_calls_fit(cap, needed):
+    # Contexts of 4, 6 and 13 tokens. They make 4, 3 and 7 nodes, and predict 1, 2 and 2 tokens.
+    first = make_call([1, 2, 3, 4], [9])
+    opening = make_call([1, 2, 3, 5, 6], [7, 8])
+    closing = make_call([1, 2, 3, 5, 6, 7, 8, 4, 4, 4, 4, 4], [7, 8])
+
+    def members(limit):
+        packs = tree.pack_calls([first, opening, closing], Memory(**{cap: limit}), together=[0, 1, 1])
+        return [pack.members for pack in packs]
+
+    assert members(needed) == [[0, 1, 2]]
+    assert members(needed - 1) == [[0], [1, 2]]
+
+
 def test_the_hf_engine_never_joins_branches_into_one_sequence():
     calls = [make_call([1, 2, 3], [7, 7]), make_call([1, 4, 5], [7, 7])]
     with pytest.raises(UserError, match="an episode that branches"):
