@@ -80,7 +80,7 @@ async def scripted(
 
 
 def _holds_answer(task: Task, texts: Sequence[str]) -> bool:
-    """A masked task's answer is a list of spans, which a text holds apart."""
+    """Whether each part of the answer (each mask, for a masked task) is in some text."""
     return all(any(span_match(text, forms) for text in texts) for forms in task.answer_parts)
 
 

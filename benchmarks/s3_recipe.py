@@ -4,6 +4,9 @@
 
 DATA is as for multihop_recipe.py. The config has the stages `warm` and `rl`. Run it again to go on after a
 stop. It writes table.md and curve.png beside the runs. See docs/results.md.
+
+It serves an encoder-decoder generator itself, which needs the `serve` extra. With --no-serve, the
+endpoint that `roles.generator` names is your own.
 """
 
 import argparse

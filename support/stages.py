@@ -153,7 +153,11 @@ def with_defaults(stored: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]
     return filled
 
 
-def _merge(base: dict[str, Any], update: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _merge(
+    base: dict[str, Any], update: dict[str, Any], prefix: str = "", whole: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """`base` is the part of the settings `whole` that lies at `prefix`."""
+    whole = whole or base
     merged = copy.deepcopy(base)
     for key, new in update.items():
         old = merged.get(key)
@@ -161,7 +165,7 @@ def _merge(base: dict[str, Any], update: dict[str, Any], prefix: str = "") -> di
         if path in PLUGS and isinstance(new, str | dict) and isinstance(old, str | dict | None):
             new = _spelled(new, "name")
             old = _spelled(old or {}, "name")
-            old_name = old.get("name", PLUGS[path])
+            old_name = old.get("name", _function_at(path, whole))
             if new.get("name", old_name) != old_name:
                 old = {}  # they were another function's arguments
             elif not prefix.startswith("stages."):  # a stage that names no function has the file's
@@ -171,9 +175,18 @@ def _merge(base: dict[str, Any], update: dict[str, Any], prefix: str = "") -> di
             if isinstance(old, dict) and (new.get("url") or new.get("model")):
                 old.pop("served_by", None)  # it follows from them
         if isinstance(new, dict) and isinstance(old, dict | None):
-            new = _merge(old or {}, new, f"{path}.")
+            new = _merge(old or {}, new, f"{prefix}{key}.", whole)
         merged[key] = new
     return merged
+
+
+def _function_at(path: str, settings: dict[str, Any]) -> str | None:
+    """The function that is named outside the stages, or else the default."""
+    value: Any = settings
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    plug = _spelled(value, "name")
+    return plug.get("name", PLUGS[path]) if isinstance(plug, dict) else PLUGS[path]
 
 
 def _spelled(value: Any, key: str) -> Any:

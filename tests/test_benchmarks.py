@@ -22,7 +22,9 @@ def test_the_ablation_picks_rates_on_validation_questions_and_compares_with_grpo
     small += [f"data.{part}=toy:{part}?size=10" for part in ("train", "valid", "test", "corpus")]
     small += ["harness.researcher=lookup", "budget.reply=24"]  # as the tiny model was trained
     small += ["stages.rl.capo={probe_reward: -1, probe_min_episodes: 1, probe_max_episodes: 1}"]
-    run_script("benchmarks/ablation.py", *small, "--seeds=1", "--lrs", "1e-5")
+    command = ["benchmarks/ablation.py", *small, "--seeds=1", "--lrs", "1e-5"]
+    assert run_script(*command).stdout.count("; its log is ") == 6
+    assert "; its log is " not in run_script(*command).stdout  # no finished run is started again
     arms = json.loads((tmp_path / "ablation.json").read_text())["arms"]
     assert list(arms) == ["grpo", "units", "layers", "random", "joint", "warm start"]
     assert arms["grpo"]["em"]["interval"] == [0, 0] and (tmp_path / "ablation.png").exists()

@@ -76,6 +76,23 @@ def test_a_stage_of_an_heir_that_gives_only_arguments_keeps_the_files_function(t
     assert (harness.name, harness.model_extra["k"]) == ("search", 2)
 
 
+def test_a_stage_of_an_heir_keeps_a_function_that_lies_in_a_section(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "model: tiny\ndemonstrations: {teacher: s3.py:scripted}\nstages: {warm: {kind: sft}}"
+    )
+    (tmp_path / "b.yaml").write_text("extends: a.yaml\nstages: {warm: {demonstrations: {teacher: {k: 2}}}}")
+    teacher = load_stages(tmp_path / "b.yaml")["warm"].demonstrations.teacher
+    assert (teacher.name, teacher.model_extra) == ("s3.py:scripted", {"k": 2})
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("search", {"turns": 3}), ("central", {})])
+def test_an_inherited_stages_arguments_are_those_of_its_files_function(tmp_path, name, arguments):
+    (tmp_path / "a.yaml").write_text("model: tiny\nharness: search\nstages: {rl: {harness: {turns: 3}}}")
+    (tmp_path / "b.yaml").write_text(f"extends: a.yaml\nstages: {{rl: {{harness: {name}}}}}")
+    harness = load_stages(tmp_path / "b.yaml")["rl"].harness
+    assert (harness.name, harness.model_extra) == (name, arguments)
+
+
 @pytest.mark.parametrize(
     ("override", "words"),
     [

@@ -19,7 +19,7 @@ from support import formats
 from support.config import Config
 from support.errors import UserError, printable
 from support.plugins import HOME
-from support.run.folders import MAY_CHANGE
+from support.run.folders import MAY_CHANGE, is_finished
 from support.stages import Stages, load_stages
 from support.storage import read_json, remove
 
@@ -72,7 +72,7 @@ def run_jobs(jobs: Sequence[Job], lock: int) -> None:
                 if job.source and job.source.error:
                     waiting.remove(job)
                     _end(job, job.source.error)
-                elif _is_scored(job):
+                elif _is_done(job):
                     waiting.remove(job)
                     _end(job, None)
                 elif free:
@@ -121,8 +121,11 @@ def trained_as(config: Config) -> dict[str, Any]:
     return config.model_dump(exclude=set(MAY_CHANGE) - {"steps"}, exclude_defaults=True)
 
 
-def _is_scored(job: Job) -> bool:
-    summary = job.folder / list(job.stages)[-1] / "eval/summary.json"
+def _is_done(job: Job) -> bool:
+    name, config = list(job.stages.items())[-1]
+    if not config.data.test and not config.data.split.test:  # nothing will be scored
+        return is_finished(job.folder / name, config.steps)
+    summary = job.folder / name / "eval/summary.json"
     return summary.exists() and not any(read_json(summary, formats.EVALUATION)["unscored"].values())
 
 
