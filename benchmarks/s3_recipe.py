@@ -14,6 +14,7 @@ import json
 import sys
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 from urllib.parse import urlsplit
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -38,6 +39,7 @@ from support.stages import load_settings, load_stages
 from support.storage import read_json, read_rows, write_text
 
 Arms = dict[str, dict[int, Path]]  # evaluation folders, by arm and seed
+Row = dict[str, Any]  # one step's metrics
 RAG, WARM, PPO, GOLD = "naive RAG", "warm start", "PPO", "the gold passages"
 METRIC = "span"  # GenAcc, without a judge
 
@@ -94,27 +96,35 @@ def difference(ours: dict[int, Path], theirs: dict[int, Path]) -> str:
     return with_interval(measures[METRIC])
 
 
-def ppo_metric(run: Path, name: str) -> list[float]:
+def ppo_steps(run: Path) -> list[Row]:
     rows = read_rows(run / "metrics.jsonl", formats.METRICS)
-    return [row[name] for row in rows if row["stage"] == "rl" and name in row]
+    return [row for row in rows if row["stage"] == "rl" and "nonzero_rewards" in row]
 
 
 def signal_table(runs: dict[int, Path]) -> list[str]:
-    """What PPO had to learn from, as means over its steps."""
-    rows = [["seed", "rewards that are not 0", "steps with none", "the critic's explained variance"]]
+    """What PPO had to learn from, as means over its steps. A step with no reward follows the critic alone."""
+    rows = [["seed", "rewards that are not 0", "explained variance", "steps with no reward"]]
+    rows[0] += ["their gradient norm", "that of other steps"]
     for seed, run in runs.items():
-        shares = ppo_metric(run, "nonzero_rewards")
-        explained = ppo_metric(run, "explained_variance")  # absent where the returns did not vary
-        critic = f"{fmean(explained):+.3f}" if explained else "-"
-        rows.append([str(seed), f"{fmean(shares):.0%}", f"{shares.count(0)} of {len(shares)}", critic])
+        steps = ppo_steps(run)
+        unrewarded = [step for step in steps if not step["nonzero_rewards"]]
+        rewarded = [step for step in steps if step["nonzero_rewards"]]
+        signal = [mean_of(steps, "nonzero_rewards"), mean_of(steps, "explained_variance")]
+        norms = [mean_of(unrewarded, "grad_norm"), mean_of(rewarded, "grad_norm")]
+        rows.append([str(seed), *signal, f"{len(unrewarded)} of {len(steps)}", *norms])
     return markdown(rows)
+
+
+def mean_of(steps: list[Row], metric: str) -> str:
+    values = [step[metric] for step in steps if metric in step]
+    return f"{fmean(values):.2f}" if values else "-"
 
 
 def plot(file: Path, runs: dict[int, Path], arms: Arms) -> None:
     figure = Figure(figsize=(9, 3), layout="constrained")
     left, right = figure.subplots(1, 2)
     for seed, run in runs.items():
-        gains = ppo_metric(run, "reward")
+        gains = [step["reward"] for step in ppo_steps(run)]
         window = max(len(gains) // 4, 1)
         ends = range(window, len(gains) + 1)
         left.plot(ends, [fmean(gains[end - window : end]) for end in ends], label=f"seed {seed}")
