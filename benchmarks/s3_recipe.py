@@ -109,7 +109,8 @@ def signal_table(runs: dict[int, Path]) -> list[str]:
         steps = ppo_steps(run)
         unrewarded = [step for step in steps if not step["nonzero_rewards"]]
         rewarded = [step for step in steps if step["nonzero_rewards"]]
-        signal = [mean_of(steps, "nonzero_rewards"), mean_of(steps, "explained_variance")]
+        # With no reward, returns hardly vary, and a share of their variance means nothing.
+        signal = [mean_of(steps, "nonzero_rewards"), mean_of(rewarded, "explained_variance")]
         norms = [mean_of(unrewarded, "grad_norm"), mean_of(rewarded, "grad_norm")]
         rows.append([str(seed), *signal, f"{len(unrewarded)} of {len(steps)}", *norms])
     return markdown(rows)

@@ -7,14 +7,17 @@ import multihop_data
 import pytest
 import transformers
 from common import FixedRetriever, make_config, metrics, play_script, run_script, tokenizer
+from s3_recipe import signal_table
 
 import multihop
 from rollout import rollout
 from runtime import Runtime
+from support import formats
 from support.errors import UserError
 from support.records import Passage, Task, read_episodes
 from support.sockets import base_url, listen
 from support.stages import load_stages
+from support.storage import append_rows
 
 FILM = Passage("f", "Grey Harbour", "Grey Harbour is a film by Ines Varga, shot in Tollin.")
 PAGES = [FILM, *(Passage(str(n), f"Page {n}", "Text.") for n in range(5))]
@@ -129,6 +132,16 @@ def test_the_s3_command_serves_its_generator_and_gives_it_each_arms_passages(tmp
     name = episode.task_id
     assert titles == [f"{name} Bay", f"Ann {name}son"]
     assert "value_loss" in metrics(out / "seed-0")[-1]
+
+
+def test_steps_with_no_reward_do_not_swamp_the_critics_explained_variance(tmp_path):
+    steps = [
+        {"stage": "rl", "nonzero_rewards": 0.4, "explained_variance": 0.1, "grad_norm": 1.0},
+        {"stage": "rl", "nonzero_rewards": 0.0, "explained_variance": -180.0, "grad_norm": 5.0},
+        {"stage": "rl", "nonzero_rewards": 0.2, "explained_variance": 0.3, "grad_norm": 2.0},
+    ]
+    append_rows(tmp_path / "metrics.jsonl", steps, formats.METRICS)
+    assert signal_table({7: tmp_path})[-1] == "| 7 | 0.20 | 0.20 | 1 of 3 | 5.00 | 1.50 |"
 
 
 def test_the_ramp_and_s3_configs_keep_the_recipes_own_stages():
