@@ -102,18 +102,27 @@ def ppo_steps(run: Path) -> list[Row]:
 
 
 def signal_table(runs: dict[int, Path]) -> list[str]:
-    """What PPO had to learn from, as means over its steps. A step with no reward follows the critic alone."""
-    rows = [["seed", "rewards that are not 0", "explained variance", "steps with no reward"]]
-    rows[0] += ["their gradient norm", "that of other steps"]
+    rows = []
     for seed, run in runs.items():
-        steps = ppo_steps(run)
-        unrewarded = [step for step in steps if not step["nonzero_rewards"]]
-        rewarded = [step for step in steps if step["nonzero_rewards"]]
-        # With no reward, returns hardly vary, and a share of their variance means nothing.
-        signal = [mean_of(steps, "nonzero_rewards"), mean_of(rewarded, "explained_variance")]
-        norms = [mean_of(unrewarded, "grad_norm"), mean_of(rewarded, "grad_norm")]
-        rows.append([str(seed), *signal, f"{len(unrewarded)} of {len(steps)}", *norms])
+        cells = _signal(ppo_steps(run))
+        if not rows:
+            rows.append(["seed", *cells])
+        rows.append([str(seed), *cells.values()])
     return markdown(rows)
+
+
+def _signal(steps: list[Row]) -> dict[str, str]:
+    """What PPO had to learn from, as means over its steps. A step with no reward follows the critic alone."""
+    rewarded = [step for step in steps if step["nonzero_rewards"]]
+    unrewarded = [step for step in steps if not step["nonzero_rewards"]]
+    return {
+        "rewards that are not 0": mean_of(steps, "nonzero_rewards"),
+        # With no reward, returns hardly vary, and a share of their variance means nothing.
+        "explained variance": mean_of(rewarded, "explained_variance"),
+        "steps with no reward": f"{len(unrewarded)} of {len(steps)}",
+        "their gradient norm": mean_of(unrewarded, "grad_norm"),
+        "that of other steps": mean_of(rewarded, "grad_norm"),
+    }
 
 
 def mean_of(steps: list[Row], metric: str) -> str:
