@@ -4,7 +4,7 @@ The question fetches the first passage. On each turn the policy fetches one more
 for the next hit of the last one. So every episode ends with the same number of passages, and only better
 choices can raise its recall. The policy never answers; a reader does that from the passages.
 
-configs/multihop.yaml names the harness `searcher`, the `teacher` and the task source `bridged`.
+configs/multihop.yaml names the harness `searcher`, the `link_teacher` and the task source `bridged`.
 To change what the policy sees or can do, start at `_play`.
 """
 
@@ -24,11 +24,12 @@ from support.corpus.sources import TaskEnv
 from support.corpus.spans import content_words, find_names
 from support.model.actions import defuse, parse_actions
 from support.records import Env, Episode, Message, Passage, Reply, Task, Turn
+from support.search._titles import find_links, page_name
 
 _PROMPT = "Find what the question needs. Write <search>words</search>, or <more></more> for the next hit."
 _TAGS = ("search", "more")
 _STOP = ("</search>", "</more>")
-_PASSAGE_WORDS = 60  # of the first passage that the policy sees; of later ones it sees the title
+_VIEW = 60  # by default, the words of the first passage that the policy sees; of later ones it sees the title
 _QUERY_WORDS = 6
 _MALFORMED = -0.1  # the process reward of a reply with no action, which is played as <more>
 
@@ -37,21 +38,22 @@ RULES: tuple[Rule, ...] = get_args(Rule)
 _Decide = Callable[[list[Message], list[Passage]], Awaitable[Reply]]
 
 
-async def searcher(question: str, env: Env, turns: PositiveInt = 2, answer: bool = False) -> str:
+async def searcher(
+    question: str, env: Env, turns: PositiveInt = 2, answer: bool = False, view: PositiveInt = _VIEW
+) -> str:
     """With `answer`, s3's frozen generator then answers from the passages."""
 
     async def ask_policy(messages: list[Message], passages: list[Passage]) -> Reply:
         return await env.chat(messages, role="searcher", actions=_TAGS, stop=_STOP)
 
-    passages = await _play(question, env, turns, ask_policy)
+    passages = await _play(question, env, turns, view, ask_policy)
     return await s3.generate(question, passages, env) if answer else ""
 
 
-async def _play(question: str, env: Env, turns: int, decide: _Decide) -> list[Passage]:
+async def _play(question: str, env: Env, turns: int, view: int, decide: _Decide) -> list[Passage]:
     query = question
     passages = await env.search(query, 1)
-    opening = "".join(map(_opening, passages))
-    messages = conversation(_PROMPT, f"{opening}\n\n{question}")
+    messages = conversation(_PROMPT, f"{_opening(passages, view)}\n\n{question}")
     for _ in range(turns):
         reply = await decide(messages, passages)
         actions = [action for action in reply.actions if not action.error]
@@ -61,7 +63,8 @@ async def _play(question: str, env: Env, turns: int, decide: _Decide) -> list[Pa
             written = actions[0].text.split()
             if len(written) > _QUERY_WORDS:  # the rest is cut; if that were free, replies would grow
                 reply.process_reward = _MALFORMED
-            query = " ".join(_open_words(question, passages) + written[:_QUERY_WORDS])
+            name = " ".join(written[:_QUERY_WORDS])  # under retriever.title_depth, its page comes first
+            query = " ".join([*_open_words(question, passages), f"[[{name}]]"])
 
         fetched = [passage.id for passage in passages]
         hits = await env.search(query, 1, skip=fetched)
@@ -74,9 +77,11 @@ async def _play(question: str, env: Env, turns: int, decide: _Decide) -> list[Pa
     return passages
 
 
-def _opening(passage: Passage) -> str:
-    words = passage.text.split()[:_PASSAGE_WORDS]
-    return defuse(f"{passage.title}: {' '.join(words)}")
+def _opening(passages: Sequence[Passage], view: int) -> str:
+    if not passages:
+        return ""
+    words = passages[0].text.split()[:view]
+    return defuse(f"{passages[0].title}: {' '.join(words)}")
 
 
 def _open_words(question: str, passages: Sequence[Passage]) -> list[str]:
@@ -98,7 +103,9 @@ async def one_shot(question: str, env: Env, turns: PositiveInt = 2) -> str:
     return ""
 
 
-async def by_rule(question: str, env: Env, rules: Sequence[Rule] = ("all_read", "asked")) -> str:
+async def by_rule(
+    question: str, env: Env, rules: Sequence[Rule] = ("all_read", "asked"), view: PositiveInt = _VIEW
+) -> str:
     """The searcher's harness with a fixed rule for each turn in place of the policy."""
 
     async def follow_rule(messages: list[Message], passages: list[Passage]) -> Reply:
@@ -106,7 +113,7 @@ async def by_rule(question: str, env: Env, rules: Sequence[Rule] = ("all_read", 
         text = _reply_text(_choose(rules[_turn(messages)], asked, read))
         return Reply(text, actions=parse_actions(text, tags=_TAGS))
 
-    await _play(question, env, len(rules), follow_rule)
+    await _play(question, env, len(rules), view, follow_rule)
     return ""
 
 
@@ -127,15 +134,44 @@ async def teacher(
     return _reply_text(_choose(rule, asked, read))
 
 
+async def link_teacher(task: Task, episode: Episode, turn: Turn, env: Env, explore: Share = 0.8) -> str:
+    """Prefer a name that has a page of its own: any one on a share `explore` of turns, and else the first.
+
+    It asks the corpus about every name in view, which the policy cannot do. The policy learns to guess.
+    """
+    asked, read = _untried_names(task.question, turn.messages, episode.passages)
+    in_view = f"{task.question}\n{_opening_seen(task.question, turn.messages)}"
+    fetched = " ".join(passage.title for passage in episode.passages)
+    links = []
+    for link in await find_links(in_view, env):
+        if link not in _said(turn.messages) and not span_match(fetched, [link]):
+            links.append(link)
+
+    rng = random.Random(env.seed)
+    candidates = links or asked + read
+    if candidates and rng.random() < explore:
+        return _reply_text([rng.choice(candidates)])
+    full_links = [link for link in links if " " in link]
+    return _reply_text(full_links[:1] or _choose("asked_or_read", asked, read))
+
+
 def _turn(messages: Sequence[Message]) -> int:
     return sum(message["role"] == "assistant" for message in messages)
+
+
+def _said(messages: Sequence[Message]) -> str:
+    return " ".join(message["content"] for message in messages if message["role"] == "assistant")
+
+
+def _opening_seen(question: str, messages: Sequence[Message]) -> str:
+    return messages[1]["content"].removesuffix(f"\n\n{question}")
 
 
 def _untried_names(
     question: str, messages: Sequence[Message], passages: Sequence[Passage]
 ) -> tuple[list[str], list[str]]:
     """Names not yet found or searched for: those asked in the question, and those read in the passage."""
-    said = " ".join(message["content"] for message in messages if message["role"] == "assistant")
+    said = _said(messages)
     found = _title_words(passages)
     asked = []
     for name in find_names(question):
@@ -143,9 +179,8 @@ def _untried_names(
             asked.append(name)
 
     known = found | content_words(question)
-    opening = "".join(map(_opening, passages[:1]))
     read = []
-    for name in find_names(opening):
+    for name in find_names(_opening_seen(question, messages)):
         if content_words(name).isdisjoint(known) and name not in said:
             read.append(name)
     return asked, read
@@ -178,29 +213,28 @@ def _reply_text(names: list[str]) -> str:
 # The questions that RL trains on.
 
 
-def bridged(step: int, env: TaskEnv) -> list[Task]:
+def bridged(step: int, env: TaskEnv, view: PositiveInt = _VIEW) -> list[Task]:
     """Questions on which the policy can see the name of a supporting passage that it still lacks.
 
     On the rest, a reward is mostly luck, and a CPU's time is better spent on these. Of questions that lack
     the same passages one is kept, since MuSiQue builds many from a few hops.
     """
-    return env.draw(_bridged_pool(env), step)
+    return env.draw(_bridged_pool(env, view), step)
 
 
 def bridged_misses(
     step: int, env: TaskEnv, rag_k: PositiveInt = 3, limit: PositiveInt | None = None
 ) -> list[Task]:
     """For s3: those of the `bridged` questions that naive RAG gets wrong."""
-    return s3.rag_misses(step, replace(env, tasks=_bridged_pool(env)), rag_k, limit)
+    return s3.rag_misses(step, replace(env, tasks=_bridged_pool(env, _VIEW)), rag_k, limit)
 
 
-def _bridged_pool(env: TaskEnv) -> list[Task]:
+def _bridged_pool(env: TaskEnv, view: int) -> list[Task]:
     async def named_evidence(task: Task, env: Env) -> list[str]:
         first = await env.search(task.question, 1)
-        visible = " ".join([task.question, *map(_opening, first)])
+        visible = f"{task.question} {_opening(first, view)}"
         lacking = set(task.supporting_titles) - {passage.title for passage in first}
-        # A page called "Mercury (planet)" is mentioned as "Mercury".
-        return [title for title in lacking if span_match(visible, [title.partition(" (")[0]])]
+        return [title for title in lacking if span_match(visible, [page_name(title)])]
 
     if "bridged" not in env.cache:
         by_evidence = {}

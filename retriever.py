@@ -28,6 +28,7 @@ from support.config import Data, Retrieval
 from support.errors import ServiceError, UserError, run_command
 from support.records import Passage
 from support.search._terms import first_terms, terms
+from support.search._titles import named_first, without_brackets
 from support.search.index import Passages, last_line, open_index, reading
 from support.search.retrieve_client import public_url, retrieve
 from support.search.retrieve_server import serve
@@ -47,6 +48,8 @@ class Retriever(Protocol):
 
 def open_retriever(settings: Retrieval, data: Data) -> Retriever:
     """Build or load the index of `data.corpus`, or check that the remote server answers."""
+    if depth := settings.title_depth:
+        return _ByTitle(open_retriever(settings.model_copy(update={"title_depth": None}), data), depth)
     if settings.reranker:
         return Reranked(open_retriever(settings.model_copy(update={"reranker": None}), data), settings)
     if settings.kind == "remote":
@@ -176,6 +179,20 @@ class Reranked:
             ranked = sorted(zip(hits, scores), key=lambda pair: -pair[1])
             results.append([replace(hit, score=score) for hit, score in ranked[:k]])
         return results
+
+
+class _ByTitle:
+    """Another retriever, but a page that the query names as [[Title]] comes first if it is within `depth`."""
+
+    def __init__(self, first: Retriever, depth: int) -> None:
+        self._first = first
+        self._depth = depth
+        self.identity = first.identity | {"title_depth": depth}
+
+    def search(self, queries: list[str], k: int) -> list[list[Passage]]:
+        plain = [without_brackets(query) for query in queries]
+        results = self._first.search(plain, max(k, self._depth))
+        return [named_first(query, hits)[:k] for query, hits in zip(queries, results)]
 
 
 def _clean(query: str) -> str:

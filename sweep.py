@@ -1,6 +1,6 @@
 """Did a change help? Train every arm with every seed, and compare each arm with the first.
 
-    python sweep.py --config multihop --vary stages.rl.capo.mode=off,units --seeds 3 --out runs/capo
+    python sweep.py --config multihop_short --vary stages.rl.capo.mode=off,units --seeds 3 --out runs/capo
 
 Several --vary make a grid, and several --config files are arms too. Stages that arms have in common are
 trained once. Run it again to go on after a stop. It writes summary.json and report.html; see docs/sweeps.md.

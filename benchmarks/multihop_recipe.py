@@ -13,6 +13,7 @@ import json
 import math
 import random
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -59,14 +60,22 @@ def with_harness(config: Config, name: str, **settings: Any) -> Runtime:
     return Runtime(config.model_copy(update={"harness": harness}))
 
 
+def with_rules(config: Config, rules: Sequence[str]) -> Runtime:
+    """A rule sees as much of the first passage as the policy does."""
+    settings = config.harness.model_extra or {}
+    view = {"view": settings["view"]} if "view" in settings else {}
+    return with_harness(config, "by_rule", rules=rules, **view)
+
+
 def best_rules(config: Config, tasks: list[Task], turns: int, folder: Path) -> list[str]:
     """Of all the ways to give each turn a rule, the one with the best recall on training questions."""
-    file = folder / f"rules-{digest(config.data.model_dump(), config.retriever.model_dump(), turns)[:8]}.json"
+    setting = config.model_dump(include={"data", "retriever", "harness"})
+    file = folder / f"rules-{digest(setting)[:8]}.json"
     if not file.exists():
         tasks = random.Random(0).sample(tasks, min(len(tasks), RULE_QUESTIONS))
         recalls = {}
         for rules in itertools.product(multihop.RULES, repeat=turns):
-            summary = evaluate(with_harness(config, "by_rule", rules=rules), tasks)
+            summary = evaluate(with_rules(config, rules), tasks)
             recalls[" ".join(rules)] = summary["retrieval_recall"]
         write_json(file, {"recall": recalls})
     recalls = read_json(file)["recall"]
@@ -77,7 +86,7 @@ def score_baselines(config: Config, data: Splits, folder: Path) -> tuple[dict[st
     turns = (config.harness.model_extra or {}).get("turns", 2)
     rules = best_rules(config, data.train, turns, folder)
     evaluate(with_harness(config, "one_shot", turns=turns), data.test, folder / "one-shot")
-    evaluate(with_harness(config, "by_rule", rules=rules), data.test, folder / "rule")
+    evaluate(with_rules(config, rules), data.test, folder / "rule")
     return {ONE_SHOT: folder / "one-shot", RULE: folder / "rule"}, rules
 
 

@@ -5,6 +5,7 @@ out: runs/multihop
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: "toy:train?hops=2", test: "toy:test?hops=2", corpus: toy:corpus}
 harness: multihop.py:searcher
+retriever: {title_depth: 100}  # a search for a page's exact name finds that page
 reward: evidence
 budget: {context: 1024, reply: 20}
 memory: {pack_nodes: 1536, pack_positions: 768, pack_keys: 65536}

@@ -1,4 +1,4 @@
-# multihop.yaml after MaskSearch's pre-training: RAMP by DAPO, with the SFT that so small a model needs first.
+# multihop_short.yaml after MaskSearch's pre-training: RAMP by DAPO, after the SFT that so small a model needs.
 # See docs/results.md. A plain data.train would replace RAMP's tasks too, so give files of your own as
 #   data.corpus=FILE stages.{warm,rl}.data.train=FILE stages.{warm,rl}.data.test=FILE
 out: runs/multihop_ramp
@@ -32,7 +32,7 @@ stages:
     overlong: {limit: 64, buffer: 16}
     optim: {lr: 2e-5}
 
-  # As in multihop.yaml, whose own stages `extends` would put first.
+  # As in multihop_short.yaml, whose own stages `extends` would put first.
   warm:
     kind: sft
     steps: 56
@@ -41,7 +41,7 @@ stages:
     demonstrations: {teacher: multihop.py:teacher, tasks: 336, samples: 2, min_reward: null}
   rl:
     kind: rl
-    steps: 160
+    steps: 40
     batch_size: 8
     group_size: 12
     tasks: multihop.py:bridged

@@ -1,6 +1,6 @@
-# s3 on real questions: multihop.yaml's searcher and warm start, then PPO on Gain Beyond RAG.
+# s3 on real questions: multihop_short.yaml's searcher and warm start, then PPO on Gain Beyond RAG.
 # `python benchmarks/s3_recipe.py DATA` serves the generator, trains, and compares with RAG. See docs/results.md.
-extends: multihop.yaml
+extends: multihop_short.yaml
 out: runs/multihop_s3
 
 stages:

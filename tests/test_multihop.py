@@ -1,9 +1,11 @@
 """The multi-hop recipe: its harness, its baselines, its split and its command."""
 
+import functools
 import json
 from dataclasses import replace
 
 import multihop_data
+import multihop_recipe
 import pytest
 import transformers
 from common import FixedRetriever, make_config, metrics, play_script, run_script, tokenizer
@@ -35,7 +37,7 @@ def queries(episode):
 def test_a_query_joins_the_open_words_of_the_question_and_more_repeats_it():
     replies = ["<search> Ines Varga</search>", "<more></more>"]
     episode = play_script(config(), replies, TASK, retriever=FixedRetriever(PAGES))
-    assert queries(episode) == [TASK.question, *["where was the director of born Ines Varga"] * 2]
+    assert queries(episode) == [TASK.question, *["where was the director of born [[Ines Varga]]"] * 2]
     assert [call.process_reward for call in episode.calls] == [0, 0.5]
 
 
@@ -46,7 +48,7 @@ def test_every_episode_fetches_three_different_passages(reply):
     library = FixedRetriever(lambda query: [] if "nothing" in query else PAGES)
     episode = play_script(config(), [reply] * 2, TASK, retriever=library)
     assert [p.id for search in episode.searches for p in search.passages] == ["f", "0", "1"]
-    assert not any(query.endswith("h") for query in queries(episode))
+    assert not any(query.endswith("h]]") for query in queries(episode))
 
 
 def test_the_teacher_and_the_rule_agree_and_use_no_label():
@@ -58,9 +60,39 @@ def test_the_teacher_and_the_rule_agree_and_use_no_label():
     async def teacher(*arguments):
         return await multihop.teacher(*arguments, rules=["all_read", "asked"], explore=0)
 
-    expected = [TASK.question, *["where was the director of born Ines Varga Tollin"] * 2]
+    expected = [TASK.question, *["where was the director of born [[Ines Varga Tollin]]"] * 2]
     unlabelled = replace(TASK, answers=[], supporting_ids=[])
     assert played("by_rule", unlabelled) == played("searcher", unlabelled, teacher) == expected
+
+
+def test_the_link_teacher_searches_for_whole_names_that_have_a_page_and_uses_no_label():
+    film = Passage(
+        "f", "Grey Harbour", "Grey Harbour, by Ines Varga, was shot in Tollin, North Pell by Ann Roe."
+    )
+    titles = ["Tollin", "Ann Roe (painter)", "Tollin, North Pell", "Shot"]
+    runtime = Runtime(config())
+    runtime.retriever = FixedRetriever([film, *(Passage(title, title, "Text.") for title in titles)])
+    unlabelled = replace(TASK, answers=[], supporting_ids=[])
+
+    def searched(explore, samples):
+        teacher = functools.partial(multihop.link_teacher, explore=explore)
+        episodes = rollout(runtime, [unlabelled], "key", samples=samples, teacher=teacher, score=False)
+        return {tuple(query.partition("[[")[2] for query in queries(episode)[1:]) for episode in episodes}
+
+    in_order = ("Tollin, North Pell]]", "Ann Roe]]")
+    assert searched(explore=0, samples=2) == {in_order}
+    assert searched(explore=1, samples=12) == {in_order, in_order[::-1]}
+
+
+def test_the_rule_is_given_the_view_of_the_policy():
+    short_sighted = make_config(harness={"name": "multihop.py:searcher", "view": 7}, budget={"reply": 99})
+    episode = play_script(short_sighted, ["<more></more>"] * 2, TASK, retriever=FixedRetriever(PAGES))
+    assert "by Ines\n" in episode.calls[0].messages[1]["content"]
+
+    runtime = multihop_recipe.with_rules(short_sighted, ["all_read"])
+    runtime.retriever = FixedRetriever(PAGES)
+    [episode] = rollout(runtime, [TASK], "key", score=False)
+    assert queries(episode)[1].endswith("[[Ines]]")
 
 
 def test_no_test_question_shares_evidence_with_a_training_one():
@@ -144,8 +176,8 @@ def test_steps_with_no_reward_do_not_swamp_the_critics_explained_variance(tmp_pa
     assert signal_table({7: tmp_path})[-1] == "| 7 | 0.20 | 0.20 | 1 of 3 | 5.00 | 1.50 |"
 
 
-def test_the_ramp_and_s3_configs_keep_the_recipes_own_stages():
-    recipe = load_stages("multihop", ["out=x"])
+def test_the_ramp_and_s3_configs_keep_the_short_recipes_stages():
+    recipe = load_stages("multihop_short", ["out=x"])
     after_ramp = load_stages("multihop_ramp", ["out=x"])
     assert list(after_ramp) == ["ramp_sft", "ramp_rl", "warm", "rl"]
     assert after_ramp["warm"] == recipe["warm"].model_copy(update={"model": "stage:ramp_rl"})

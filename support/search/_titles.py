@@ -1,0 +1,46 @@
+"""Search by a page's name, as an encyclopedia's search box does. See docs/retrieval.md."""
+
+import re
+
+from support.corpus.spans import content_words, find_names
+from support.records import Env, Passage
+
+_LINK = re.compile(r"\[\[([^\[\]]*)\]\]")
+_HITS_A_NAME = 5  # among which `find_links` looks for a page
+
+
+def page_name(title: str) -> str:
+    """A page called "Mercury (planet)" is mentioned as "Mercury"."""
+    return title.partition(" (")[0]
+
+
+def without_brackets(query: str) -> str:
+    return _LINK.sub(r"\1", query)
+
+
+def named_first(query: str, hits: list[Passage]) -> list[Passage]:
+    """The hits whose title the query gives as [[Title]], then the rest. Each part keeps its order."""
+    names = [words for name in _LINK.findall(query) if (words := content_words(name))]
+
+    def is_named(hit: Passage) -> bool:
+        return content_words(hit.title) in names or content_words(page_name(hit.title)) in names
+
+    return sorted(hits, key=is_named, reverse=True)
+
+
+async def find_links(text: str, env: Env) -> list[str]:
+    """The spans of a text that name a page of the corpus, in order. It takes a search for each name."""
+    starts = {}  # span -> where it is in the text
+    for name in find_names(text):
+        for hit in await env.search(f"[[{name}]]", _HITS_A_NAME):
+            page = page_name(hit.title)
+            mention = re.search(rf"(?<!\w){re.escape(page)}(?!\w)", text, re.IGNORECASE)
+            if mention and content_words(page) and not mention[0].islower():
+                starts[mention[0]] = mention.start()
+
+    links = []
+    for span in sorted(starts, key=starts.__getitem__):
+        is_part = any(len(span) < len(other) and span.lower() in other.lower() for other in starts)
+        if not is_part:  # as "York" is of "New York"
+            links.append(span)
+    return links
