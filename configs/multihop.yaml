@@ -4,7 +4,7 @@
 out: runs/multihop
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: "toy:train?hops=2", test: "toy:test?hops=2", corpus: toy:corpus}
-harness: multihop.py:searcher
+harness: {name: multihop.py:searcher, view: 90}
 retriever: {title_depth: 100}  # a search for a page's exact name finds that page
 reward: evidence
 budget: {context: 1024, reply: 20}
@@ -13,17 +13,17 @@ memory: {pack_nodes: 1536, pack_positions: 768, pack_keys: 65536}
 stages:
   warm:
     kind: sft
-    steps: 56
+    steps: 84
     batch_size: 12
     optim: {lr: 1.5e-4, warmup: 4, decay: linear}
-    # A fixed rule, and random names. No label writes or filters a demonstration.
-    demonstrations: {teacher: multihop.py:teacher, tasks: 336, samples: 2, min_reward: null}
+    # Names that have a page. No label writes or filters a demonstration.
+    demonstrations: {teacher: multihop.py:link_teacher, tasks: 1008, samples: 1, min_reward: null}
   rl:
     kind: rl
-    steps: 160
+    steps: 200
     batch_size: 8
     group_size: 12
-    tasks: multihop.py:bridged
+    tasks: {name: multihop.py:bridged, view: 90}
     advantage: {name: by_turn, outcome: 0, negative: 0}
-    optim: {lr: 8e-5, warmup: 4, decay: linear, betas: [0.9, 0.99]}
+    optim: {lr: 5e-5, warmup: 4, decay: linear, betas: [0.9, 0.99]}
     checkpoints: {every: 20}
