@@ -4,7 +4,8 @@ The question fetches the first passage. On each turn the policy fetches one more
 for the next hit of the last one. So every episode ends with the same number of passages, and only better
 choices can raise its recall. The policy never answers; a reader does that from the passages.
 
-configs/multihop.yaml names the harness `searcher`, the `link_teacher` and the task source `bridged`.
+configs/multihop.yaml names the harness `searcher`, the `link_teacher` and the task source `bridged`;
+multihop_short.yaml has the plainer `teacher`.
 To change what the policy sees or can do, start at `_play`.
 """
 
@@ -29,7 +30,7 @@ from support.search._titles import find_links, page_name
 _PROMPT = "Find what the question needs. Write <search>words</search>, or <more></more> for the next hit."
 _TAGS = ("search", "more")
 _STOP = ("</search>", "</more>")
-_VIEW = 60  # by default, the words of the first passage that the policy sees; of later ones it sees the title
+_VIEW = 60  # words of the first passage; of later ones the policy sees the title
 _QUERY_WORDS = 6
 _MALFORMED = -0.1  # the process reward of a reply with no action, which is played as <more>
 
@@ -41,7 +42,7 @@ _Decide = Callable[[list[Message], list[Passage]], Awaitable[Reply]]
 async def searcher(
     question: str, env: Env, turns: PositiveInt = 2, answer: bool = False, view: PositiveInt = _VIEW
 ) -> str:
-    """With `answer`, s3's frozen generator then answers from the passages."""
+    """The policy sees `view` words of the first passage. With `answer`, s3's frozen generator answers."""
 
     async def ask_policy(messages: list[Message], passages: list[Passage]) -> Reply:
         return await env.chat(messages, role="searcher", actions=_TAGS, stop=_STOP)
@@ -53,7 +54,7 @@ async def searcher(
 async def _play(question: str, env: Env, turns: int, view: int, decide: _Decide) -> list[Passage]:
     query = question
     passages = await env.search(query, 1)
-    messages = conversation(_PROMPT, f"{_opening(passages, view)}\n\n{question}")
+    messages = _first_messages(question, _opening(passages, view))
     for _ in range(turns):
         reply = await decide(messages, passages)
         actions = [action for action in reply.actions if not action.error]
@@ -75,6 +76,15 @@ async def _play(question: str, env: Env, turns: int, view: int, decide: _Decide)
         messages.append({"role": "assistant", "content": reply.text})
         messages.append({"role": "user", "content": defuse(hits[0].title) if hits else "No results."})
     return passages
+
+
+def _first_messages(question: str, opening: str) -> list[Message]:
+    return conversation(_PROMPT, f"{opening}\n\n{question}")
+
+
+def _opening_seen(question: str, messages: Sequence[Message]) -> str:
+    """The inverse of `_first_messages`: rules and teachers read just what the policy does."""
+    return messages[1]["content"].removesuffix(f"\n\n{question}")
 
 
 def _opening(passages: Sequence[Passage], view: int) -> str:
@@ -135,16 +145,15 @@ async def teacher(
 
 
 async def link_teacher(task: Task, episode: Episode, turn: Turn, env: Env, explore: Share = 0.8) -> str:
-    """Prefer a name that has a page of its own: any one on a share `explore` of turns, and else the first.
-
-    It asks the corpus about every name in view, which the policy cannot do. The policy learns to guess.
+    """Prefer a name that has a page of its own: any one on a share `explore` of turns, and else the first
+    of several words. It asks the corpus about every name in view, which the policy can only learn to guess.
     """
     asked, read = _untried_names(task.question, turn.messages, episode.passages)
     in_view = f"{task.question}\n{_opening_seen(task.question, turn.messages)}"
-    fetched = " ".join(passage.title for passage in episode.passages)
+    fetched = [content_words(page_name(passage.title)) for passage in episode.passages]
     links = []
     for link in await find_links(in_view, env):
-        if link not in _said(turn.messages) and not span_match(fetched, [link]):
+        if content_words(link) not in fetched and _reply_text([link]) not in _said(turn.messages):
             links.append(link)
 
     rng = random.Random(env.seed)
@@ -161,10 +170,6 @@ def _turn(messages: Sequence[Message]) -> int:
 
 def _said(messages: Sequence[Message]) -> str:
     return " ".join(message["content"] for message in messages if message["role"] == "assistant")
-
-
-def _opening_seen(question: str, messages: Sequence[Message]) -> str:
-    return messages[1]["content"].removesuffix(f"\n\n{question}")
 
 
 def _untried_names(

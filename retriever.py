@@ -28,7 +28,7 @@ from support.config import Data, Retrieval
 from support.errors import ServiceError, UserError, run_command
 from support.records import Passage
 from support.search._terms import first_terms, terms
-from support.search._titles import named_first, without_brackets
+from support.search._titles import has_link, named_first, without_brackets
 from support.search.index import Passages, last_line, open_index, reading
 from support.search.retrieve_client import public_url, retrieve
 from support.search.retrieve_server import serve
@@ -190,9 +190,13 @@ class _ByTitle:
         self.identity = first.identity | {"title_depth": depth}
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
-        plain = [without_brackets(query) for query in queries]
-        results = self._first.search(plain, max(k, self._depth))
-        return [named_first(query, hits)[:k] for query, hits in zip(queries, results)]
+        naming = [query for query in queries if has_link(query)]
+        others = [query for query in queries if not has_link(query)]
+        results = dict(zip(others, self._first.search(others, k)))
+        deep_results = self._first.search([without_brackets(query) for query in naming], max(k, self._depth))
+        for query, hits in zip(naming, deep_results):
+            results[query] = named_first(query, hits)[:k]
+        return [results[query] for query in queries]
 
 
 def _clean(query: str) -> str:

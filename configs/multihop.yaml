@@ -23,7 +23,7 @@ stages:
     steps: 200
     batch_size: 8
     group_size: 12
-    tasks: {name: multihop.py:bridged, view: 90}
+    tasks: {name: multihop.py:bridged, view: 90}  # as the harness's view
     advantage: {name: by_turn, outcome: 0, negative: 0}
     optim: {lr: 5e-5, warmup: 4, decay: linear, betas: [0.9, 0.99]}
     checkpoints: {every: 20}

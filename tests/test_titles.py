@@ -1,11 +1,16 @@
 """Search by a page's name: `retriever.title_depth`."""
 
+import asyncio
 import json
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
-from retriever import open_retriever
+from retriever import BM25, open_retriever
 from support.config import Data, Retrieval
+from support.records import Passage
+from support.search._titles import find_links
 
 # Each page is longer than the last, so BM25 ranks them in this order for "Ines Varga".
 PAGES = {
@@ -36,6 +41,7 @@ def data(tmp_path):
         (9, "[[Ines Varga (painter)]]", [PAINTER, FILM]),
         (9, "[[Varga]]", [FILM, PRIZE]),  # part of a name is no name
         (9, "Grey Harbour band [[of]]", [FILM, "The Who"]),  # nor is a name of no telling word
+        (9, "[[Grey]][[Harbour]]", [FILM]),
         (3, "[[Ines Varga]]", [PAINTER, FILM]),  # the ferry is too deep
         (1, "[[Ines Varga]]", [FILM, PRIZE]),  # a shallow depth still gives k hits
     ],
@@ -48,3 +54,30 @@ def test_a_page_that_the_query_names_comes_first(data, depth, query, expected):
 def test_results_cached_without_titles_are_not_reused_with_them(data):
     identities = [open_retriever(Retrieval(title_depth=depth), data).identity for depth in (None, 5, 9)]
     assert identities[0] != identities[1] != identities[2]
+
+
+def test_a_batch_keeps_its_order_and_only_a_query_with_a_name_searches_deep(data):
+    retriever = open_retriever(Retrieval(title_depth=9), data)
+    with patch.object(BM25, "search", autospec=True, side_effect=BM25.search) as search:
+        results = retriever.search(["[[Ines Varga]]", "band", "[[Ines Varga]]"], 1)
+    assert [hit.title for [hit] in results] == [PAINTER, "The Who", PAINTER]
+    assert {(query, call.args[2]) for call in search.mock_calls for query in call.args[1]} == {
+        ("band", 1),
+        ("Ines Varga", 9),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "links"),
+    [
+        ("Romeo was born in Rome, not in New York.", ["Romeo", "Rome", "New York"]),
+        ("From New York to York, and back to NEW YORK.", ["New York", "York", "NEW YORK"]),
+        ("A house doctor wrote House.", ["House"]),
+        ("Romeos in a house.", []),
+    ],
+)
+def test_links_are_whole_capitalised_mentions_of_pages(text, links):
+    async def search(query, k):
+        return [Passage(title, title, "") for title in ("York", "New York", "Rome", "Romeo", "House (film)")]
+
+    assert asyncio.run(find_links(text, SimpleNamespace(search=search))) == links

@@ -14,8 +14,12 @@ def page_name(title: str) -> str:
     return title.partition(" (")[0]
 
 
+def has_link(query: str) -> bool:
+    return bool(_LINK.search(query))
+
+
 def without_brackets(query: str) -> str:
-    return _LINK.sub(r"\1", query)
+    return _LINK.sub(r" \1 ", query).strip()
 
 
 def named_first(query: str, hits: list[Passage]) -> list[Passage]:
@@ -30,17 +34,18 @@ def named_first(query: str, hits: list[Passage]) -> list[Passage]:
 
 async def find_links(text: str, env: Env) -> list[str]:
     """The spans of a text that name a page of the corpus, in order. It takes a search for each name."""
-    starts = {}  # span -> where it is in the text
+    mentions = []
     for name in find_names(text):
         for hit in await env.search(f"[[{name}]]", _HITS_A_NAME):
             page = page_name(hit.title)
-            mention = re.search(rf"(?<!\w){re.escape(page)}(?!\w)", text, re.IGNORECASE)
-            if mention and content_words(page) and not mention[0].islower():
-                starts[mention[0]] = mention.start()
+            if content_words(page):
+                mentions += re.finditer(rf"(?<!\w){re.escape(page)}(?!\w)", text, re.IGNORECASE)
 
     links = []
-    for span in sorted(starts, key=starts.__getitem__):
-        is_part = any(len(span) < len(other) and span.lower() in other.lower() for other in starts)
-        if not is_part:  # as "York" is of "New York"
-            links.append(span)
-    return links
+    covered_to = 0
+    for mention in sorted(mentions, key=lambda mention: (mention.start(), -mention.end())):
+        is_part = mention.end() <= covered_to  # as "York" is of "New York"
+        if not is_part and not mention[0].islower():
+            links.append(mention[0])
+            covered_to = mention.end()
+    return list(dict.fromkeys(links))
