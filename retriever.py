@@ -4,6 +4,7 @@
     python retriever.py index --corpus C --kind dense  # build ahead of a run
     python retriever.py serve --corpus C --port 8000   # Search-R1's POST /retrieve
 
+With --title-depth 100, a query that holds [[a page's title]] finds that page first.
 For another kind of search, write a class with `search` and `identity` and name it in `open_retriever`.
 """
 

@@ -55,6 +55,17 @@ def shortened(overrides: list[str], questions: int) -> list[str]:
     return shorter
 
 
+def shared_config(overrides: list[str]) -> Config:
+    """What the baselines are played with. Arms compare only if they search the same data in the same way."""
+    stages = load_stages("multihop", overrides)
+    for section in ("data", "retriever", "harness"):
+        if getattr(stages["warm"], section) != getattr(stages["rl"], section):
+            raise UserError(
+                f"the stages differ in {section}, so their scores would not compare; set it for both"
+            )
+    return stages["warm"]
+
+
 def with_harness(config: Config, name: str, **settings: Any) -> Runtime:
     harness = Plug(name=f"multihop.py:{name}", **settings)
     return Runtime(config.model_copy(update={"harness": harness}))
@@ -173,7 +184,7 @@ def main() -> None:
 
     files = data_files(args.data, args.out / "data")
     overrides = [f"data.{part}={json.dumps(str(file))}" for part, file in files.items()] + args.overrides
-    config = load_stages("multihop", overrides)["warm"]
+    config = shared_config(overrides)
     data = load_data(config.data)
     if not all(task.supporting_ids or task.supporting_titles for task in data.test):
         raise UserError(

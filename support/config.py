@@ -73,9 +73,7 @@ class Retrieval(Section):
     factory: str = "Flat"
     reranker: str | None = None  # a cross-encoder that puts the best hits in its own order
     rerank_depth: Count = 20
-    title_depth: Count | None = (
-        None  # among so many hits, a page that the query names as [[Title]] comes first
-    )
+    title_depth: Count | None = None  # among so many hits, a page named as [[Title]] comes first
     url: _Url | None = None  # of a Search-R1 /retrieve server
     timeout: Positive = 30.0
     retries: Natural = 2

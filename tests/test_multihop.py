@@ -95,6 +95,13 @@ def test_the_rule_is_given_the_view_of_the_policy():
     assert queries(episode)[1].endswith("[[Ines]]")
 
 
+@pytest.mark.parametrize("setting", ["harness.view=30", "retriever.title_depth=5", "data.sample=9"])
+def test_a_setting_that_only_one_arm_would_get_is_refused(setting):
+    assert multihop_recipe.shared_config([setting]) != multihop_recipe.shared_config([])
+    with pytest.raises(UserError, match="the stages differ in"):
+        multihop_recipe.shared_config([f"stages.rl.{setting}"])
+
+
 def test_no_test_question_shares_evidence_with_a_training_one():
     chained = [Task(f"c{n}", f"C{n}?", ["x"], supporting_ids=[f"p{n}", f"p{n + 1}"]) for n in range(50)]
     paired = [Task(f"t{n}", f"T{n}?", ["x"], supporting_ids=[f"s{n // 2}"]) for n in range(150)]
