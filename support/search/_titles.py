@@ -34,7 +34,7 @@ def named_first(query: str, hits: list[Passage]) -> list[Passage]:
 
 async def find_links(text: str, env: Env) -> list[str]:
     """The spans of a text that name a page of the corpus, in order. It takes a search for each name."""
-    mentions = []
+    mentions: list[re.Match[str]] = []
     for name in find_names(text):
         for hit in await env.search(f"[[{name}]]", _HITS_A_NAME):
             page = page_name(hit.title)
