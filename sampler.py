@@ -18,7 +18,8 @@ from support._reasoning import end_of_stop
 from support.config import Memory
 from support.model._decoding import COARSE, FINE, Draw, Row, Shape, Step, draw
 from support.model._graphs import Graphs
-from support.model._swaps import for_sampling
+from support.model._native import Kernels
+from support.model._swaps import cpu_kernels, for_sampling
 from support.model.chat import ReplyText
 from support.model.cpu import forwarding
 from support.model.loading import kv_shape
@@ -105,6 +106,7 @@ class TreeSampler:
         self.limits = limits
         self._buckets = FINE if model.device.type == "cpu" else COARSE
         self._graphs = Graphs() if cuda_graphs and model.device.type == "cuda" else None
+        self._kernels: Kernels | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -124,6 +126,7 @@ class TreeSampler:
         if not self.pool:
             self.pool = new_pool(self.model, 0)
             self.linears = for_sampling(self.model)
+            self._kernels = cpu_kernels(self.model)
         with forwarding(self.linears):
             # Sorted, a prompt comes before those that extend it and next to those that share most with it.
             for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
@@ -153,7 +156,7 @@ class TreeSampler:
         yield batch
 
     def _make_room(self, batch: Sequence[Request]) -> None:
-        """If the batch might not fit, evict all that it does not use. The pool grows only as it must."""
+        """If the batch might not fit, evict all that it does not use. The pool grows as it is needed."""
         prompts = Trie()
         in_use: set[int] = set()
         needed = 0
@@ -168,11 +171,15 @@ class TreeSampler:
         nodes = len(self.trie) + needed - len(batch)  # a reply's last token is never computed
         nodes = max(nodes, len(self.trie) + len(self.trie.freed))
         scratch = self._buckets.rows(len(batch)) * self._buckets.round
-        if nodes + scratch > self.pool[0].shape[1]:
-            self._grow(max(nodes, self.limits.pool_tokens if self._graphs else 0) + scratch)
+        slots = self.pool[0].shape[1]
+        if nodes + scratch > slots:
+            # Growing copies the pool, so take half as much again; with graphs, which point into it, take all.
+            most = self.limits.pool_tokens
+            ample = most if self._graphs else min(slots * 3 // 2, most - scratch)
+            self._grow(max(nodes, ample) + scratch)
 
     def _grow(self, slots: int) -> None:
-        self._drop_steps()  # each points into the old pool, so with graphs it is made whole at once
+        self._drop_steps()  # each points into the old pool
         for layer, old in self.pool.items():
             self.pool[layer] = old.new_empty(2, slots, *old.shape[2:])
             self.pool[layer][:, : old.shape[1]] = old
@@ -259,7 +266,7 @@ class TreeSampler:
         if is_new:
             if len(self._steps) == _KEPT_STEPS:
                 self._drop_steps()
-            self._steps[shape] = Step(self.model, self.pool, shape)
+            self._steps[shape] = Step(self.model, self.pool, shape, self._kernels)
         step = self._steps[shape]
         step.load(rows, table[indices, :width], draws)
         if is_new and self._graphs:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from support.model._kernels import Rectangle
+from support.model._native import Kernels
 
 
 def draw(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,11 +79,12 @@ class Draw(NamedTuple):
 class Step:
     """One token for each row. New keys and values go to the pool's last B x K slots, which no node has."""
 
-    def __init__(self, model: Any, pool: dict[int, Tensor], shape: Shape) -> None:
+    def __init__(self, model: Any, pool: dict[int, Tensor], shape: Shape, kernels: Kernels | None) -> None:
         self.model = model
         self.pool = pool
         self.shape = shape
         self.replay: Callable[[], None] | None = None  # of a graph, in place of `advance`
+        self._draw = kernels.draw if kernels else draw
         self._depths = [0]
 
         def buffer(*size: int, dtype: torch.dtype = torch.long) -> Tensor:
@@ -125,7 +127,7 @@ class Step:
         output = self.model(tokens[None], position_ids=positions[None], layout=layout, use_cache=False)
 
         logits = output.logits[0].index_select(0, self._row_of)  # [R, vocab]
-        drawn, logprobs = draw(logits, self._temperature, self._uniforms.index_select(1, self._cursor))
+        drawn, logprobs = self._draw(logits, self._temperature, self._uniforms.index_select(1, self._cursor))
         self._drawn.index_copy_(1, self._cursor, drawn)
         self._logprobs.index_copy_(1, self._cursor, logprobs)
 

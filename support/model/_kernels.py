@@ -63,6 +63,8 @@ class Rectangle:
     ) -> None:
         self.queries = [1]
         self.depths = [max(depths)]
+        self.paths = paths
+        self.positions = positions
         self.nodes = nodes
         self.pool = pool
         real = torch.arange(paths.shape[1], device=paths.device) <= positions[:, None]

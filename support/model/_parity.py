@@ -8,12 +8,14 @@ import torch
 import transformers
 
 from support.config import Memory
+from support.model._kernels import Rectangle
 from support.model.cpu import forwarding
 from support.records import Call
 
 _LAYERS = 4
 _VOCABULARY = 64
 _TOLERANCE = 1e-3
+_RELATIVE_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}  # of a token's logits
 
 
 def declared_obstacle(shape: Any) -> str | None:
@@ -41,25 +43,44 @@ def tried_obstacle(shape: Any) -> str | None:
     return None if gap < _TOLERANCE else f"its log-probs were {gap:.2g} off in a parity check"
 
 
-def same_with(shape: Any, swaps: Callable[[Any], dict[Any, Any]]) -> bool:
+def same_with(shape: Any, swaps: Callable[[Any], dict[Any, Any]], dtype: torch.dtype) -> bool:
     """Whether a model of this kind gives the same logits with the forwards that `swaps` makes for it."""
-    import tree  # here, since the scripts import this package
-
-    path = list(range(12))
-    inputs = tree.Layout([tree.Run(path, path)], torch.device("cpu")).inputs()
+    narrow = _small(shape)
+    narrow.head_dim = narrow.hidden_size // narrow.num_attention_heads
+    narrow.num_attention_heads = shape.num_attention_heads  # kernels are built for these
+    narrow.num_key_value_heads = shape.num_key_value_heads
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        small = transformers.AutoModelForCausalLM.from_config(_small(shape), dtype=torch.float32).eval()
+        small = transformers.AutoModelForCausalLM.from_config(narrow, dtype=dtype).eval()
         for parameter in small.parameters():  # biases start at 0 and norms at 1, where a mistake cannot show
             if parameter.ndim == 1:
-                parameter += torch.rand_like(parameter)
-        expected = small(**inputs, use_cache=False).logits
+                parameter += torch.rand_like(parameter) - 0.5
+        expected = _prefill_and_decode(small)
         try:
             with forwarding(swaps(small)):
-                found = small(**inputs, use_cache=False).logits
+                found = _prefill_and_decode(small)
         except (AttributeError, RuntimeError, TypeError, ValueError):  # transformers has changed its modules
             return False
-    return torch.allclose(found, expected, atol=_TOLERANCE)
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return errors.max().item() < _RELATIVE_TOLERANCE[dtype]
+
+
+def _prefill_and_decode(model: Any) -> torch.Tensor:
+    """Logits [8, vocab]: of a prompt of six tokens, and then of two rows that branch from it."""
+    import tree  # here, since the scripts import this package
+    from sampler import new_pool
+
+    prompt = [0, 1, 2, 3, 4, 5]  # each token is also the number of its node
+    pool = new_pool(model, slots=8)
+    prefill = tree.Layout([tree.Run(prompt, prompt)], model.device, pool)
+    of_prompt = model(**prefill.inputs(), use_cache=False).logits[0]
+
+    tokens = torch.tensor([6, 7])
+    positions = torch.tensor([6, 3])
+    paths = torch.tensor([[0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 7, 0, 0, 0]])
+    step = Rectangle(paths, positions, tokens, pool, depths=[7, 4])
+    of_rows = model(tokens[None], position_ids=positions[None], layout=step, use_cache=False).logits[0]
+    return torch.cat([of_prompt, of_rows]).float()
 
 
 def _small(shape: Any) -> Any:

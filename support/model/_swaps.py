@@ -1,4 +1,4 @@
-"""Faster equals of a Llama-shaped model's rotary, attention and MLP modules.
+"""Faster equals of a Llama-shaped model's rotary, attention, MLP and norm modules.
 
 They give the same function in fewer operators. The weights, their names and the model's other
 modules stay as they are. A family that is not listed here, or that fails the parity check, is left alone.
@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from support.errors import warn
-from support.model import cpu
-from support.model._parity import same_with
+from support.model import _native, cpu
+from support.model._kernels import Rectangle
+from support.model._native import Kernels
+from support.model._parity import declared_obstacle, same_with
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 _Projection = Callable[[Tensor], Tensor]
-_verdicts: dict[str, bool] = {}  # of the parity check, by model config
+_verdicts: dict[tuple[str, Kernels | None], bool] = {}  # of the parity check, by model config and kernels
 
 
 def for_sampling(model: Any) -> Forwards:
@@ -32,7 +34,7 @@ def for_sampling(model: Any) -> Forwards:
             joined.update(layers)
         return packed
 
-    forwards = _forwards(model, join) if _suits(model) else {}
+    forwards = _forwards(model, join, cpu_kernels(model)) if _suits(model) else {}
     return {**forwards, **cpu.packed_linears(model, skip=joined)}
 
 
@@ -45,11 +47,31 @@ def _suits(model: Any) -> bool:
     shape = model.config
     if shape.model_type not in _FAMILIES or shape._attn_implementation != "tree":
         return False
-    key = shape.to_json_string()
+    return _passes_parity(shape, kernels=None)
+
+
+def cpu_kernels(model: Any) -> Kernels | None:
+    """_native.c's kernels, if they can be built and this model's sampler should use them."""
+    shape = model.config
+    if model.device.type != "cpu" or not _suits(model):
+        return None
+    if shape.hidden_size**2 < cpu._SMALLEST_PACKED:  # building them would cost more than they save
+        return None
+    if shape.hidden_act != "silu" or declared_obstacle(shape):  # they know one activation, and no window
+        return None
+    head_dim = model.base_model.layers[0].self_attn.head_dim
+    kernels = _native.build(model.dtype, head_dim, shape.num_attention_heads, shape.num_key_value_heads)
+    return kernels if kernels and _passes_parity(shape, kernels) else None
+
+
+def _passes_parity(shape: Any, kernels: Kernels | None) -> bool:
+    key = (shape.to_json_string(), kernels)
     if key not in _verdicts:
-        _verdicts[key] = same_with(shape, lambda small: _forwards(small, _side_by_side))
+        dtype = kernels.dtype if kernels else torch.float32
+        _verdicts[key] = same_with(shape, lambda small: _forwards(small, _side_by_side, kernels), dtype)
         if not _verdicts[key]:
-            warn(f"using {shape.model_type}'s stock modules, as the faster ones failed their parity check")
+            swapped = "CPU kernels" if kernels else "faster modules"
+            warn(f"running {shape.model_type} without the {swapped}, which failed their parity check")
     return _verdicts[key]
 
 
@@ -57,7 +79,9 @@ def _side_by_side(*layers: nn.Module) -> _Projection:
     return lambda x: torch.cat([layer(x) for layer in layers], dim=-1)
 
 
-def _forwards(model: Any, join: Callable[..., _Projection | None]) -> Forwards:
+def _forwards(
+    model: Any, join: Callable[..., _Projection | None], kernels: Kernels | None = None
+) -> Forwards:
     """`join` makes one product of several projections of the same input, if it can."""
     decoder = model.base_model
     forwards: Forwards = {decoder.rotary_emb: functools.partial(_angles, decoder.rotary_emb)}
@@ -65,9 +89,15 @@ def _forwards(model: Any, join: Callable[..., _Projection | None]) -> Forwards:
         attention = layer.self_attn
         projections = attention.q_proj, attention.k_proj, attention.v_proj
         qkv = join(*projections) or _side_by_side(*projections)
-        forwards[attention] = functools.partial(_attention, attention, qkv)
+        forwards[attention] = functools.partial(_attention, attention, qkv, kernels)
         if gate_up := join(layer.mlp.gate_proj, layer.mlp.up_proj):
-            forwards[layer.mlp] = functools.partial(_mlp, layer.mlp, gate_up)
+            forwards[layer.mlp] = functools.partial(_mlp, layer.mlp, gate_up, kernels)
+    if kernels:
+        for module in decoder.modules():
+            if type(module) is type(decoder.norm):
+                forwards[module] = functools.partial(
+                    kernels.rms_norm, module.weight, float(module.variance_epsilon)
+                )
     return forwards
 
 
@@ -89,6 +119,7 @@ def _angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, 
 def _attention(
     module: Any,
     qkv: _Projection,
+    kernels: Kernels | None,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     layout: Any,
@@ -99,11 +130,13 @@ def _attention(
     projected = qkv(_for_matmuls(hidden_states)).view(1, tokens, -1, d)  # [1, N, H + 2 Hkv, d]
     kv_heads = projected.shape[2] // (module.num_key_value_groups + 2)
     heads = kv_heads * module.num_key_value_groups
-    qk, v = projected.split([heads + kv_heads, kv_heads], dim=2)
     if hasattr(module, "q_norm"):  # Qwen3
-        q, k = qk.split([heads, kv_heads], dim=2)
-        qk = torch.cat([module.q_norm(q), module.k_norm(k)], dim=2).to(v.dtype)
+        q, k, v = projected.split([heads, kv_heads, kv_heads], dim=2)
+        projected = torch.cat([module.q_norm(q), module.k_norm(k), v], dim=2).to(v.dtype)
+    if kernels and isinstance(layout, Rectangle):  # all that follows, in one call
+        return module.o_proj(kernels.decode(module, projected, position_embeddings, layout)), None
 
+    qk, v = projected.split([heads + kv_heads, kv_heads], dim=2)
     cos, signed_sin = position_embeddings
     qk = torch.addcmul(qk * cos, qk.roll(d // 2, dims=-1), signed_sin)
     q, k = qk.transpose(1, 2).split([heads, kv_heads], dim=1)
@@ -114,6 +147,8 @@ def _attention(
     return module.o_proj(out.reshape(1, tokens, -1)), None
 
 
-def _mlp(module: Any, gate_up: _Projection, x: Tensor) -> Tensor:
+def _mlp(module: Any, gate_up: _Projection, kernels: Kernels | None, x: Tensor) -> Tensor:
+    if kernels:
+        return module.down_proj(kernels.swiglu(gate_up(x)))
     gate, up = gate_up(x).chunk(2, dim=-1)
     return module.down_proj(module.act_fn(gate) * up)
