@@ -38,6 +38,7 @@ CASES = {
     "lora": UNITS | {"lora": {"rank": 3}, "loss": {"name": "clipped", "kl": 0.1}},
     "ppo": {"memory": {"pack_nodes": 20}, "critic": {"kl": 0.1}},
     "hf": UNITS | {"engine": "hf"},
+    "unmeasured": UNITS | {"capo": {"mode": "units", "measure_every": 2}},
     "one pack": {"capo": {"mode": "units"}},  # the second rank has only padding
     "a pack without actions": {"capo": {"mode": "units"}, "memory": {"pack_nodes": 1}},
 }
