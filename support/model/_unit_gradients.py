@@ -27,7 +27,8 @@ def allow(model: nn.Module) -> None:
         for name, axis in _UNIT_AXES.items():
             projection = getattr(mlp, name)
             if type(projection) is nn.Linear:
-                projection.forward = functools.partial(_project, projection, mlp, axis)
+                forward = functools.partial(_project, projection, mlp, axis)
+                projection.forward = forward  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager
