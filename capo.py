@@ -67,7 +67,8 @@ def label_routes(token_spans: Sequence[tuple[int, int]], actions: Sequence[Actio
 class RouteGradients:
     """Equation 3, for one optimiser step: call `backward` for each pack, and then `combine`.
 
-    The metrics need each route's whole gradient. Without `measure`, what W will zero need not be computed.
+    The metrics need each route's whole gradient. Without `measure` there are none, and a model that a
+    `Learner` has prepared for `capo.measure_every` skips the weight gradients that W would zero.
     """
 
     def __init__(self, model: nn.Module, routing: "Routing", measure: bool = True) -> None:
@@ -87,7 +88,7 @@ class RouteGradients:
         for route_name, sums, loss in zip(self._routing.routes, self._sums, route_losses, strict=True):
             for name, parameter in self._parameters.items():
                 parameter.grad = sums.get(name)  # autograd adds to whatever it finds here
-            with _unit_gradients.only(self._model, units[route_name]) if units else nullcontext():
+            with _unit_gradients.limited_to(self._model, units[route_name]) if units else nullcontext():
                 loss.backward(retain_graph=sums is not self._sums[-1])
             for name, parameter in self._parameters.items():
                 sums[name] = parameter.grad

@@ -28,7 +28,7 @@ class Learner:
         if routing:
             routing.restrict(self.model)
         if routing and routing.units and config.capo.measure_every > 1:
-            _unit_gradients.allow(self.model)
+            _unit_gradients.swap_projections(self.model)
         loading.prepare_for_training(self.model, config)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 

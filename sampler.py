@@ -18,7 +18,7 @@ from support._reasoning import end_of_stop
 from support.config import Memory
 from support.model._decoding import COARSE, FINE, Draw, Row, Shape, Step, draw
 from support.model._graphs import Graphs
-from support.model._native import Kernels
+from support.model._native import CpuKernels
 from support.model._swaps import cpu_kernels, for_sampling
 from support.model.chat import ReplyText
 from support.model.cpu import forwarding
@@ -106,7 +106,7 @@ class TreeSampler:
         self.limits = limits
         self._buckets = FINE if model.device.type == "cpu" else COARSE
         self._graphs = Graphs() if cuda_graphs and model.device.type == "cuda" else None
-        self._kernels: Kernels | None = None
+        self._kernels: CpuKernels | None = None
         self.clear()
 
     def clear(self) -> None:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from common import make_config, save_random_model
+from common import make_call, make_config, save_random_model, stock_logprobs, stock_model
 from transformers.models.llama.modeling_llama import rotate_half
 
 from runtime import LocalModel
@@ -88,6 +88,7 @@ def test_draw_gives_the_tokens_of_the_plain_one(kernels, vocab):
     tokens, logprobs = kernels.draw(logits, temperature, uniform)
     expected_tokens, expected_logprobs = _decoding.draw(logits, temperature, uniform)
     assert torch.equal(tokens, expected_tokens)
+    assert _decoding._fastest(_decoding.draw, kernels) == kernels.draw
     torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-4, rtol=0)
 
 
@@ -103,13 +104,14 @@ def test_draw_at_the_end_of_the_cdf_and_from_a_model_that_has_diverged(kernels):
 
 
 def test_a_tensor_of_another_dtype_is_refused(kernels):
-    with pytest.raises(TypeError, match="swiglu takes"):
-        kernels.swiglu(torch.ones(1, 2, 4, dtype=torch.float16))
+    with pytest.raises(TypeError, match="contiguous tensor of"):
+        kernels.swiglu(torch.ones(1, 2, 4, dtype=torch.float64))
 
 
 @pytest.fixture
 def small_models_too(monkeypatch):
     monkeypatch.setattr(cpu, "_SMALLEST_PACKED", 0)
+    monkeypatch.setattr(_swaps, "_NARROWEST_FOR_KERNELS", 0)
 
 
 def two_turns(path, **settings):
@@ -144,6 +146,47 @@ def test_sampling_through_the_kernels_equals_the_hf_engine(family, tmp_path):
 
 
 @pytest.mark.usefixtures("small_models_too")
+def test_a_pool_that_evicts_and_reuses_its_slots(tmp_path):
+    path = save_random_model(tmp_path)
+    assert_samples_as_hf(path, with_kernels=True, memory={"pool_tokens": 100}, budget={"context": 100})
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_real_heads_and_padded_rows_give_the_stock_log_probs_of_the_present_weights(
+    precision, tolerance, tmp_path
+):
+    smol_lm = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+    shape = smol_lm | {"num_hidden_layers": 1, "initializer_range": 0.04}
+    paths = [save_random_model(tmp_path / str(seed), seed=seed, **shape) for seed in (0, 1)]
+    model = LocalModel(paths[0], make_config(precision=precision))
+    for path in paths:
+        stock = stock_model(path)
+        model.model.load_state_dict(stock.state_dict())
+        model.clear()
+        requests = []
+        for row in range(17):  # which a step pads to 18
+            requests.append(Request([7, 8 + row], ReplyText(model.chat), 4, 1.0, rng=random.Random(row)))
+        model.generate(requests)
+        assert model.sampler._kernels
+        for request in requests:
+            expected = stock_logprobs(stock, make_call(request.prompt, request.reply.ids))
+            assert request.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+@pytest.mark.usefixtures("small_models_too")
+def test_a_change_to_the_plain_draw_takes_effect(tmp_path, monkeypatch):
+    plain = _decoding.draw
+
+    def top_3(logits, temperature, uniform):
+        third = logits.topk(3).values[:, -1:]
+        return plain(logits.masked_fill(logits < third, -torch.inf), temperature, uniform)
+
+    monkeypatch.setattr(_decoding, "draw", top_3)
+    monkeypatch.setattr("sampler.draw", top_3)
+    assert_samples_as_hf(save_random_model(tmp_path), with_kernels=True)
+
+
+@pytest.mark.usefixtures("small_models_too")
 def test_the_kernels_run_beside_adapters(tmp_path):
     assert_samples_as_hf(save_random_model(tmp_path), with_kernels=True, lora={"rank": 2})
 
@@ -165,21 +208,34 @@ def test_on_several_threads_sampling_is_right_and_repeats_exactly(tmp_path):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.usefixtures("small_models_too")
-@pytest.mark.parametrize(
-    ("fault", "warning"),
-    [("no compiler", None), ("a compiler that fails", "could not be built"), ("wrong", "parity check")],
-)
-def test_without_sound_kernels_sampling_is_still_right(fault, warning, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def built_afresh(monkeypatch, small_models_too):
     monkeypatch.setattr(_native, "build", functools.cache(_native.build.__wrapped__))
-    if fault == "wrong":  # no row sees its own key
-        source = _native._SOURCE.read_text().replace("positions[n] + 1", "positions[n]")
-        monkeypatch.setattr(_native, "_SOURCE", tmp_path / "wrong.c")
-        _native._SOURCE.write_text(source)
-    else:
-        compiler = None if fault == "no compiler" else shutil.which("false")
-        monkeypatch.setattr(_native, "_compiler", lambda: compiler)
 
-    assert_samples_as_hf(save_random_model(tmp_path / "model"), with_kernels=False)
-    warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning:")]
-    assert [warning in line for line in warnings] == ([True] if warning else [])
+
+@pytest.mark.usefixtures("built_afresh")
+@pytest.mark.parametrize(("compiler", "warnings"), [(None, 0), (shutil.which("false"), 1)])
+def test_with_no_compiler_or_one_that_fails_sampling_is_still_right(
+    compiler, warnings, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(_native, "_compiler", lambda: compiler)
+    assert_samples_as_hf(save_random_model(tmp_path), with_kernels=False)
+    assert capsys.readouterr().err.count("could not be built") == warnings
+
+
+@pytest.mark.usefixtures("built_afresh")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [("positions[n] + 1", "positions[n]"), ("path + start", "path")],
+    ids=["own key", "block"],
+)
+def test_kernels_that_miss_some_keys_fail_the_parity_check(
+    right, wrong, precision, tmp_path, monkeypatch, capsys
+):
+    source = tmp_path / "wrong.c"
+    source.write_text(_native._SOURCE.read_text().replace(right, wrong))
+    monkeypatch.setattr(_native, "_SOURCE", source)
+    sampler, _, _ = two_turns(save_random_model(tmp_path / "model"), precision=precision)
+    assert not sampler._kernels
+    assert capsys.readouterr().err.count("without the CPU kernels") == 1

@@ -81,6 +81,16 @@ def test_bf16_sampling_follows_new_weights_and_leaves_the_model_trainable(family
     assert (head.weight.grad == 1).all()
 
 
+def test_a_pool_that_fills_a_little_at_a_time_is_seldom_copied(tmp_path):
+    model = LocalModel(save_random_model(tmp_path), make_config())
+    sizes = set()
+    for token in range(5, 45):
+        ask(model, [[token] * 10], max_tokens=1)
+        sizes.add(model.sampler.pool[0].shape[1])
+    assert len(sizes) <= 10  # 11 x 1.5^9 > 400 nodes
+    assert max(sizes) <= 1.5 * 400
+
+
 def test_tokens_are_drawn_from_the_softmax_at_the_temperature(chat):
     requests = [Request([], ReplyText(chat), 1, 0.5, rng=random.Random(i)) for i in range(4000)]
     logits = torch.tensor([0, 0, 1, 2, 3, 0]).log().expand(4000, -1)  # at T = 1/2: 1, 4 and 9 in 14

@@ -21,7 +21,7 @@ import tree
 from runtime import LocalModel
 from sampler import Request
 from support.config import Memory
-from support.model import _blocks, _native, _swaps, cpu, loading
+from support.model import _blocks, _swaps, cpu, loading
 from support.model.chat import ReplyText
 
 
@@ -30,7 +30,6 @@ def as_for_a_large_model(monkeypatch):
     monkeypatch.setattr(cpu, "_SMALLEST_PACKED", 0)
     monkeypatch.setattr(cpu, "_packing_works", functools.cache(cpu._packing_works.__wrapped__))
     monkeypatch.setattr(_swaps, "_verdicts", {})
-    monkeypatch.setattr(_native, "build", lambda *_: None)  # test_native.py has those
 
 
 def sampling_gap(model):

@@ -4,6 +4,7 @@ The host loads a step's buffers, runs it for a round of a few tokens, and only t
 So a step does the same operations on the same memory each time, which is what a CUDA graph can replay.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,13 +13,13 @@ import torch
 from torch import Tensor
 
 from support.model._kernels import Rectangle
-from support.model._native import Kernels
+from support.model._native import CpuKernels
 
 
 def draw(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """A token and its log-prob for each row of logits [R, vocab], by inverting the CDF at `uniform`.
 
-    All else is [R, 1]. Temperature 0 is greedy.
+    All else is [R, 1]. Temperature 0 is greedy. On a CPU, a twin in _native.c stands in while the two agree.
     """
     greedy = temperature == 0
     logp = (logits.float() / temperature.masked_fill(greedy, 1.0)).log_softmax(-1)
@@ -26,6 +27,24 @@ def draw(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, 
     sampled = torch.searchsorted(cdf, uniform * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
     tokens = torch.where(greedy, logp.argmax(-1, keepdim=True), sampled)
     return tokens, logp.gather(1, tokens)
+
+
+_Draws = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@functools.cache
+def _fastest(plain: _Draws, kernels: CpuKernels | None) -> _Draws:
+    """The kernels' draw, if it gives what `plain` does. So a change to it, such as top-p, still acts."""
+    if not kernels:
+        return plain
+    generator = torch.Generator().manual_seed(0)
+    logits = (3 * torch.randn(200, 1300, generator=generator)).to(kernels.dtype)
+    temperature = torch.tensor([0.0, 0.5, 1.0, 2.0]).repeat(50)[:, None]
+    uniform = torch.rand(200, 1, generator=generator)
+    tokens, logprobs = kernels.draw(logits, temperature, uniform)
+    plain_tokens, plain_logprobs = plain(logits, temperature, uniform)
+    agree = torch.equal(tokens, plain_tokens) and torch.allclose(logprobs, plain_logprobs, atol=1e-4)
+    return kernels.draw if agree else plain
 
 
 class Buckets(NamedTuple):
@@ -79,12 +98,12 @@ class Draw(NamedTuple):
 class Step:
     """One token for each row. New keys and values go to the pool's last B x K slots, which no node has."""
 
-    def __init__(self, model: Any, pool: dict[int, Tensor], shape: Shape, kernels: Kernels | None) -> None:
+    def __init__(self, model: Any, pool: dict[int, Tensor], shape: Shape, kernels: CpuKernels | None) -> None:
         self.model = model
         self.pool = pool
         self.shape = shape
         self.replay: Callable[[], None] | None = None  # of a graph, in place of `advance`
-        self._draw = kernels.draw if kernels else draw
+        self._draw = _fastest(draw, kernels)
         self._depths = [0]
 
         def buffer(*size: int, dtype: torch.dtype = torch.long) -> Tensor:

@@ -42,7 +42,7 @@ static inline number narrow(float x) { return x; }
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// A softmax's weight for a score this far from the largest. Below -80 it is nothing, and expf turns slow.
+// A softmax's weight for a score this far from the largest. It stops at exp(-80), past which expf is slow.
 static inline float softmax_weight(float gap) { return expf(gap < -80 ? -80 : gap); }
 
 // x [rows, width] -> out = weight * x / rms(x).
@@ -140,7 +140,7 @@ static void attend(number *out, const float q[GROUP][D], const number *keys, con
 
 // A decode step's attention: qkv [rows, PROJECTED], not yet rotated -> out [rows, HEADS, D].
 // Row n puts its key and value in the pool at the end of its path, paths[n, positions[n]], and attends to
-// the path. Nothing is copied out of the pool, and no row may see another's new node.
+// the path where it lies. Rows run at once, so the caller must give each a new node that is on no other path.
 void decode(number *out, const number *qkv, const number *cos, const number *signed_sin, number *keys,
             number *values, const int64_t *paths, const int64_t *positions, int64_t rows, int64_t width,
             float scale) {
@@ -173,8 +173,8 @@ static inline float total_weight(const number *logits, int64_t count, float top,
 }
 
 // As `draw` in _decoding.py: logits [rows, vocab] -> a token and its log-prob for each row.
-void draw(int64_t *tokens, double *logprobs, const number *all_logits, const double *temperature,
-          const double *uniform, int64_t rows, int64_t vocab) {
+void draw(int64_t *tokens, float *logprobs, const float *temperature, const float *uniform,
+          const number *all_logits, int64_t rows, int64_t vocab) {
 #pragma omp parallel for
     for (int64_t n = 0; n < rows; n++) {
         const number *logits = all_logits + n * vocab;

@@ -1,15 +1,15 @@
 """The CPU kernels of _native.c, as functions of tensors. They give no gradient.
 
 A decode step's tensors are small, so in PyTorch most of its time outside the matmuls goes on calling
-operators, and on copying each row's keys out of the pool. Without these kernels, that is how it runs.
+operators, and on copying each row's keys out of the pool. The kernels save that; nothing needs them.
 """
 
-import ctypes
 import functools
 import platform
 import shutil
 import subprocess
 import tempfile
+from ctypes import CDLL, c_float, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,10 @@ _FLAGS = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
 _FLAGS += ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math", "-fno-math-errno"]
 
 
-class Kernels:
+class CpuKernels:
     """Built for one dtype and one shape of attention heads."""
 
-    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, heads: int) -> None:
+    def __init__(self, library: CDLL, dtype: torch.dtype, heads: int) -> None:
         self.library = library
         self.dtype = dtype
         self.heads = heads
@@ -37,14 +37,18 @@ class Kernels:
         x = x.contiguous()
         out = torch.empty_like(x)
         width = x.shape[-1]
-        self._call(self.library.rms_norm, out, x, weight, x.numel() // width, width, eps)
+        rows = x.numel() // width
+        self.library.rms_norm(
+            *_addresses(self.dtype, out, x, weight), c_int64(rows), c_int64(width), c_float(eps)
+        )
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """[1, N, 2 x units] -> [1, N, units]."""
         _, rows, both = gate_up.shape
-        out = gate_up.new_empty(1, rows, both // 2)
-        self._call(self.library.swiglu, out, gate_up, rows, both // 2)
+        units = both // 2
+        out = gate_up.new_empty(1, rows, units)
+        self.library.swiglu(*_addresses(self.dtype, out, gate_up), c_int64(rows), c_int64(units))
         return out
 
     def decode(self, module: Any, qkv: Tensor, angles: tuple[Tensor, Tensor], layout: Rectangle) -> Tensor:
@@ -52,48 +56,54 @@ class Kernels:
         rows, width = layout.paths.shape
         keys, values = layout.pool[module.layer_idx].unbind()
         out = qkv.new_empty(1, rows, self.heads * qkv.shape[-1])
-        paths = layout.paths, layout.positions, rows, width
-        self._call(self.library.decode, out, qkv, *angles, keys, values, *paths, float(module.scaling))
+        self.library.decode(
+            *_addresses(self.dtype, out, qkv, *angles, keys, values),
+            *_addresses(torch.long, layout.paths, layout.positions),
+            c_int64(rows),
+            c_int64(width),
+            c_float(module.scaling),
+        )
         return out
 
     def draw(self, logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """As `_decoding.draw`."""
         rows, vocab = logits.shape
         tokens = torch.empty(rows, 1, dtype=torch.long)
-        logprobs = torch.empty(rows, 1, dtype=torch.double)
-        self._call(
-            self.library.draw, tokens, logprobs, logits, temperature.double(), uniform.double(), rows, vocab
+        logprobs = torch.empty(rows, 1, dtype=torch.float32)
+        self.library.draw(
+            *_addresses(torch.long, tokens),
+            *_addresses(torch.float32, logprobs, temperature, uniform),
+            *_addresses(self.dtype, logits),
+            c_int64(rows),
+            c_int64(vocab),
         )
-        return tokens, logprobs.float()
+        return tokens, logprobs
 
-    def _call(self, kernel: Any, *arguments: Tensor | int | float) -> None:
-        values: list[Any] = []
-        for argument in arguments:
-            if isinstance(argument, int):
-                values.append(ctypes.c_int64(argument))
-            elif isinstance(argument, float):
-                values.append(ctypes.c_float(argument))
-            elif argument.is_contiguous() and argument.dtype in (self.dtype, torch.long, torch.double):
-                values.append(ctypes.c_void_p(argument.data_ptr()))
-            else:  # C gets a bare address, and would read something else
-                raise TypeError(f"{kernel.__name__} takes contiguous tensors of {self.dtype}")
-        kernel(*values)
+
+def _addresses(dtype: torch.dtype, *tensors: Tensor) -> list[c_void_p]:
+    """C gets bare addresses, and would read any other tensor as if it were one of these."""
+    addresses = []
+    for tensor in tensors:
+        if tensor.dtype != dtype or not tensor.is_contiguous():
+            raise TypeError(f"a CPU kernel was given something other than a contiguous tensor of {dtype}")
+        addresses.append(c_void_p(tensor.data_ptr()))
+    return addresses
 
 
 @functools.cache
-def build(dtype: torch.dtype, head_dim: int, heads: int, kv_heads: int) -> Kernels | None:
+def build(dtype: torch.dtype, head_dim: int, heads: int, kv_heads: int) -> CpuKernels | None:
     """None if they cannot be built. It takes a second, and is for this very CPU, so no file is kept."""
     compiler = _compiler()
     if not compiler or dtype not in (torch.float32, torch.bfloat16):
         return None
     sizes = {"BF16": dtype == torch.bfloat16, "D": head_dim, "KV_HEADS": kv_heads, "GROUP": heads // kv_heads}
     defines = [f"-D{name}={size:d}" for name, size in sizes.items()]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a loaded file
         library = f"{folder}/native.so"
         command = [compiler, *_FLAGS, *defines, str(_SOURCE), "-o", library, "-lm"]
         try:
             subprocess.run(command, check=True, capture_output=True, text=True)
-            return Kernels(ctypes.CDLL(library), dtype, heads)
+            return CpuKernels(CDLL(library), dtype, heads)
         except (subprocess.CalledProcessError, OSError) as error:
             cause = (getattr(error, "stderr", "") or str(error)).strip().splitlines()[0]
             warn(f"sampling with PyTorch's slower operators, as the CPU kernels could not be built ({cause})")

@@ -45,13 +45,9 @@ def tried_obstacle(shape: Any) -> str | None:
 
 def same_with(shape: Any, swaps: Callable[[Any], dict[Any, Any]], dtype: torch.dtype) -> bool:
     """Whether a model of this kind gives the same logits with the forwards that `swaps` makes for it."""
-    narrow = _small(shape)
-    narrow.head_dim = narrow.hidden_size // narrow.num_attention_heads
-    narrow.num_attention_heads = shape.num_attention_heads  # kernels are built for these
-    narrow.num_key_value_heads = shape.num_key_value_heads
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        small = transformers.AutoModelForCausalLM.from_config(narrow, dtype=dtype).eval()
+        small = transformers.AutoModelForCausalLM.from_config(_with_own_heads(shape), dtype=dtype).eval()
         for parameter in small.parameters():  # biases start at 0 and norms at 1, where a mistake cannot show
             if parameter.ndim == 1:
                 parameter += torch.rand_like(parameter) - 0.5
@@ -66,21 +62,33 @@ def same_with(shape: Any, swaps: Callable[[Any], dict[Any, Any]], dtype: torch.d
 
 
 def _prefill_and_decode(model: Any) -> torch.Tensor:
-    """Logits [8, vocab]: of a prompt of six tokens, and then of two rows that branch from it."""
+    """Logits: of a prompt, and then of a step whose rows branch from its end and from near its start."""
     import tree  # here, since the scripts import this package
     from sampler import new_pool
 
-    prompt = [0, 1, 2, 3, 4, 5]  # each token is also the number of its node
-    pool = new_pool(model, slots=8)
-    prefill = tree.Layout([tree.Run(prompt, prompt)], model.device, pool)
+    length = 100  # more keys than the CPU kernel scores at a time
+    pool = new_pool(model, slots=length + 2)
+    prompt = tree.Run(tokens=[node % _VOCABULARY for node in range(length)], path=list(range(length)))
+    prefill = tree.Layout([prompt], model.device, pool)
     of_prompt = model(**prefill.inputs(), use_cache=False).logits[0]
 
     tokens = torch.tensor([6, 7])
-    positions = torch.tensor([6, 3])
-    paths = torch.tensor([[0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 7, 0, 0, 0]])
-    step = Rectangle(paths, positions, tokens, pool, depths=[7, 4])
+    positions = torch.tensor([length, 2])
+    new_nodes = torch.tensor([length, length + 1])
+    paths = torch.arange(length + 1).repeat(2, 1).scatter(1, positions[:, None], new_nodes[:, None])
+    step = Rectangle(paths, positions, new_nodes, pool, depths=[length + 1, 3])
     of_rows = model(tokens[None], position_ids=positions[None], layout=step, use_cache=False).logits[0]
     return torch.cat([of_prompt, of_rows]).float()
+
+
+def _with_own_heads(shape: Any) -> Any:
+    """A small config with the model's own attention heads, since the CPU kernels are built for those."""
+    small = _small(shape)
+    small.head_dim = small.hidden_size // small.num_attention_heads
+    small.num_attention_heads = shape.num_attention_heads
+    small.num_key_value_heads = shape.num_key_value_heads
+    small.hidden_size += -small.hidden_size % small.num_attention_heads  # Llama wants a multiple
+    return small
 
 
 def _small(shape: Any) -> Any:

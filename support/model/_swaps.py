@@ -15,14 +15,15 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from support.errors import warn
 from support.model import _native, cpu
 from support.model._kernels import Rectangle
-from support.model._native import Kernels
+from support.model._native import CpuKernels
 from support.model._parity import declared_obstacle, same_with
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_NARROWEST_FOR_KERNELS = 256  # hidden size; for a test's tiny model, building them costs more than they save
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 _Projection = Callable[[Tensor], Tensor]
-_verdicts: dict[tuple[str, Kernels | None], bool] = {}  # of the parity check, by model config and kernels
+_verdicts: dict[tuple[str, CpuKernels | None], bool] = {}  # of the parity check, by model config and kernels
 
 
 def for_sampling(model: Any) -> Forwards:
@@ -50,12 +51,12 @@ def _suits(model: Any) -> bool:
     return _passes_parity(shape, kernels=None)
 
 
-def cpu_kernels(model: Any) -> Kernels | None:
+def cpu_kernels(model: Any) -> CpuKernels | None:
     """_native.c's kernels, if they can be built and this model's sampler should use them."""
     shape = model.config
     if model.device.type != "cpu" or not _suits(model):
         return None
-    if shape.hidden_size**2 < cpu._SMALLEST_PACKED:  # building them would cost more than they save
+    if shape.hidden_size < _NARROWEST_FOR_KERNELS:
         return None
     if shape.hidden_act != "silu" or declared_obstacle(shape):  # they know one activation, and no window
         return None
@@ -64,7 +65,7 @@ def cpu_kernels(model: Any) -> Kernels | None:
     return kernels if kernels and _passes_parity(shape, kernels) else None
 
 
-def _passes_parity(shape: Any, kernels: Kernels | None) -> bool:
+def _passes_parity(shape: Any, kernels: CpuKernels | None) -> bool:
     key = (shape.to_json_string(), kernels)
     if key not in _verdicts:
         dtype = kernels.dtype if kernels else torch.float32
@@ -80,7 +81,7 @@ def _side_by_side(*layers: nn.Module) -> _Projection:
 
 
 def _forwards(
-    model: Any, join: Callable[..., _Projection | None], kernels: Kernels | None = None
+    model: Any, join: Callable[..., _Projection | None], kernels: CpuKernels | None = None
 ) -> Forwards:
     """`join` makes one product of several projections of the same input, if it can."""
     decoder = model.base_model
@@ -95,9 +96,7 @@ def _forwards(
     if kernels:
         for module in decoder.modules():
             if type(module) is type(decoder.norm):
-                forwards[module] = functools.partial(
-                    kernels.rms_norm, module.weight, float(module.variance_epsilon)
-                )
+                forwards[module] = functools.partial(kernels.rms_norm, module.weight, module.variance_epsilon)
     return forwards
 
 
@@ -119,7 +118,7 @@ def _angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, 
 def _attention(
     module: Any,
     qkv: _Projection,
-    kernels: Kernels | None,
+    kernels: CpuKernels | None,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     layout: Any,
@@ -147,7 +146,7 @@ def _attention(
     return module.o_proj(out.reshape(1, tokens, -1)), None
 
 
-def _mlp(module: Any, gate_up: _Projection, kernels: Kernels | None, x: Tensor) -> Tensor:
+def _mlp(module: Any, gate_up: _Projection, kernels: CpuKernels | None, x: Tensor) -> Tensor:
     if kernels:
         return module.down_proj(kernels.swiglu(gate_up(x)))
     gate, up = gate_up(x).chunk(2, dim=-1)

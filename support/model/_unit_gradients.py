@@ -19,8 +19,8 @@ from support.model.loading import decoder_layers
 _UNIT_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}  # of a weight [outputs, inputs]
 
 
-def allow(model: nn.Module) -> None:
-    """Make `only` act on this model's plain projections. An adapter's gradient is small as it is."""
+def swap_projections(model: nn.Module) -> None:
+    """Make `limited_to` act on this model's plain projections. An adapter's gradient is small as it is."""
     for layer in decoder_layers(model):
         mlp: Any = layer.mlp
         mlp._kept_units = None
@@ -32,7 +32,7 @@ def allow(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def only(model: Any, units: Sequence[list[int]]) -> Iterator[None]:
+def limited_to(model: Any, units: Sequence[list[int]]) -> Iterator[None]:
     """Around a backward pass: of each layer, only these units are sure to get their weight gradients."""
     mlps: list[Any] = [layer.mlp for layer in decoder_layers(model)]
     try:
