@@ -100,7 +100,7 @@ def _forwards(
     return forwards
 
 
-def for_matmuls(x: Tensor) -> Tensor:
+def _for_matmuls(x: Tensor) -> Tensor:
     """Cast once, where autocast would cast for each projection."""
     device = x.device.type
     under_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -112,7 +112,7 @@ def _angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, 
     cos, sin = type(rotary).forward(rotary, hidden, position_ids)  # [1, N, d]
     first, second = sin.chunk(2, dim=-1)
     signed_sin = torch.cat([-first, second], dim=-1)
-    return for_matmuls(cos.transpose(0, 1)), for_matmuls(signed_sin.transpose(0, 1))
+    return _for_matmuls(cos.transpose(0, 1)), _for_matmuls(signed_sin.transpose(0, 1))
 
 
 def _attention(
@@ -126,7 +126,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """hidden_states [1, N, hidden] -> the same. Queries and keys are rotated together."""
     tokens, d = hidden_states.shape[1], module.head_dim
-    projected = qkv(for_matmuls(hidden_states)).view(1, tokens, -1, d)  # [1, N, H + 2 Hkv, d]
+    projected = qkv(_for_matmuls(hidden_states)).view(1, tokens, -1, d)  # [1, N, H + 2 Hkv, d]
     kv_heads = projected.shape[2] // (module.num_key_value_groups + 2)
     heads = kv_heads * module.num_key_value_groups
     if hasattr(module, "q_norm"):  # Qwen3
