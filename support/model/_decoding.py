@@ -34,7 +34,7 @@ _Draws = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 @functools.cache
 def _fastest(plain: _Draws, kernels: CpuKernels | None) -> _Draws:
-    """The kernels' draw, if it gives what `plain` does. So a change to it, such as top-p, still acts."""
+    """The kernels' draw if it agrees with `plain`, so that an edit to `plain`, such as top-p, acts."""
     if not kernels:
         return plain
     generator = torch.Generator().manual_seed(0)

@@ -75,7 +75,8 @@ def _prefill_and_decode(model: Any) -> torch.Tensor:
     tokens = torch.tensor([6, 7])
     positions = torch.tensor([length, 2])
     new_nodes = torch.tensor([length, length + 1])
-    paths = torch.arange(length + 1).repeat(2, 1).scatter(1, positions[:, None], new_nodes[:, None])
+    paths = torch.arange(length + 1).repeat(2, 1)  # each row follows the prompt
+    paths[[0, 1], positions] = new_nodes  # and ends in a node of its own
     step = Rectangle(paths, positions, new_nodes, pool, depths=[length + 1, 3])
     of_rows = model(tokens[None], position_ids=positions[None], layout=step, use_cache=False).logits[0]
     return torch.cat([of_prompt, of_rows]).float()
