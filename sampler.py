@@ -125,8 +125,8 @@ class TreeSampler:
     def generate(self, requests: Sequence[Request]) -> None:
         if not self.pool:
             self.pool = new_pool(self.model, 0)
-            self.linears = for_sampling(self.model)
             self._kernels = cpu_kernels(self.model)
+            self.linears = for_sampling(self.model, self._kernels)
         with forwarding(self.linears):
             # Sorted, a prompt comes before those that extend it and next to those that share most with it.
             for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):

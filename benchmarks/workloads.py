@@ -19,6 +19,7 @@ from runtime import LocalModel, Runtime
 from sampler import Request
 from support.config import Config
 from support.model import cpu, loading, ranks
+from support.model._swaps import cpu_kernels
 from support.model.chat import ReplyText
 from support.records import ACTION, ARGS, Call, Episode
 from train import Updater
@@ -90,7 +91,7 @@ def decode(config: Config, matmuls_only: bool = False) -> Work:
 
     layers = [module for module in model.model.modules() if isinstance(module, torch.nn.Linear)]
     inputs = [torch.randn(1, len(prompts), layer.in_features).to(layer.weight) for layer in layers]
-    packed = cpu.packed_linears(model.model)
+    packed = cpu.packed_linears(model.model, cpu_kernels(model.model))  # as the sampler multiplies
 
     @torch.inference_mode()
     def work() -> None:

@@ -1,9 +1,8 @@
-"""The C kernels, each against PyTorch in float64, and the sampler with and without them."""
+"""The C kernels, each against PyTorch in float64, and the sampler and the trainer with and without them."""
 
 import functools
 import random
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,11 +10,14 @@ import torch.nn.functional as F
 from common import make_call, make_config, save_random_model, stock_logprobs, stock_model
 from transformers.models.llama.modeling_llama import rotate_half
 
+from learner import Learner
 from runtime import LocalModel
 from sampler import Request
-from support.model import _decoding, _native, _swaps, cpu
+from support.model import _decoding, _gradients, _native, _swaps, cpu
 from support.model._kernels import Rectangle
+from support.model._packing import PackedLayer, PackedLinear
 from support.model.chat import ReplyText
+from tree import Layout, Run, pack_calls, token_logprobs
 
 pytestmark = pytest.mark.skipif(not _native._compiler(), reason="the kernels need glibc and a C compiler")
 
@@ -44,38 +46,138 @@ def test_swiglu(kernels):
     gate_up = torch.randn(1, 5, 2 * 37).to(kernels.dtype)
     gate_up[0, 0, :2] = torch.tensor([-200, 200])
     gate, up = gate_up.double().chunk(2, dim=-1)
-    assert_close(kernels.swiglu(gate_up), F.silu(gate) * up)
+    assert_close(kernels.swiglu(*gate_up.chunk(2, dim=-1)), F.silu(gate) * up)
+
+
+def random_angles(tokens, dtype):
+    """As the kernels take them, and a function that rotates [tokens, heads, d] by them as Llama does."""
+    angles = torch.randn(tokens, 1, HEAD_DIM // 2)
+    cos = angles.cos().repeat(1, 1, 2).to(dtype)
+    sin = angles.sin().to(dtype)
+    return (cos, torch.cat([-sin, sin], dim=-1)), lambda x: x * cos + rotate_half(x) * sin.repeat(1, 1, 2)
+
+
+def attend_one(query, keys, values, scale):
+    """query [H, d], and keys and values [depth, Hkv, d] -> [H x d]."""
+    keys, values = keys.transpose(0, 1), values.transpose(0, 1)
+    return F.scaled_dot_product_attention(
+        query[:, None], keys, values, scale=scale, enable_gqa=True
+    ).flatten()
 
 
 @pytest.mark.parametrize("scale", [0.2, 8.0])  # with the second, one key takes nearly all the weight
-def test_decode_rotates_stores_and_attends_along_each_path(kernels, scale):
-    depths = [1, 2, 63, 64, 65, 200]  # around the ends of the kernel's blocks
+@pytest.mark.parametrize("shared", [0, 40, 70])
+def test_decode_rotates_stores_and_attends_along_each_path(kernels, scale, shared):
+    depths = [200, 72, 71, 90, 1, 2, 31, 32, 33, 34, *range(60, 85)]  # around the ends of blocks and panels
     rows = len(depths)
     pool = torch.randn(2, 300 + rows, KV_HEADS, HEAD_DIM).to(kernels.dtype)
     pool[:, 299:] = torch.nan  # never written
     new_nodes = torch.arange(300, 300 + rows)
     paths = torch.full((rows, 208), 299)
     for row, depth in enumerate(depths):
-        paths[row, : depth - 1] = torch.randperm(299)[: depth - 1]
+        paths[row, : depth - 1] = torch.cat([torch.arange(shared), torch.randperm(299)])[: depth - 1]
         paths[row, depth - 1] = new_nodes[row]
     layout = Rectangle(paths, torch.tensor(depths) - 1, new_nodes, {3: pool}, depths)
     qkv = torch.randn(1, rows, HEADS + 2 * KV_HEADS, HEAD_DIM).to(kernels.dtype)
-    angles = torch.randn(rows, 1, HEAD_DIM // 2)
-    cos = angles.cos().repeat(1, 1, 2).to(kernels.dtype)
-    sin = angles.sin().to(kernels.dtype)
-    module = SimpleNamespace(layer_idx=3, scaling=scale)
+    angles, rotate = random_angles(rows, kernels.dtype)
     before = pool[:, :299].clone()
 
-    found = kernels.decode(module, qkv, (cos, torch.cat([-sin, sin], dim=-1)), layout)
+    found, _, _ = kernels.attend(qkv, kernels.context(angles, pool, layout, scale))
 
     q, k, v = qkv[0].double().split([HEADS, KV_HEADS, KV_HEADS], dim=1)
-    q, k = (x * cos + rotate_half(x) * sin.repeat(1, 1, 2) for x in (q, k))
-    assert_close(pool[:, new_nodes], torch.stack([k, v]))
+    assert_close(pool[:, new_nodes], torch.stack([rotate(k), v]))
     assert torch.equal(pool[:, :299], before)
-    for row, depth in enumerate(depths):
-        keys, values = pool[:, paths[row, :depth]].double().transpose(1, 2)
-        expected = F.scaled_dot_product_attention(q[row, :, None], keys, values, scale=scale, enable_gqa=True)
-        assert_close(found[0, row], expected.flatten())
+    # In bf16, the result over the shared prefix is rounded once more. Values are below 4.
+    tolerance = 1e-4 if kernels.dtype == torch.float32 else 2**-6
+    for row, (query, depth) in enumerate(zip(rotate(q), depths)):
+        expected = attend_one(query, *pool[:, paths[row, :depth]].double(), scale)
+        torch.testing.assert_close(found[0, row].double(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.fixture
+def fp32():
+    torch.manual_seed(0)
+    return _native.build(torch.float32, HEAD_DIM, HEADS, KV_HEADS)
+
+
+@pytest.fixture(params=[1, 3], ids="{} threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_same_with_gradients(ours, plain, inputs, tolerance=1e-5):
+    inputs = [x.requires_grad_() for x in inputs]
+    found, expected = ours(*inputs), plain(*[x.double() for x in inputs])
+    out_grad = torch.randn_like(found)
+    found_grads = torch.autograd.grad(found, inputs, out_grad)
+    expected_grads = torch.autograd.grad(expected, inputs, out_grad.double())
+    torch.testing.assert_close(found.double(), expected, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(found_grads, expected_grads, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.usefixtures("threads")
+def test_the_gradients_of_rms_norm_and_swiglu(fp32):
+    assert_same_with_gradients(
+        lambda weight, x: _gradients.RmsNorm.apply(fp32, weight, 0.1, x[:, :, :2]),
+        lambda weight, x: F.rms_norm(x[:, :, :2], [37], weight, eps=0.1),
+        [torch.randn(37), torch.randn(1, 5, 3, 37)],
+    )
+    gate = torch.randn(1, 5, 37)
+    gate[0, 0, :2] = torch.tensor([-200, 200])
+    assert_same_with_gradients(
+        lambda gate, up: _gradients.SwiGlu.apply(fp32, gate, up),
+        lambda gate, up: F.silu(gate) * up,
+        [gate, torch.randn(1, 5, 37)],
+    )
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(("scale", "tolerance"), [(0.2, 1e-5), (4.0, 1e-3)])
+def test_attention_over_a_pack_and_its_gradient(fp32, scale, tolerance):
+    runs = [Run([0] * 70, list(range(70)))]
+    tokens = 70
+    for shared, count in [(70, 1), (31, 11), (32, 10), (0, 33), (5, 2)]:  # each branches from the run before
+        runs.append(Run([0] * count, [*runs[-1].path[:shared], *range(tokens, tokens + count)]))
+        tokens += count
+    layout = Layout(runs, torch.device("cpu"))
+    angles, rotate = random_angles(tokens, torch.float32)
+
+    def plain(qkv):
+        q, k, v = qkv[0].split([HEADS, KV_HEADS, KV_HEADS], dim=1)
+        q, k = rotate(q), rotate(k)
+        rows = []
+        for run in runs:
+            for depth in range(len(run.path) - len(run.tokens), len(run.path)):
+                seen = run.path[: depth + 1]
+                rows.append(attend_one(q[seen[-1]], k[seen], v[seen], scale))
+        return torch.stack(rows)[None]
+
+    qkv = torch.randn(1, tokens, HEADS + 2 * KV_HEADS, HEAD_DIM)
+    assert_same_with_gradients(
+        lambda qkv: _gradients.Attention.apply(fp32, qkv, angles, layout, scale), plain, [qkv], tolerance
+    )
+
+
+def test_a_path_that_leaves_the_pool_is_refused(fp32):
+    layout = Layout([Run([0], [0, 1])], torch.device("cpu"))
+    qkv = torch.randn(1, 1, HEADS + 2 * KV_HEADS, HEAD_DIM)
+    with pytest.raises(IndexError, match="not in the pool"):
+        _gradients.Attention.apply(fp32, qkv, random_angles(1, torch.float32)[0], layout, 1.0)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("rows", [1, 8, 65, 139])
+@pytest.mark.parametrize("inputs", [5, 64, 1547])  # the last is summed in three parts
+def test_packed_linear_layers(fp32, rows, inputs):
+    layers = [torch.nn.Linear(inputs, 50), torch.nn.Linear(inputs, 99, bias=False)]
+    layers[1].weight.data = layers[1].weight.data.T.contiguous().T
+    x = torch.randn(1, rows, inputs)
+    with torch.no_grad():
+        found = PackedLinear(fp32, layers)(x)
+        assert_close(found, torch.cat([layer.double()(x.double()) for layer in layers], dim=-1))
 
 
 @pytest.mark.parametrize("vocab", [6, 512, 1300])
@@ -104,8 +206,8 @@ def test_draw_at_the_end_of_the_cdf_and_from_a_model_that_has_diverged(kernels):
 
 
 def test_a_tensor_of_another_dtype_is_refused(kernels):
-    with pytest.raises(TypeError, match="contiguous tensor of"):
-        kernels.swiglu(torch.ones(1, 2, 4, dtype=torch.float64))
+    with pytest.raises(TypeError, match=r"was given torch\.float64"):
+        kernels.swiglu(*torch.ones(2, 1, 2, 4, dtype=torch.float64))
 
 
 @pytest.fixture
@@ -167,7 +269,8 @@ def test_real_heads_and_padded_rows_give_the_stock_log_probs_of_the_present_weig
         for row in range(17):  # which a step pads to 18
             requests.append(Request([7, 8 + row], ReplyText(model.chat), 4, 1.0, rng=random.Random(row)))
         model.generate(requests)
-        assert model.sampler._kernels
+        in_one_call = [isinstance(forward, PackedLayer) for forward in model.sampler.linears.values()]
+        assert model.sampler._kernels and any(in_one_call) == (precision == "fp32")
         for request in requests:
             expected = stock_logprobs(stock, make_call(request.prompt, request.reply.ids))
             assert request.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
@@ -196,16 +299,39 @@ def test_another_activation_is_left_to_pytorch(tmp_path):
     assert_samples_as_hf(save_random_model(tmp_path, hidden_act="gelu"), with_kernels=False)
 
 
-@pytest.mark.usefixtures("small_models_too")
-def test_on_several_threads_sampling_is_right_and_repeats_exactly(tmp_path):
+@pytest.mark.usefixtures("small_models_too", "threads")
+def test_on_any_threads_sampling_is_right_and_repeats_exactly(tmp_path):
     path = save_random_model(tmp_path)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        assert_samples_as_hf(path, with_kernels=True)
-        assert two_turns(path)[1:] == two_turns(path)[1:]
-    finally:
-        torch.set_num_threads(threads)
+    assert_samples_as_hf(path, with_kernels=True)
+    assert two_turns(path)[1:] == two_turns(path)[1:]
+
+
+def trained_gradients(path, engine, **settings):
+    """Of two calls that branch, and whether the kernels made them."""
+    config = make_config(model=path, **settings)
+    learner = Learner(config, engine)
+    calls = [make_call([7, 9] * 20, [8, 9, 10]), make_call([7, 9] * 20 + [11], [12] * 15)]
+    for pack in pack_calls(calls, config.memory, engine):
+        token_logprobs(learner.model, pack, engine)[0].sum().backward()
+    swapped = any("forward" in vars(layer.self_attn) for layer in learner.model.base_model.layers)
+    return {name: parameter.grad for name, parameter in learner.parameters.items()}, swapped
+
+
+@pytest.mark.usefixtures("small_models_too", "threads")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *[(family, {}) for family in _swaps._FAMILIES],
+        ("llama", {"lora": {"rank": 2}}),
+        ("llama", {"optim": {"activation_checkpointing": True}}),
+    ],
+)
+def test_training_through_the_kernels_equals_the_hf_engine_and_repeats_exactly(family, settings, tmp_path):
+    path = save_random_model(tmp_path, family, sliding_window=None)
+    found, swapped = trained_gradients(path, "tree", **settings)
+    assert swapped
+    torch.testing.assert_close(found, trained_gradients(path, "hf", **settings)[0], atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(found, trained_gradients(path, "tree", **settings)[0], atol=0, rtol=0)
 
 
 @pytest.fixture
@@ -224,18 +350,20 @@ def test_with_no_compiler_or_one_that_fails_sampling_is_still_right(
 
 
 @pytest.mark.usefixtures("built_afresh")
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
-    ("right", "wrong"),
-    [("positions[n] + 1", "positions[n]"), ("path + start", "path")],
-    ids=["own key", "block"],
+    ("precision", "file", "right", "wrong"),
+    [
+        ("bf16", "attention.c", "positions[n] + 1 - shared", "positions[n] - shared"),
+        ("bf16", "attention.c", "path + start;", "path;"),
+        ("fp32", "layer.c", "layer->mlp_norm", "layer->attention_norm"),
+        ("fp32", "attention_backward.c", "n, -1)", "n, 1)"),
+    ],
+    ids=["own key", "block", "layer", "gradient"],
 )
-def test_kernels_that_miss_some_keys_fail_the_parity_check(
-    right, wrong, precision, tmp_path, monkeypatch, capsys
-):
-    source = tmp_path / "wrong.c"
-    source.write_text(_native._SOURCE.read_text().replace(right, wrong))
-    monkeypatch.setattr(_native, "_SOURCE", source)
+def test_wrong_kernels_fail_the_parity_check(precision, file, right, wrong, tmp_path, monkeypatch, capsys):
+    sources = shutil.copytree(_native._SOURCES, tmp_path / "sources")
+    (sources / file).write_text((sources / file).read_text().replace(right, wrong))
+    monkeypatch.setattr(_native, "_SOURCES", sources)
     sampler, _, _ = two_turns(save_random_model(tmp_path / "model"), precision=precision)
     assert not sampler._kernels
     assert capsys.readouterr().err.count("without the CPU kernels") == 1

@@ -51,7 +51,7 @@ def test_the_installed_command_trains(source, tmp_path):
         cwd=tmp_path,
     )
     shutil.rmtree(copy)
-    assert (site / "nanocapo/support/model/_native.c").is_file()  # which no tiny model builds
+    assert (site / "nanocapo/support/model/_c/layer.c").is_file()  # which no tiny model builds
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"nanocapo", "borrowed.pth"}
 
     torchrun = [venv / "bin/python", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -19,7 +19,7 @@ from support.model._native import CpuKernels
 def draw(logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """A token and its log-prob for each row of logits [R, vocab], by inverting the CDF at `uniform`.
 
-    All else is [R, 1]. Temperature 0 is greedy. On a CPU, a twin in _native.c stands in while the two agree.
+    All else is [R, 1]. Temperature 0 is greedy. On a CPU, a twin in _c/draw.c stands in while the two agree.
     """
     greedy = temperature == 0
     logp = (logits.float() / temperature.masked_fill(greedy, 1.0)).log_softmax(-1)

@@ -28,6 +28,7 @@ class Ragged:
         self.depths = depths  # how many keys each run sees
         self.keys = keys  # [K]: their nodes, run after run
         self.mask = functools.cache(causal_mask)
+        self.panels = functools.cache(functools.partial(_panels, queries, depths))
         self._padded: tuple[Tensor, Tensor, Tensor] | None = None
         self._joined: Blocks | None = None
 
@@ -53,6 +54,19 @@ class Ragged:
             paths = self.keys[0].expand(real.shape).masked_scatter(real, self.keys)
             self._padded = _key_rows(paths, real, kv_heads, group)
         return self._padded
+
+
+def _panels(queries: list[int], depths: list[int], size: int) -> Tensor:
+    """Each run cut into pieces of at most `size` tokens, as the rows of _c/heads.h's `Panel`."""
+    panels = []
+    first_token = first_key = 0
+    for count, depth in zip(queries, depths):
+        for done in range(0, count, size):
+            seen = depth - count + done + 1
+            panels.append((first_token + done, min(size, count - done), first_key, seen))
+        first_token += count
+        first_key += depth
+    return torch.tensor(panels)
 
 
 class Rectangle:

@@ -1,7 +1,7 @@
-"""The CPU kernels of _native.c, as functions of tensors. They give no gradient.
+"""The CPU kernels in _c/, built and called as functions of tensors. _gradients.py adds their backward passes.
 
-A decode step's tensors are small, so in PyTorch most of its time outside the matmuls goes on calling
-operators, and on copying each row's keys out of the pool. The kernels save that; nothing needs them.
+In PyTorch, much of a small model's time goes on calling operators, on passes over memory that could be one,
+and on copying keys out of the pool. The kernels save that; nothing needs them.
 """
 
 import functools
@@ -9,7 +9,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
-from ctypes import CDLL, c_float, c_int64, c_void_p
+from ctypes import CDLL, Structure, byref, c_float, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -19,94 +19,136 @@ from torch import Tensor
 from support.errors import warn
 from support.model._kernels import Rectangle
 
-_SOURCE = Path(__file__).with_suffix(".c")
+_SOURCES = Path(__file__).with_name("_c")
 _FLAGS = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-# Enough to vectorise sums. -ffast-math would also change how the whole process treats tiny numbers.
-_FLAGS += ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math", "-fno-math-errno"]
+# Enough to vectorise loops. -ffast-math would reorder a tile's sums, which halves its speed.
+_FLAGS += ["-fno-signed-zeros", "-fno-trapping-math", "-fno-math-errno"]
+_PANEL = 32  # queries that are attended together; see _c/heads.h
+
+Angles = tuple[Tensor, Tensor]  # cos and signed sin, [N, 1, d] each
+
+
+class _Context(Structure):  # of _c/kernels.h
+    _fields_ = (
+        ("tokens", c_int64),
+        *[(name, c_void_p) for name in ("cos", "signed_sin", "keys", "values", "nodes", "paths")],
+        ("scale", c_float),
+        ("panels", c_void_p),
+        ("panel_count", c_int64),
+        ("positions", c_void_p),
+        ("width", c_int64),
+    )
 
 
 class CpuKernels:
     """Built for one dtype and one shape of attention heads."""
 
-    def __init__(self, library: CDLL, dtype: torch.dtype, heads: int) -> None:
+    def __init__(self, library: CDLL, dtype: torch.dtype, heads: int, kv_heads: int) -> None:
         self.library = library
         self.dtype = dtype
         self.heads = heads
+        self.kv_heads = kv_heads
+
+    def call(self, name: str, *arguments: Any) -> int:
+        return getattr(self.library, name)(*map(_to_c, arguments))
+
+    def check(self, *tensors: Tensor) -> None:
+        """C gets bare addresses, and would read any other dtype as if it were ours."""
+        for tensor in tensors:
+            if tensor.dtype != self.dtype:
+                raise TypeError(f"a CPU kernel that was built for {self.dtype} was given {tensor.dtype}")
 
     def rms_norm(self, weight: Tensor, eps: float, x: Tensor) -> Tensor:
+        self.check(weight, x)
         x = x.contiguous()
         out = torch.empty_like(x)
         width = x.shape[-1]
-        rows = x.numel() // width
-        self.library.rms_norm(
-            *_addresses(self.dtype, out, x, weight), c_int64(rows), c_int64(width), c_float(eps)
-        )
+        self.call("rms_norm", out, x, weight, x.numel() // width, width, float(eps))
         return out
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        """[1, N, 2 x units] -> [1, N, units]."""
-        _, rows, both = gate_up.shape
-        units = both // 2
-        out = gate_up.new_empty(1, rows, units)
-        self.library.swiglu(*_addresses(self.dtype, out, gate_up), c_int64(rows), c_int64(units))
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        """silu(gate) * up, each [1, N, units]. They may be the halves of one tensor."""
+        self.check(gate, up)
+        _, rows, units = gate.shape
+        out = gate.new_empty(1, rows, units)
+        self.call("swiglu", out, gate[0, 0], up[0, 0], rows, units, gate.stride(1))
         return out
 
-    def decode(self, module: Any, qkv: Tensor, angles: tuple[Tensor, Tensor], layout: Rectangle) -> Tensor:
-        """qkv [1, B, H + 2 Hkv, d], not yet rotated -> [1, B, H x d]. Keys and values join the pool."""
-        rows, width = layout.paths.shape
-        keys, values = layout.pool[module.layer_idx].unbind()
-        out = qkv.new_empty(1, rows, self.heads * qkv.shape[-1])
-        self.library.decode(
-            *_addresses(self.dtype, out, qkv, *angles, keys, values),
-            *_addresses(torch.long, layout.paths, layout.positions),
-            c_int64(rows),
-            c_int64(width),
-            c_float(module.scaling),
-        )
-        return out
+    def context(self, angles: Angles, pool: Tensor, layout: Any, scale: float) -> Any:
+        """What one layer's attention needs. It holds only addresses, so the arguments must outlive it."""
+        self.check(pool, *angles)
+        cos, signed_sin = map(_address, angles)
+        keys = _address(pool)
+        values = keys + pool.nbytes // 2
+        nodes = _address(layout.nodes)
+        context = _Context(len(layout.nodes), cos, signed_sin, keys, values, nodes, scale=scale)
+        if isinstance(layout, Rectangle):
+            context.paths = _address(layout.paths)
+            context.positions = _address(layout.positions)
+            context.width = layout.paths.shape[1]
+        else:
+            if layout.keys.max() >= pool.shape[1]:
+                raise IndexError("a path has a node that is not in the pool")
+            panels = layout.panels(_PANEL * self.kv_heads // self.heads)
+            context.paths = _address(layout.keys)
+            context.panels = _address(panels)
+            context.panel_count = len(panels)
+        return byref(context)
+
+    def attend(self, qkv: Tensor, context: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """qkv [1, N, H + 2 Hkv, d], not yet rotated -> [1, N, H x d], and two tensors for its gradient."""
+        self.check(qkv)
+        _, tokens, _, d = qkv.shape
+        out = qkv.new_empty(1, tokens, self.heads * d)
+        queries = torch.empty_like(out, dtype=torch.float32)
+        log_totals = queries.new_empty(tokens, self.heads)
+        self.call("attend", out, queries, log_totals, qkv, context)
+        return out, queries, log_totals
 
     def draw(self, logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """As `_decoding.draw`."""
+        self.check(logits)
         rows, vocab = logits.shape
         tokens = torch.empty(rows, 1, dtype=torch.long)
         logprobs = torch.empty(rows, 1, dtype=torch.float32)
-        self.library.draw(
-            *_addresses(torch.long, tokens),
-            *_addresses(torch.float32, logprobs, temperature, uniform),
-            *_addresses(self.dtype, logits),
-            c_int64(rows),
-            c_int64(vocab),
-        )
+        self.call("draw", tokens, logprobs, temperature.float(), uniform.float(), logits, rows, vocab)
         return tokens, logprobs
 
 
-def _addresses(dtype: torch.dtype, *tensors: Tensor) -> list[c_void_p]:
-    """C gets bare addresses, and would read any other tensor as if it were one of these."""
-    addresses = []
-    for tensor in tensors:
-        if tensor.dtype != dtype or not tensor.is_contiguous():
-            raise TypeError(f"a CPU kernel was given something other than a contiguous tensor of {dtype}")
-        addresses.append(c_void_p(tensor.data_ptr()))
-    return addresses
+def _to_c(argument: Any) -> Any:
+    if isinstance(argument, int):
+        return c_int64(argument)
+    if isinstance(argument, float):
+        return c_float(argument)
+    return c_void_p(_address(argument)) if isinstance(argument, Tensor) else argument
+
+
+def _address(tensor: Tensor) -> int:
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        raise TypeError("a CPU kernel was given something other than a contiguous tensor on the CPU")
+    return tensor.data_ptr()
 
 
 @functools.cache
 def build(dtype: torch.dtype, head_dim: int, heads: int, kv_heads: int) -> CpuKernels | None:
-    """None if they cannot be built. It takes a second, and is for this very CPU, so no file is kept."""
+    """None if they cannot be built. It takes two seconds, and is for this very CPU, so no file is kept."""
     compiler = _compiler()
-    if not compiler or dtype not in (torch.float32, torch.bfloat16):
+    if not compiler or dtype not in (torch.float32, torch.bfloat16) or heads > _PANEL * kv_heads:
         return None
     sizes = {"BF16": dtype == torch.bfloat16, "D": head_dim, "KV_HEADS": kv_heads, "GROUP": heads // kv_heads}
     defines = [f"-D{name}={size:d}" for name, size in sizes.items()]
+    sources = sorted(map(str, _SOURCES.glob("*.c")))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a loaded file
         library = f"{folder}/native.so"
-        command = [compiler, *_FLAGS, *defines, str(_SOURCE), "-o", library, "-lm"]
+        command = [compiler, *_FLAGS, *defines, f"-DPANEL={_PANEL}", *sources, "-o", library, "-lm"]
         try:
             subprocess.run(command, check=True, capture_output=True, text=True)
-            return CpuKernels(CDLL(library), dtype, heads)
+            return CpuKernels(CDLL(library), dtype, heads, kv_heads)
         except (subprocess.CalledProcessError, OSError) as error:
             cause = (getattr(error, "stderr", "") or str(error)).strip().splitlines()[0]
-            warn(f"sampling with PyTorch's slower operators, as the CPU kernels could not be built ({cause})")
+            warn(
+                f"computing with PyTorch's slower operators, as the CPU kernels could not be built ({cause})"
+            )
             return None
 
 

@@ -15,7 +15,7 @@ from support.records import Call
 _LAYERS = 4
 _VOCABULARY = 64
 _TOLERANCE = 1e-3
-_RELATIVE_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}  # of a token's logits
+_RELATIVE_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}  # of a token's logits, or its gradient
 
 
 def declared_obstacle(shape: Any) -> str | None:
@@ -43,25 +43,30 @@ def tried_obstacle(shape: Any) -> str | None:
     return None if gap < _TOLERANCE else f"its log-probs were {gap:.2g} off in a parity check"
 
 
-def same_with(shape: Any, swaps: Callable[[Any], dict[Any, Any]], dtype: torch.dtype) -> bool:
-    """Whether a model of this kind gives the same logits with the forwards that `swaps` makes for it."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+def same_with(
+    shape: Any,
+    swaps: Callable[[Any], dict[Any, Any]],
+    dtype: torch.dtype,
+    trial: Callable[[Any], torch.Tensor],
+) -> bool:
+    """Whether a model of this kind gives the same rows in `trial` with the forwards that `swaps` makes."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         torch.manual_seed(0)
         small = transformers.AutoModelForCausalLM.from_config(_with_own_heads(shape), dtype=dtype).eval()
         for parameter in small.parameters():  # biases start at 0 and norms at 1, where a mistake cannot show
             if parameter.ndim == 1:
                 parameter += torch.rand_like(parameter) - 0.5
-        expected = _prefill_and_decode(small)
+        expected = trial(small)
         try:
             with forwarding(swaps(small)):
-                found = _prefill_and_decode(small)
+                found = trial(small)
         except (AttributeError, RuntimeError, TypeError, ValueError):  # transformers has changed its modules
             return False
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
     return errors.max().item() < _RELATIVE_TOLERANCE[dtype]
 
 
-def _prefill_and_decode(model: Any) -> torch.Tensor:
+def prefill_and_decode(model: Any) -> torch.Tensor:
     """Logits: of a prompt, and then of a step whose rows branch from its end and from near its start."""
     import tree  # here, since the scripts import this package
     from sampler import new_pool
@@ -80,6 +85,19 @@ def _prefill_and_decode(model: Any) -> torch.Tensor:
     step = Rectangle(paths, positions, new_nodes, pool, depths=[length + 1, 3])
     of_rows = model(tokens[None], position_ids=positions[None], layout=step, use_cache=False).logits[0]
     return torch.cat([of_prompt, of_rows]).float()
+
+
+@torch.enable_grad()
+def gradients(model: Any) -> torch.Tensor:
+    """In a training pass over two runs that branch: those of the tokens' embeddings, and of a norm."""
+    import tree  # here, since the scripts import this package
+
+    trunk = tree.Run(tokens=range(50), path=list(range(50)))
+    branch = tree.Run(tokens=range(50, 62), path=[*range(40), *range(50, 62)])
+    logits = model(**tree.Layout([trunk, branch], model.device).inputs(), use_cache=False).logits
+    weights = model.get_input_embeddings().weight, model.base_model.norm.weight
+    of_embeddings, of_norm = torch.autograd.grad(logits.logsumexp(-1).sum(), weights)
+    return torch.cat([of_embeddings[:62], of_norm[None]])
 
 
 def _with_own_heads(shape: Any) -> Any:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from support.errors import warn
-from support.model import _native, cpu
+from support.model import _gradients, _native, cpu
 from support.model._kernels import Rectangle
-from support.model._native import CpuKernels
-from support.model._parity import declared_obstacle, same_with
+from support.model._native import Angles, CpuKernels
+from support.model._packing import PackedLayer
+from support.model._parity import declared_obstacle, gradients, prefill_and_decode, same_with
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _NARROWEST_FOR_KERNELS = 256  # hidden size; for a test's tiny model, building them costs more than they save
@@ -26,22 +27,25 @@ _Projection = Callable[[Tensor], Tensor]
 _verdicts: dict[tuple[str, CpuKernels | None], bool] = {}  # of the parity check, by model config and kernels
 
 
-def for_sampling(model: Any) -> Forwards:
+def for_sampling(model: Any, kernels: CpuKernels | None) -> Forwards:
     """Forwards that are good until the weights change. On a CPU they hold a packed copy of the weights."""
-    joined: set[nn.Module] = set()
+    layers = _whole_layers(model, kernels)
+    packed = {module for layer in layers for module in layer.modules()}
 
-    def join(*layers: nn.Module) -> _Projection | None:
-        if packed := cpu._packed_together(layers):
-            joined.update(layers)
-        return packed
+    def join(*projections: nn.Module) -> _Projection | None:
+        if projections[0] in packed:
+            return None
+        if product := cpu._packed_together(projections, kernels):
+            packed.update(projections)
+        return product
 
-    forwards = _forwards(model, join, cpu_kernels(model)) if _suits(model) else {}
-    return {**forwards, **cpu.packed_linears(model, skip=joined)}
+    modules = _forwards(model, join, kernels) if _suits(model) else {}
+    return layers | modules | cpu.packed_linears(model, kernels, skip=packed)
 
 
-def for_training(model: Any) -> Forwards:
+def for_training(model: Any, kernels: CpuKernels | None = None) -> Forwards:
     """Forwards that give gradients. Each projection is still called, so hooks and adapters act."""
-    return _forwards(model, join=lambda *_: None) if _suits(model) else {}
+    return _forwards(model, _never_join, kernels) if _suits(model) else {}
 
 
 def _suits(model: Any) -> bool:
@@ -52,7 +56,7 @@ def _suits(model: Any) -> bool:
 
 
 def cpu_kernels(model: Any) -> CpuKernels | None:
-    """_native.c's kernels, if they can be built and this model's sampler should use them."""
+    """The kernels in _c/, if they can be built and this model should use them."""
     shape = model.config
     if model.device.type != "cpu" or not _suits(model):
         return None
@@ -68,12 +72,39 @@ def cpu_kernels(model: Any) -> CpuKernels | None:
 def _passes_parity(shape: Any, kernels: CpuKernels | None) -> bool:
     key = (shape.to_json_string(), kernels)
     if key not in _verdicts:
-        dtype = kernels.dtype if kernels else torch.float32
-        _verdicts[key] = same_with(shape, lambda small: _forwards(small, _side_by_side, kernels), dtype)
+        _verdicts[key] = _same_as_stock(shape, kernels)
         if not _verdicts[key]:
             swapped = "CPU kernels" if kernels else "faster modules"
             warn(f"running {shape.model_type} without the {swapped}, which failed their parity check")
     return _verdicts[key]
+
+
+def _same_as_stock(shape: Any, kernels: CpuKernels | None) -> bool:
+    def joined(model: Any) -> Forwards:
+        return _forwards(model, _side_by_side, kernels)
+
+    def apart(model: Any) -> Forwards:
+        return _forwards(model, _never_join, kernels)
+
+    def whole(model: Any) -> Forwards:
+        return apart(model) | _whole_layers(model, kernels)
+
+    dtype = kernels.dtype if kernels else torch.float32
+    trials = [(joined, prefill_and_decode)]
+    if kernels and dtype == torch.float32:
+        trials += [(whole, prefill_and_decode), (apart, gradients)]
+    return all(same_with(shape, swaps, dtype, trial) for swaps, trial in trials)
+
+
+def _whole_layers(model: Any, kernels: CpuKernels | None) -> Forwards:
+    if not kernels or kernels.dtype != torch.float32:
+        return {}
+    layers = filter(PackedLayer.suits, model.base_model.layers)
+    return {layer: PackedLayer(kernels, layer) for layer in layers}
+
+
+def _never_join(*layers: nn.Module) -> None:
+    return None
 
 
 def _side_by_side(*layers: nn.Module) -> _Projection:
@@ -93,10 +124,12 @@ def _forwards(
         forwards[attention] = functools.partial(_attention, attention, qkv, kernels)
         if gate_up := join(layer.mlp.gate_proj, layer.mlp.up_proj):
             forwards[layer.mlp] = functools.partial(_mlp, layer.mlp, gate_up, kernels)
+        elif kernels:
+            forwards[layer.mlp] = functools.partial(_mlp_apart, layer.mlp, kernels)
     if kernels:
         for module in decoder.modules():
             if type(module) is type(decoder.norm):
-                forwards[module] = functools.partial(kernels.rms_norm, module.weight, module.variance_epsilon)
+                forwards[module] = functools.partial(_norm, module, kernels)
     return forwards
 
 
@@ -132,8 +165,8 @@ def _attention(
     if hasattr(module, "q_norm"):  # Qwen3
         q, k, v = projected.split([heads, kv_heads, kv_heads], dim=2)
         projected = torch.cat([module.q_norm(q), module.k_norm(k), v], dim=2).to(v.dtype)
-    if kernels and isinstance(layout, Rectangle):  # all that follows, in one call
-        return module.o_proj(kernels.decode(module, projected, position_embeddings, layout)), None
+    if kernels and (kernels.dtype == torch.float32 or isinstance(layout, Rectangle)):
+        return module.o_proj(_attend_in_c(module, kernels, projected, position_embeddings, layout)), None
 
     qk, v = projected.split([heads + kv_heads, kv_heads], dim=2)
     cos, signed_sin = position_embeddings
@@ -146,8 +179,23 @@ def _attention(
     return module.o_proj(out.reshape(1, tokens, -1)), None
 
 
+def _attend_in_c(module: Any, kernels: CpuKernels, qkv: Tensor, angles: Angles, layout: Any) -> Tensor:
+    if layout.pool is None:  # training
+        return _gradients.Attention.apply(kernels, qkv, angles, layout, module.scaling)
+    context = kernels.context(angles, layout.pool[module.layer_idx], layout, module.scaling)
+    return kernels.attend(qkv, context)[0]
+
+
 def _mlp(module: Any, gate_up: _Projection, kernels: CpuKernels | None, x: Tensor) -> Tensor:
-    if kernels:
-        return module.down_proj(kernels.swiglu(gate_up(x)))
     gate, up = gate_up(x).chunk(2, dim=-1)
-    return module.down_proj(module.act_fn(gate) * up)
+    return module.down_proj(kernels.swiglu(gate, up) if kernels else module.act_fn(gate) * up)
+
+
+def _mlp_apart(module: Any, kernels: CpuKernels, x: Tensor) -> Tensor:
+    return module.down_proj(_gradients.SwiGlu.apply(kernels, module.gate_proj(x), module.up_proj(x)))
+
+
+def _norm(module: Any, kernels: CpuKernels, x: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return _gradients.RmsNorm.apply(kernels, module.weight, module.variance_epsilon, x)
+    return kernels.rms_norm(module.weight, module.variance_epsilon, x)

@@ -13,7 +13,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from support.model._native import CpuKernels
+from support.model._packing import PackedLinear
+
 _SMALLEST_PACKED = 2**16  # weights of a layer; below this, the call costs more than packing saves
+
+
+def _settle_vector_math() -> None:
+    """Make the first call of each of MKL's vector functions on one thread.
+
+    If two threads make it at once, one may compute in low precision: pytorch/pytorch#188792. That would now
+    and then fail a parity check, and make a run differ from its repeat.
+    """
+    one = torch.ones(1, device="cpu")
+    for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
+        function(one)
+
+
+_settle_vector_math()
 
 
 def lay_out_for_decoding(model: nn.Module) -> None:
@@ -24,24 +41,29 @@ def lay_out_for_decoding(model: nn.Module) -> None:
 
 
 def packed_linears(
-    model: nn.Module, skip: Container[nn.Module] = ()
+    model: nn.Module, kernels: CpuKernels | None = None, skip: Container[nn.Module] = ()
 ) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
     """Faster forwards for a CPU's linear layers, good until the weights change. They give no gradient."""
     forwards = {}
     for module in model.modules():
-        if module not in skip and (packed := _packed_together([module])):
+        if module not in skip and (packed := _packed_together([module], kernels)):
             forwards[module] = packed
     return forwards
 
 
-def _packed_together(layers: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
+def _packed_together(layers: Sequence[Any], kernels: CpuKernels | None) -> Callable[[Tensor], Tensor] | None:
     """One product that gives these layers' outputs side by side, or None if they cannot be packed.
 
     oneDNN reorders the weights for every product, which is half the time of a small one. This does it once.
     """
     if not all(type(layer) is nn.Linear and layer.weight.is_cpu for layer in layers):
         return None
-    if layers[0].weight.numel() < _SMALLEST_PACKED or not _packing_works(layers[0].weight.dtype):
+    weight = layers[0].weight
+    if weight.numel() < _SMALLEST_PACKED:
+        return None
+    if kernels and weight.dtype == torch.float32:
+        return PackedLinear(kernels, layers)
+    if not _packing_works(weight.dtype):
         return None
     if len(layers) == 1:
         return _packed(layers[0].weight, layers[0].bias)

@@ -1,0 +1,150 @@
+// A linear layer in fp32, for sampling. A decode step has few rows, so it waits for the weights about as long
+// as it computes. Libraries do the one and then the other; here the next weights are fetched meanwhile.
+//
+// The weights are packed in strips, [outputs / COLUMNS, inputs, COLUMNS], each read from end to end. Zeros pad
+// them to whole strips and strides.
+
+#include <omp.h>
+
+#define VECTORS 3
+#include "kernels.h"
+#include "tile.h"
+
+enum {
+    BLOCK = 64,   // rows that go through a strip together
+    DEPTH = 768,  // inputs that are summed at a time, so that a block and two strips fit the L2 cache
+    STRIDE = 8,   // inputs between two rounds of fetching
+    STREAMS = 6,  // places in the next strip that are fetched at once: memory is slower from just one
+    LINES = STRIDE * COLUMNS * sizeof(float) / CACHE_LINE / STREAMS,  // of each stream, in a stride
+};
+
+static inline int64_t padded(int64_t inputs) { return pieces(inputs, STRIDE) * STRIDE; }
+
+int packed_rows(int64_t inputs) { return padded(inputs); }
+int packed_columns(int64_t outputs) { return pieces(outputs, COLUMNS) * COLUMNS; }
+
+// `weights` has the address of each output's row.
+void pack_weights(float *strips, const float **weights, int64_t inputs, int64_t outputs) {
+#pragma omp parallel for
+    for (int64_t column = 0; column < outputs; column += COLUMNS) {
+        float *strip = strips + column * padded(inputs);
+        int width = smaller(COLUMNS, outputs - column);
+        memset(strip, 0, padded(inputs) * sizeof(float[COLUMNS]));
+        for (int64_t k = 0; k < inputs; k++) {
+            for (int j = 0; j < width; j++) strip[k * COLUMNS + j] = weights[column + j][k];
+        }
+    }
+}
+
+// Copy rows of x so that each tile's lie in the order of their use: [tiles, depth / STRIDE, ROWS, STRIDE].
+static void pack_rows(float *packed, const float *x, int64_t down, int rows, int depth) {
+    for (int first = 0; first < rows; first += ROWS) {
+        for (int k = 0; k < depth; k += STRIDE) {
+            for (int i = 0; i < ROWS; i++, packed += STRIDE) {
+                const float *from = x + smaller(first + i, rows - 1) * down + k;  // the last row fills a tile
+                if (k + STRIDE <= depth) {
+                    memcpy(packed, from, sizeof(float[STRIDE]));
+                } else {
+                    for (int j = 0; j < STRIDE; j++) packed[j] = k + j < depth ? from[j] : 0;
+                }
+            }
+        }
+    }
+}
+
+typedef struct { const float *at; int depth; } Strip;  // a part of one: [depth, COLUMNS]
+
+static inline Strip strip_of(const Linear *layer, int64_t column, int64_t k) {
+    int64_t inputs = padded(layer->inputs);
+    return (Strip){layer->strips + column * inputs + k * COLUMNS, smaller(DEPTH, inputs - k)};
+}
+
+// What is still to be fetched of the next strip: from `at` to `end`, and the same in each later stream.
+typedef struct { const char *at, *end; int64_t stream; int lines_a_stride; } Fetch;
+
+static inline Fetch plan_fetch(Strip next, int tiles) {
+    const char *at = (const char *)next.at;
+    int64_t stream = next.depth * sizeof(float[COLUMNS]) / STREAMS;
+    return (Fetch){at, at + stream, stream, pieces(LINES, tiles)};
+}
+
+// sums = one tile's packed rows x strip. It is not inlined, so that the tile has the registers to itself.
+static __attribute__((noinline)) void multiply_tile(float sums[ROWS][COLUMNS], const float *packed, Strip strip,
+                                                    Fetch *restrict fetch) {
+    Tile tile = {0};
+    for (int k = 0; k < strip.depth; k += STRIDE) {
+        for (int line = 0; line < fetch->lines_a_stride && fetch->at < fetch->end; line++) {
+            for (int s = 0; s < STREAMS; s++) prefetch(fetch->at + s * fetch->stream, CACHE_LINE);
+            fetch->at += CACHE_LINE;
+        }
+        add_to_tile(tile, (Matrix){packed + k * ROWS, STRIDE, 1}, strip.at + k * COLUMNS, COLUMNS, STRIDE);
+    }
+    store_tile(sums[0], COLUMNS, tile);
+}
+
+// Where a block's product with a strip goes: out = product + earlier + bias. Either of those may be NULL.
+typedef struct {
+    float *out;
+    const float *earlier, *bias;
+    int64_t down;  // from one row of `out` or `earlier` to the next
+    int height, width;
+} Target;
+
+static void multiply_block(Target to, const float *packed, Strip strip, Strip next) {
+    Fetch fetch = plan_fetch(next, pieces(to.height, ROWS));
+    for (int first = 0; first < to.height; first += ROWS) {
+        int end = smaller(first + ROWS, to.height);
+        for (int i = first; i < end; i++) {
+            prefetch(to.out + i * to.down, sizeof(float[COLUMNS]));
+            if (to.earlier) prefetch(to.earlier + i * to.down, sizeof(float[COLUMNS]));
+        }
+        LOCAL sums[ROWS][COLUMNS];
+        multiply_tile(sums, packed + first * strip.depth, strip, &fetch);
+        for (int i = first; i < end; i++) {
+#pragma omp simd
+            for (int j = 0; j < to.width; j++) {
+                float earlier = to.earlier ? to.earlier[i * to.down + j] : 0;
+                to.out[i * to.down + j] = sums[i - first][j] + earlier + (to.bias ? to.bias[j] : 0);
+            }
+        }
+    }
+}
+
+// out [rows, outputs] = x [rows, inputs] x weights + bias, and + residual [rows, outputs] unless it is NULL.
+// A task is one block by one strip. Each thread has a range of them, so it knows which strip it needs next.
+void linear(float *out, const float *x, const Linear *layer, const float *residual, int64_t rows) {
+    int64_t inputs = layer->inputs, outputs = layer->outputs;
+    int64_t strips = pieces(outputs, COLUMNS);
+    int64_t tasks = pieces(rows, BLOCK) * strips;
+#pragma omp parallel
+    for (int64_t k = 0; k < inputs; k += DEPTH) {
+        int64_t first = tasks * omp_get_thread_num() / omp_get_num_threads();
+        int64_t end = tasks * (omp_get_thread_num() + 1) / omp_get_num_threads();
+        const float *earlier = k ? out : residual;
+        LOCAL packed[BLOCK * DEPTH];
+        for (int64_t task = first; task < end; task++) {
+            int64_t row = task / strips * BLOCK;
+            int64_t column = task % strips * COLUMNS;
+            int64_t corner = row * outputs + column;
+            Target to = {
+                .out = out + corner,
+                .earlier = earlier ? earlier + corner : NULL,
+                .bias = k ? NULL : layer->bias + column,
+                .down = outputs,
+                .height = smaller(BLOCK, rows - row),
+                .width = smaller(COLUMNS, outputs - column),
+            };
+            if (task == first || column == 0) {
+                pack_rows(packed, x + row * inputs + k, inputs, to.height, smaller(DEPTH, inputs - k));
+            }
+
+            Strip next = {.at = layer->strips, .depth = 0};
+            if (task + 1 < end) {
+                next = strip_of(layer, (task + 1) % strips * COLUMNS, k);
+            } else if (k + DEPTH < inputs) {
+                next = strip_of(layer, first % strips * COLUMNS, k + DEPTH);
+            }
+            multiply_block(to, packed, strip_of(layer, column, k), next);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+"""Linear layers and whole decoder layers as _c/ computes them when sampling in fp32.
+
+Each holds a packed copy of its weights, so it is good until they change, and gives no gradient.
+"""
+
+from collections.abc import Sequence
+from ctypes import Structure, byref, c_float, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from support.model._native import Angles, CpuKernels
+
+
+class _Linear(Structure):  # of _c/kernels.h
+    _fields_ = (("strips", c_void_p), ("bias", c_void_p), ("inputs", c_int64), ("outputs", c_int64))
+
+
+class _Layer(Structure):  # of _c/layer.c
+    _fields_ = (("linears", _Linear * 4), ("norms", c_void_p * 2), ("eps", c_float))
+
+
+class PackedLinear:
+    """One product that gives the outputs of `layers` side by side."""
+
+    def __init__(self, kernels: CpuKernels, layers: Sequence[Any]) -> None:
+        weights = [layer.weight.contiguous() for layer in layers]
+        biases = [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+        kernels.check(*weights, *biases)
+        self.kernels = kernels
+        self.bias = torch.cat(biases)
+        inputs, outputs = layers[0].in_features, len(self.bias)
+        self.strips = torch.empty(
+            kernels.call("packed_columns", outputs), kernels.call("packed_rows", inputs)
+        )
+        rows = torch.cat([_row_addresses(weight) for weight in weights])
+        kernels.call("pack_weights", self.strips, rows, inputs, outputs)
+        self.record = _Linear(self.strips.data_ptr(), self.bias.data_ptr(), inputs, outputs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self.kernels.check(x)
+        out = x.new_empty(*x.shape[:-1], len(self.bias))
+        self.kernels.call("linear", out, x.contiguous(), byref(self.record), None, x.shape[:-1].numel())
+        return out
+
+
+def _row_addresses(matrix: Tensor) -> Tensor:
+    return matrix.data_ptr() + torch.arange(len(matrix)) * matrix[0].nbytes
+
+
+class PackedLayer:
+    """A decoder layer in one call."""
+
+    @staticmethod
+    def suits(layer: Any) -> bool:
+        """Not with adapters, or Qwen3's norms of queries and keys. Those layers go module by module."""
+        for group in _projections(layer):
+            if any(type(projection) is not nn.Linear for projection in group):
+                return False
+        return not hasattr(layer.self_attn, "q_norm")
+
+    def __init__(self, kernels: CpuKernels, layer: Any) -> None:
+        self.kernels = kernels
+        self.attention = layer.self_attn
+        self.linears = [PackedLinear(kernels, group) for group in _projections(layer)]
+        self.norms = [layer.input_layernorm.weight.clone(), layer.post_attention_layernorm.weight.clone()]
+        self.record = _Layer(
+            tuple(linear.record for linear in self.linears),
+            tuple(norm.data_ptr() for norm in self.norms),
+            layer.input_layernorm.variance_epsilon,
+        )
+
+    def __call__(self, x: Tensor, *, position_embeddings: Angles, layout: Any, **_: Any) -> Tensor:
+        self.kernels.check(x)
+        pool = layout.pool[self.attention.layer_idx]
+        context = self.kernels.context(position_embeddings, pool, layout, self.attention.scaling)
+        out = torch.empty_like(x)
+        self.kernels.call("decoder_layer", out, x, byref(self.record), context)
+        return out
+
+
+def _projections(layer: Any) -> list[list[nn.Module]]:
+    """Grouped by their input."""
+    attention, mlp = layer.self_attn, layer.mlp
+    qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+    return [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
