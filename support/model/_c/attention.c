@@ -46,14 +46,14 @@ static void attend_panel(number *out, float *log_totals, const float *queries, c
             }
         }
         for (int lane = 0; lane < PANEL; lane++) {
-            rescale[lane] = softmax_weight(largest[lane] - top[lane]);
+            rescale[lane] = decay(largest[lane] - top[lane]);
             largest[lane] = top[lane];
             total[lane] *= rescale[lane];
         }
         for (int j = 0; j < count; j++) {
 #pragma omp simd
             for (int lane = 0; lane < PANEL; lane++) {
-                float weight = softmax_weight(scores[j][lane] - top[lane]);
+                float weight = decay(scores[j][lane] - top[lane]);
                 weights[j][lane] = start + j < sees[lane] ? weight : 0;
                 total[lane] += weights[j][lane];
             }
@@ -75,64 +75,105 @@ static void attend_panel(number *out, float *log_totals, const float *queries, c
     }
 }
 
+// Sum each run of LANES numbers, into the first `runs` places. Adding neighbours needs no sum across lanes.
+static inline void sum_lanes(float *numbers, int runs) {
+#pragma GCC unroll 4
+    for (int count = runs * LANES / 2; count >= runs; count /= 2) {
+#pragma omp simd
+        for (int i = 0; i < count; i++) numbers[i] = numbers[2 * i] + numbers[2 * i + 1];
+    }
+}
+
+enum { HEAD_VECTORS = WIDE_D / LANES };
+
+static inline void load_head(vector to[HEAD_VECTORS], const number *from) {
+#pragma GCC unroll 16
+    for (int v = 0; v < HEAD_VECTORS; v++) {
+        for (int lane = 0; lane < LANES; lane++) {
+            int i = v * LANES + lane;
+            to[v][lane] = i < D ? widen(from[i]) : 0;
+        }
+    }
+}
+
+typedef struct {  // one token's softmax so far, for the query heads that share a KV head
+    vector q[GROUP][HEAD_VECTORS], sum[GROUP][HEAD_VECTORS];
+    float largest[GROUP], total[GROUP];
+} Softmax;
+
+// Add the next block of the `left` nodes.
+static inline void add_block(Softmax *restrict softmax, const number *keys, const number *values, const int64_t *nodes,
+                             int64_t left) {
+    int count = smaller(BLOCK, left);
+    _Alignas(CACHE_LINE) vector products[GROUP][BLOCK] = {0};
+    for (int j = 0; j < count; j++) {
+        vector key[HEAD_VECTORS];
+        load_head(key, keys + nodes[j] * SLOT);
+        prefetch(values + nodes[j] * SLOT, sizeof(number[D]));
+        for (int g = 0; g < GROUP; g++) {
+            vector product = {0};
+            for (int v = 0; v < HEAD_VECTORS; v++) product += softmax->q[g][v] * key[v];
+            products[g][j] = product;
+        }
+    }
+    sum_lanes((float *)products, GROUP * BLOCK);
+
+    LOCAL weights[GROUP][BLOCK];
+    vector sum[GROUP][HEAD_VECTORS];
+    for (int g = 0; g < GROUP; g++) {
+        float *scores = (float *)products + g * BLOCK;
+        for (int j = count; j < BLOCK; j++) scores[j] = -INFINITY;  // whole vectors are faster
+        float top = softmax->largest[g];
+#pragma omp simd reduction(max : top)
+        for (int j = 0; j < BLOCK; j++) top = scores[j] > top ? scores[j] : top;
+        float added = 0;
+#pragma omp simd reduction(+ : added)
+        for (int j = 0; j < BLOCK; j++) {
+            weights[g][j] = decay(scores[j] - top);
+            added += weights[g][j];
+        }
+
+        float rescale = decay(softmax->largest[g] - top);
+        softmax->largest[g] = top;
+        softmax->total[g] = softmax->total[g] * rescale + added;
+        for (int v = 0; v < HEAD_VECTORS; v++) softmax->sum[g][v] *= rescale;
+    }
+
+    memcpy(sum, softmax->sum, sizeof sum);
+    for (int j = 0; j < count; j++) {
+        vector value[HEAD_VECTORS];
+        load_head(value, values + nodes[j] * SLOT);
+        if (BLOCK + j < left) prefetch(keys + nodes[BLOCK + j] * SLOT, sizeof(number[D]));
+        for (int g = 0; g < GROUP; g++) {
+            for (int v = 0; v < HEAD_VECTORS; v++) sum[g][v] += weights[g][j] * value[v];
+        }
+    }
+    memcpy(softmax->sum, sum, sizeof sum);
+}
+
 // Go on from where its panel has left one token, along `depth` more nodes. All arguments are that token's.
 // The softmax so far acts as one key, whose score is the log of its total and whose value is its result.
 static void attend_alone(number *out, const float *log_totals, const float *query, const Context *context,
                          const int64_t *path, int64_t depth) {
-    LOCAL largest[HEADS], total[HEADS], sum[HEADS][D];
+    _Alignas(CACHE_LINE) Softmax softmaxes[KV_HEADS] = {0};
     for (int h = 0; h < HEADS; h++) {
-        largest[h] = log_totals[h];
-        total[h] = 1;
-        for (int i = 0; i < D; i++) sum[h][i] = widen(out[h * D + i]);
+        Softmax *softmax = &softmaxes[h / GROUP];
+        int g = h % GROUP;
+        softmax->largest[g] = log_totals[h];
+        softmax->total[g] = 1;
+        memcpy(softmax->q[g], query + h * D, sizeof(float[D]));
+        load_head(softmax->sum[g], out + h * D);
     }
-
     for (int64_t start = 0; start < depth; start += BLOCK) {
-        const int64_t *nodes = path + start;
-        int count = smaller(BLOCK, depth - start);
-        LOCAL scores[HEADS][BLOCK], weights[HEADS][BLOCK];
-        for (int j = 0; j < count; j++) {
-            for (int kv_head = 0; kv_head < KV_HEADS; kv_head++) {
-                int64_t at = nodes[j] * SLOT + kv_head * D;
-                prefetch(context->values + at, sizeof(number[D]));
-                for (int h = kv_head * GROUP; h < (kv_head + 1) * GROUP; h++) {
-                    scores[h][j] = dot(query + h * D, context->keys + at);
-                }
-            }
-        }
-
-        for (int h = 0; h < HEADS; h++) {
-            for (int j = count; j < BLOCK; j++) scores[h][j] = -INFINITY;  // whole vectors are faster
-            float top = largest[h];
-#pragma omp simd reduction(max : top)
-            for (int j = 0; j < BLOCK; j++) top = scores[h][j] > top ? scores[h][j] : top;
-            float added = 0;
-#pragma omp simd reduction(+ : added)
-            for (int j = 0; j < BLOCK; j++) {
-                weights[h][j] = softmax_weight(scores[h][j] - top);
-                added += weights[h][j];
-            }
-
-            float rescale = softmax_weight(largest[h] - top);
-            largest[h] = top;
-            total[h] = total[h] * rescale + added;
-            for (int i = 0; i < D; i++) sum[h][i] *= rescale;
-        }
-
-        for (int j = 0; j < count; j++) {
-            for (int kv_head = 0; kv_head < KV_HEADS; kv_head++) {
-                const number *value = context->values + nodes[j] * SLOT + kv_head * D;
-                if (start + BLOCK + j < depth) {
-                    prefetch(context->keys + nodes[BLOCK + j] * SLOT + kv_head * D, sizeof(number[D]));
-                }
-                for (int h = kv_head * GROUP; h < (kv_head + 1) * GROUP; h++) {
-#pragma omp simd
-                    for (int i = 0; i < D; i++) sum[h][i] += weights[h][j] * widen(value[i]);
-                }
-            }
+        for (int kv_head = 0; kv_head < KV_HEADS; kv_head++) {
+            const number *keys = context->keys + kv_head * D, *values = context->values + kv_head * D;
+            add_block(&softmaxes[kv_head], keys, values, path + start, depth - start);
         }
     }
     for (int h = 0; h < HEADS; h++) {
-        for (int i = 0; i < D; i++) out[h * D + i] = narrow(sum[h][i] / total[h]);
+        Softmax *softmax = &softmaxes[h / GROUP];
+        const float *sum = (const float *)softmax->sum[h % GROUP];
+        for (int i = 0; i < D; i++) out[h * D + i] = narrow(sum[i] / softmax->total[h % GROUP]);
     }
 }
 

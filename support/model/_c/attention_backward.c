@@ -57,7 +57,7 @@ static void panel_backward(Grads grads, const float *out_grads, Saved saved, con
         for (int j = 0; j < count; j++) {
 #pragma omp simd
             for (int lane = 0; lane < PANEL; lane++) {
-                float weight = softmax_weight(weights[j][lane] - log_total[lane]);
+                float weight = decay(weights[j][lane] - log_total[lane]);
                 weights[j][lane] = start + j < sees[lane] ? weight : 0;
                 score_grads[j][lane] = weights[j][lane] * (score_grads[j][lane] - mean[lane]);
             }

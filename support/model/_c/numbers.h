@@ -12,15 +12,13 @@
 #include <stdint.h>
 #include <string.h>
 
-#pragma omp declare simd notinbranch
-float expf(float);  // so that loops use glibc's vector form
-
 enum { CACHE_LINE = 64 };  // bytes
 #define LOCAL _Alignas(CACHE_LINE) float
 
+typedef union { uint32_t bits; float value; } word;
+
 #if BF16  // the upper half of a float
 typedef uint16_t number;
-typedef union { uint32_t bits; float value; } word;
 
 static inline float widen(number x) { return (word){.bits = (uint32_t)x << 16}.value; }
 
@@ -43,6 +41,16 @@ static inline void prefetch(const void *from, int bytes) {
     for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const char *)from + i, 0, 2);
 }
 
-// A softmax's weight for a score this far from the largest. It stops at exp(-50), since a CPU is slow with
-// the tiny numbers that smaller weights lead to.
-static inline float softmax_weight(float gap) { return expf(gap < -50 ? -50 : gap); }
+// exp(x) for x <= 0, to within 3e-7 of it. The C library's is a call, around which every register is saved.
+// It stops at exp(-50), since a CPU is slow with the tiny numbers that smaller ones lead to.
+static inline float decay(float x) {
+    const float rounder = 0x1.8p23f;  // a sum with this has no fraction, and the whole part in its lowest bits
+    const float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
+    x = x < -50 ? -50 : x;
+    word shifted = {.value = x * log2_e + rounder};
+    float n = shifted.value - rounder;
+    float r = x - n * ln2_high - n * ln2_low;  // exp(x) = 2^n exp(r), and |r| <= ln(2) / 2
+    float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    word power = {.bits = (shifted.bits + 127) << 23};
+    return series * power.value;
+}

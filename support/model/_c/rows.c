@@ -22,7 +22,10 @@ void rms_norm(number *restrict out, const number *x, const number *weight, int64
     }
 }
 
-static inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+static inline float sigmoid(float x) {
+    float small = decay(-fabsf(x));
+    return (x < 0 ? small : 1) / (1 + small);
+}
 
 // out [rows, units] = silu(gate) * up. The rows of those two are `down` apart, so they may share a tensor.
 void swiglu(number *restrict out, const number *gates, const number *ups, int64_t rows, int64_t units,
