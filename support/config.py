@@ -219,7 +219,7 @@ class Demonstrations(Section):
 
 class Memory(Section):
     pack_nodes: Count = 2048  # trie nodes in one forward pass
-    pack_positions: Count = 512  # of them, those that need logits
+    pack_positions: Count = 1024  # of them, those that need logits
     pack_keys: Count = 32768  # gathered keys: the sum of its sequences' lengths
     pack_whole_episodes: bool = False  # for a loss that looks across an episode's calls
     pool_tokens: Count = 32768  # KV entries a sampler keeps

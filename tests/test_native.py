@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 from learner import Learner
 from runtime import LocalModel
 from sampler import Request
-from support.model import _decoding, _gradients, _native, _swaps, cpu
+from support.model import _decoding, _gradients, _native, _swaps, cpu, footprint
 from support.model._kernels import Rectangle
 from support.model._packing import PackedLayer, PackedLinear
 from support.model.chat import ReplyText
@@ -43,7 +43,7 @@ def test_rms_norm(kernels):
 
 
 def test_swiglu(kernels):
-    gate_up = torch.randn(1, 5, 2 * 37).to(kernels.dtype)
+    gate_up = torch.randn(2, 5, 2 * 37).to(kernels.dtype)
     gate_up[0, 0, :2] = torch.tensor([-200, 200])
     gate, up = gate_up.double().chunk(2, dim=-1)
     assert_close(kernels.swiglu(*gate_up.chunk(2, dim=-1)), F.silu(gate) * up)
@@ -295,6 +295,26 @@ def test_the_kernels_run_beside_adapters(tmp_path):
 
 
 @pytest.mark.usefixtures("small_models_too")
+def test_a_hook_inside_a_layer_acts_on_sampling(tmp_path):
+    path = save_random_model(tmp_path)
+    model, stock = LocalModel(path, make_config()), stock_model(path)
+    for each in (model.model, stock):
+        each.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: -output)
+    request = Request([7, 8, 9], ReplyText(model.chat), 4)
+    model.generate([request])
+    expected = stock_logprobs(stock, make_call(request.prompt, request.reply.ids))
+    assert request.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_the_memory_estimate_knows_that_the_kernels_keep_less(tmp_path, monkeypatch):
+    path = save_random_model(tmp_path, hidden_size=256)
+    config = make_config(precision="fp32", device="cpu", memory={"pack_nodes": 20_000})
+    with_kernels = footprint.estimate_memory(config, path, 1)["activations or KV pool"]
+    monkeypatch.setattr(_native, "_compiler", lambda: None)
+    assert with_kernels < 0.7 * footprint.estimate_memory(config, path, 1)["activations or KV pool"]
+
+
+@pytest.mark.usefixtures("small_models_too")
 def test_another_activation_is_left_to_pytorch(tmp_path):
     assert_samples_as_hf(save_random_model(tmp_path, hidden_act="gelu"), with_kernels=False)
 
@@ -353,12 +373,13 @@ def test_with_no_compiler_or_one_that_fails_sampling_is_still_right(
 @pytest.mark.parametrize(
     ("precision", "file", "right", "wrong"),
     [
-        ("bf16", "attention.c", "positions[n] + 1 - shared", "positions[n] - shared"),
-        ("bf16", "attention.c", "path + start;", "path;"),
+        ("bf16", "decode.c", "positions[n] + 1 - shared", "positions[n] - shared"),
+        ("bf16", "attention.c", "panel.path + start;", "panel.path;"),
+        ("bf16", "decode.c", "path + start,", "path,"),
         ("fp32", "layer.c", "layer->mlp_norm", "layer->attention_norm"),
         ("fp32", "attention_backward.c", "n, -1)", "n, 1)"),
     ],
-    ids=["own key", "block", "layer", "gradient"],
+    ids=["own key", "shared block", "own block", "layer", "gradient"],
 )
 def test_wrong_kernels_fail_the_parity_check(precision, file, right, wrong, tmp_path, monkeypatch, capsys):
     sources = shutil.copytree(_native._SOURCES, tmp_path / "sources")

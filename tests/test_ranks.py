@@ -5,6 +5,7 @@ import random
 import socket
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ from common import (
 import capo
 from rollout import rollout
 from runtime import Runtime
-from support.model import loading, ranks
+from support.model import _swaps, loading, ranks
 from support.records import Task, read_episodes
 from support.storage import read_rows
 
@@ -64,6 +65,10 @@ def experiments(path):
 
     calls = random_calls(random.Random(0), 12)
     episodes = [episode_of(call) for call in calls]
+    with patch.object(_swaps, "_NARROWEST_FOR_KERNELS", 0):
+        config = make_config(model=path, memory={"pack_nodes": 20})
+        found["CPU kernels"] = update_gradient(config, episodes)
+
     for precision in ("bf16", "fp32"):
         config = make_config(
             model=path, precision=precision, capo={"mode": "random"}, memory={"pack_nodes": 20}
@@ -98,7 +103,7 @@ def both(tmp_path_factory):
     return torch.load(folder / "found.pt"), experiments(path)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "CPU kernels"])
 def test_two_ranks_give_the_gradient_of_one_process(both, case):
     (two, two_metrics), (one, one_metrics) = both[0][case], both[1][case]
     assert relative_error(two, one) < 1e-5

@@ -67,11 +67,13 @@ class CpuKernels:
         return out
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        """silu(gate) * up, each [1, N, units]. They may be the halves of one tensor."""
+        """silu(gate) * up, each [..., units]. They may be the halves of one tensor."""
         self.check(gate, up)
-        _, rows, units = gate.shape
-        out = gate.new_empty(1, rows, units)
-        self.call("swiglu", out, gate[0, 0], up[0, 0], rows, units, gate.stride(1))
+        out = gate.new_empty(gate.shape)
+        gate, up = gate.flatten(0, -2), up.flatten(0, -2)
+        if (gate.shape, gate.stride()) != (up.shape, up.stride()):
+            raise TypeError("a CPU kernel was given a gate and an up that are laid out differently")
+        self.call("swiglu", out, gate[0], up[0], *gate.shape, gate.stride(0))
         return out
 
     def context(self, angles: Angles, pool: Tensor, layout: Any, scale: float) -> Any:
@@ -153,5 +155,5 @@ def build(dtype: torch.dtype, head_dim: int, heads: int, kv_heads: int) -> CpuKe
 
 
 def _compiler() -> str | None:
-    """The kernels need glibc's vector functions, and OpenMP, which a Mac's compiler lacks."""
+    """The kernels need OpenMP, which a Mac's compiler lacks, and have been tried only with glibc."""
     return shutil.which("cc") if platform.libc_ver()[0] == "glibc" else None

@@ -54,7 +54,10 @@ class PackedLayer:
 
     @staticmethod
     def suits(layer: Any) -> bool:
-        """Not with adapters, or Qwen3's norms of queries and keys. Those layers go module by module."""
+        """Not with adapters, hooks, or Qwen3's norms of queries and keys. Those go module by module."""
+        for module in layer.modules():
+            if module is not layer and (module._forward_hooks or module._forward_pre_hooks):
+                return False
         for group in _projections(layer):
             if any(type(projection) is not nn.Linear for projection in group):
                 return False

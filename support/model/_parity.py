@@ -67,22 +67,22 @@ def same_with(
 
 
 def prefill_and_decode(model: Any) -> torch.Tensor:
-    """Logits: of a prompt, and then of a step whose rows branch from its end and from near its start."""
+    """Logits: of a prompt, and then of a step whose rows branch from its end, its middle and its start."""
     import tree  # here, since the scripts import this package
     from sampler import new_pool
 
-    length = 100  # more keys than the CPU kernel scores at a time
-    pool = new_pool(model, slots=length + 2)
+    length = 100  # more keys than the CPU kernels score at a time
+    pool = new_pool(model, slots=length + 3)
     prompt = tree.Run(tokens=[node % _VOCABULARY for node in range(length)], path=list(range(length)))
     prefill = tree.Layout([prompt], model.device, pool)
     of_prompt = model(**prefill.inputs(), use_cache=False).logits[0]
 
-    tokens = torch.tensor([6, 7])
-    positions = torch.tensor([length, 2])
-    new_nodes = torch.tensor([length, length + 1])
-    paths = torch.arange(length + 1).repeat(2, 1)  # each row follows the prompt
-    paths[[0, 1], positions] = new_nodes  # and ends in a node of its own
-    step = Rectangle(paths, positions, new_nodes, pool, depths=[length + 1, 3])
+    tokens = torch.tensor([6, 7, 8])
+    positions = torch.tensor([length, length // 2, 2])
+    new_nodes = length + torch.arange(3)
+    paths = torch.arange(length + 1).repeat(3, 1)  # each row follows the prompt
+    paths[range(3), positions] = new_nodes  # and ends in a node of its own
+    step = Rectangle(paths, positions, new_nodes, pool, depths=[length + 1])
     of_rows = model(tokens[None], position_ids=positions[None], layout=step, use_cache=False).logits[0]
     return torch.cat([of_prompt, of_rows]).float()
 

@@ -1,29 +1,24 @@
-"""Faster equals of a Llama-shaped model's rotary, attention, MLP and norm modules.
+"""Which faster forwards a model gets: those of _forwards.py, and the packed layers of _packing.py.
 
-They give the same function in fewer operators. The weights, their names and the model's other
-modules stay as they are. A family that is not listed here, or that fails the parity check, is left alone.
+The weights and their names stay as they are. A family that is not listed here, or that fails the parity
+check, is left alone.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from torch import nn
 
 from support.errors import warn
-from support.model import _gradients, _native, cpu
-from support.model._kernels import Rectangle
-from support.model._native import Angles, CpuKernels
+from support.model import _native, cpu
+from support.model._forwards import Forwards, Projection, module_forwards, never_join, side_by_side
+from support.model._native import CpuKernels
 from support.model._packing import PackedLayer
 from support.model._parity import declared_obstacle, gradients, prefill_and_decode, same_with
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _NARROWEST_FOR_KERNELS = 256  # hidden size; for a test's tiny model, building them costs more than they save
 
-Forwards = dict[nn.Module, Callable[..., Any]]
-_Projection = Callable[[Tensor], Tensor]
 _verdicts: dict[tuple[str, CpuKernels | None], bool] = {}  # of the parity check, by model config and kernels
 
 
@@ -32,20 +27,20 @@ def for_sampling(model: Any, kernels: CpuKernels | None) -> Forwards:
     layers = _whole_layers(model, kernels)
     packed = {module for layer in layers for module in layer.modules()}
 
-    def join(*projections: nn.Module) -> _Projection | None:
+    def join(*projections: nn.Module) -> Projection | None:
         if projections[0] in packed:
             return None
         if product := cpu._packed_together(projections, kernels):
             packed.update(projections)
         return product
 
-    modules = _forwards(model, join, kernels) if _suits(model) else {}
+    modules = module_forwards(model, join, kernels) if _suits(model) else {}
     return layers | modules | cpu.packed_linears(model, kernels, skip=packed)
 
 
 def for_training(model: Any, kernels: CpuKernels | None = None) -> Forwards:
     """Forwards that give gradients. Each projection is still called, so hooks and adapters act."""
-    return _forwards(model, _never_join, kernels) if _suits(model) else {}
+    return module_forwards(model, never_join, kernels) if _suits(model) else {}
 
 
 def _suits(model: Any) -> bool:
@@ -55,14 +50,17 @@ def _suits(model: Any) -> bool:
     return _passes_parity(shape, kernels=None)
 
 
+def kernels_suit(shape: Any) -> bool:
+    """By a model's config alone. They know one activation, and no window."""
+    if shape.model_type not in _FAMILIES or shape.hidden_size < _NARROWEST_FOR_KERNELS:
+        return False
+    return shape.hidden_act == "silu" and not declared_obstacle(shape) and bool(_native._compiler())
+
+
 def cpu_kernels(model: Any) -> CpuKernels | None:
     """The kernels in _c/, if they can be built and this model should use them."""
     shape = model.config
-    if model.device.type != "cpu" or not _suits(model):
-        return None
-    if shape.hidden_size < _NARROWEST_FOR_KERNELS:
-        return None
-    if shape.hidden_act != "silu" or declared_obstacle(shape):  # they know one activation, and no window
+    if model.device.type != "cpu" or not (kernels_suit(shape) and _suits(model)):
         return None
     head_dim = model.base_model.layers[0].self_attn.head_dim
     kernels = _native.build(model.dtype, head_dim, shape.num_attention_heads, shape.num_key_value_heads)
@@ -81,10 +79,10 @@ def _passes_parity(shape: Any, kernels: CpuKernels | None) -> bool:
 
 def _same_as_stock(shape: Any, kernels: CpuKernels | None) -> bool:
     def joined(model: Any) -> Forwards:
-        return _forwards(model, _side_by_side, kernels)
+        return module_forwards(model, side_by_side, kernels)
 
     def apart(model: Any) -> Forwards:
-        return _forwards(model, _never_join, kernels)
+        return module_forwards(model, never_join, kernels)
 
     def whole(model: Any) -> Forwards:
         return apart(model) | _whole_layers(model, kernels)
@@ -101,101 +99,3 @@ def _whole_layers(model: Any, kernels: CpuKernels | None) -> Forwards:
         return {}
     layers = filter(PackedLayer.suits, model.base_model.layers)
     return {layer: PackedLayer(kernels, layer) for layer in layers}
-
-
-def _never_join(*layers: nn.Module) -> None:
-    return None
-
-
-def _side_by_side(*layers: nn.Module) -> _Projection:
-    return lambda x: torch.cat([layer(x) for layer in layers], dim=-1)
-
-
-def _forwards(
-    model: Any, join: Callable[..., _Projection | None], kernels: CpuKernels | None = None
-) -> Forwards:
-    """`join` makes one product of several projections of the same input, if it can."""
-    decoder = model.base_model
-    forwards: Forwards = {decoder.rotary_emb: functools.partial(_angles, decoder.rotary_emb)}
-    for layer in decoder.layers:
-        attention = layer.self_attn
-        projections = attention.q_proj, attention.k_proj, attention.v_proj
-        qkv = join(*projections) or _side_by_side(*projections)
-        forwards[attention] = functools.partial(_attention, attention, qkv, kernels)
-        if gate_up := join(layer.mlp.gate_proj, layer.mlp.up_proj):
-            forwards[layer.mlp] = functools.partial(_mlp, layer.mlp, gate_up, kernels)
-        elif kernels:
-            forwards[layer.mlp] = functools.partial(_mlp_apart, layer.mlp, kernels)
-    if kernels:
-        for module in decoder.modules():
-            if type(module) is type(decoder.norm):
-                forwards[module] = functools.partial(_norm, module, kernels)
-    return forwards
-
-
-def _for_matmuls(x: Tensor) -> Tensor:
-    """Cast once, where autocast would cast for each projection."""
-    device = x.device.type
-    under_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return x.to(torch.get_autocast_dtype(device)) if under_autocast else x
-
-
-def _angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """cos and sin [N, 1, d], in a form that only `_attention` reads: `rotate_half`'s minus is in the sin."""
-    cos, sin = type(rotary).forward(rotary, hidden, position_ids)  # [1, N, d]
-    first, second = sin.chunk(2, dim=-1)
-    signed_sin = torch.cat([-first, second], dim=-1)
-    return _for_matmuls(cos.transpose(0, 1)), _for_matmuls(signed_sin.transpose(0, 1))
-
-
-def _attention(
-    module: Any,
-    qkv: _Projection,
-    kernels: CpuKernels | None,
-    hidden_states: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    layout: Any,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """hidden_states [1, N, hidden] -> the same. Queries and keys are rotated together."""
-    tokens, d = hidden_states.shape[1], module.head_dim
-    projected = qkv(_for_matmuls(hidden_states)).view(1, tokens, -1, d)  # [1, N, H + 2 Hkv, d]
-    kv_heads = projected.shape[2] // (module.num_key_value_groups + 2)
-    heads = kv_heads * module.num_key_value_groups
-    if hasattr(module, "q_norm"):  # Qwen3
-        q, k, v = projected.split([heads, kv_heads, kv_heads], dim=2)
-        projected = torch.cat([module.q_norm(q), module.k_norm(k), v], dim=2).to(v.dtype)
-    if kernels and (kernels.dtype == torch.float32 or isinstance(layout, Rectangle)):
-        return module.o_proj(_attend_in_c(module, kernels, projected, position_embeddings, layout)), None
-
-    qk, v = projected.split([heads + kv_heads, kv_heads], dim=2)
-    cos, signed_sin = position_embeddings
-    qk = torch.addcmul(qk * cos, qk.roll(d // 2, dims=-1), signed_sin)
-    q, k = qk.transpose(1, 2).split([heads, kv_heads], dim=1)
-    v = v.transpose(1, 2)  # like q and k, [1, heads, N, d]
-    window = getattr(module, "sliding_window", getattr(module.config, "sliding_window", None))
-    attend = ALL_ATTENTION_FUNCTIONS["tree"]
-    out = attend(module, q, k, v, None, layout=layout, scaling=module.scaling, sliding_window=window)[0]
-    return module.o_proj(out.reshape(1, tokens, -1)), None
-
-
-def _attend_in_c(module: Any, kernels: CpuKernels, qkv: Tensor, angles: Angles, layout: Any) -> Tensor:
-    if layout.pool is None:  # training
-        return _gradients.Attention.apply(kernels, qkv, angles, layout, module.scaling)
-    context = kernels.context(angles, layout.pool[module.layer_idx], layout, module.scaling)
-    return kernels.attend(qkv, context)[0]
-
-
-def _mlp(module: Any, gate_up: _Projection, kernels: CpuKernels | None, x: Tensor) -> Tensor:
-    gate, up = gate_up(x).chunk(2, dim=-1)
-    return module.down_proj(kernels.swiglu(gate, up) if kernels else module.act_fn(gate) * up)
-
-
-def _mlp_apart(module: Any, kernels: CpuKernels, x: Tensor) -> Tensor:
-    return module.down_proj(_gradients.SwiGlu.apply(kernels, module.gate_proj(x), module.up_proj(x)))
-
-
-def _norm(module: Any, kernels: CpuKernels, x: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        return _gradients.RmsNorm.apply(kernels, module.weight, module.variance_epsilon, x)
-    return kernels.rms_norm(module.weight, module.variance_epsilon, x)

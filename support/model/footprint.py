@@ -8,6 +8,7 @@ import transformers
 
 from support.config import Config
 from support.model import loading, ranks
+from support.model._swaps import kernels_suit
 
 GB = 1e9
 
@@ -36,7 +37,8 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
     on_cpu = ranks.pick_device(config.device).type == "cpu"
     bf16_on_cpu = compute == 2 and on_cpu
     shape = model.config.get_text_config()
-    update = _activation_bytes(shape, config, compute, keeps_scores=bf16_on_cpu)
+    in_c = on_cpu and compute == 4 and config.engine != "hf" and kernels_suit(model.config)
+    update = _activation_bytes(shape, config, compute, keeps_scores=bf16_on_cpu, in_c=in_c)
     if compute == 2 and world == 1:  # autocast's copy of the trained weights
         update += trained * compute
     keys = shape.num_hidden_layers * config.memory.pool_tokens + config.memory.decode_keys
@@ -68,13 +70,16 @@ def _trained_weights(model: Any, config: Config) -> int:
     return count
 
 
-def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bool) -> int:
+def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bool, in_c: bool) -> int:
     """What the largest pack keeps for its backward pass."""
     memory = config.memory
     nodes = max(memory.pack_nodes, config.budget.context)
     wide = getattr(shape, "intermediate_size", 4 * shape.hidden_size)
-    numbers = nodes * (4 * wide + 12 * shape.hidden_size)  # the MLP's four wide tensors, a dozen narrow ones
-    numbers += min(memory.pack_keys, 4 * nodes) * _kv_width(shape)  # the gathered keys and values
+    if in_c:  # the kernels keep only their inputs, and gather nothing
+        numbers = nodes * (3 * wide + 6 * shape.hidden_size + _kv_width(shape))
+    else:
+        numbers = nodes * (4 * wide + 12 * shape.hidden_size)  # four wide tensors, and a dozen narrow ones
+        numbers += min(memory.pack_keys, 4 * nodes) * _kv_width(shape)  # the gathered keys and values
     if keeps_scores:
         numbers += nodes * shape.num_attention_heads * min(config.budget.context // 2, 512)
     layer = numbers * compute

@@ -1,6 +1,6 @@
 // The gradient of attention.c's `attend`, in fp32. The weights P = softmax(q k') are made again, and then
 //
-//     S = P * (out_grad v' - out_grad . out)       q_grad = S k       k_grad = S' q       v_grad = P' out_grad
+//     S = P * (out_grad v' - out_grad . out)      q_grad = S k      k_grad = S' q      v_grad = P' out_grad
 
 #include "heads.h"
 
@@ -17,6 +17,13 @@ static inline void to_rows(float to[PANEL][WIDE_D], const float *from, Panel pan
     }
 }
 
+static inline float dot(const float *a, const float *b) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < D; i++) sum += a[i] * b[i];
+    return sum;
+}
+
 // The gradient of `gather`.
 static inline void scatter(float *pool, const float from[BLOCK][WIDE_D], const int64_t *nodes, int count) {
     for (int j = 0; j < count; j++) {
@@ -25,8 +32,8 @@ static inline void scatter(float *pool, const float from[BLOCK][WIDE_D], const i
     }
 }
 
-static void panel_backward(Grads grads, const float *out_grads, Saved saved, const Context *context, Panel panel,
-                           int kv_head) {
+static void panel_backward(Grads grads, const float *out_grads, Saved saved, const Context *context,
+                           Panel panel, int kv_head) {
     LOCAL q[WIDE_D][PANEL], out_grad[WIDE_D][PANEL], q_rows[PANEL][WIDE_D], out_grad_rows[PANEL][WIDE_D];
     to_lanes(q, saved.queries, panel, kv_head);
     to_lanes(out_grad, out_grads, panel, kv_head);

@@ -47,21 +47,14 @@ static inline void gather(float to[BLOCK][WIDE_D], const number *pool, const int
     }
 }
 
-static inline float dot(const float *a, const number *b) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < D; i++) sum += a[i] * widen(b[i]);
-    return sum;
-}
-
 static inline Matrix plain(const void *at, int columns) { return (Matrix){at, columns, 1}; }
 static inline Matrix transposed(const void *at, int columns) { return (Matrix){at, 1, columns}; }
 
 typedef enum { SET, ADD } Mode;
 
 // c [rows, columns] = a [rows, depth] x b [depth, columns], or += that. Rows are rounded up to whole tiles.
-static inline __attribute__((always_inline)) void multiply(Mode mode, void *c, Matrix a, const void *b, int rows,
-                                                           int depth, int columns) {
+static inline __attribute__((always_inline)) void multiply(Mode mode, void *c, Matrix a, const void *b,
+                                                           int rows, int depth, int columns) {
     for (int j = 0; j < columns; j += COLUMNS) {
         for (int i = 0; i < rows; i += ROWS) {
             float *corner = (float *)c + i * columns + j;
@@ -76,7 +69,8 @@ static inline __attribute__((always_inline)) void multiply(Mode mode, void *c, M
 
 // One head of token n: x cos + rotate_half(x) sin, where `signed_sin` holds rotate_half's minus.
 // With `turn` -1 it is the transpose, which gives the gradient.
-static inline void rotate(float *restrict out, const number *x, const Context *context, int64_t n, float turn) {
+static inline void rotate(float *restrict out, const number *x, const Context *context, int64_t n,
+                          float turn) {
     const number *cos = context->cos + n * D;
     const number *signed_sin = context->signed_sin + n * D;
     for (int i = 0; i < D / 2; i++) {

@@ -1,8 +1,8 @@
 // A linear layer in fp32, for sampling. A decode step has few rows, so it waits for the weights about as long
 // as it computes. Libraries do the one and then the other; here the next weights are fetched meanwhile.
 //
-// The weights are packed in strips, [outputs / COLUMNS, inputs, COLUMNS], each read from end to end. Zeros pad
-// them to whole strips and strides.
+// The weights are packed in strips, [outputs / COLUMNS, inputs, COLUMNS], each read from end to end.
+// Zeros pad them to whole strips and strides.
 
 #include <omp.h>
 
@@ -69,8 +69,8 @@ static inline Fetch plan_fetch(Strip next, int tiles) {
 }
 
 // sums = one tile's packed rows x strip. It is not inlined, so that the tile has the registers to itself.
-static __attribute__((noinline)) void multiply_tile(float sums[ROWS][COLUMNS], const float *packed, Strip strip,
-                                                    Fetch *restrict fetch) {
+static __attribute__((noinline)) void multiply_tile(float sums[ROWS][COLUMNS], const float *packed,
+                                                    Strip strip, Fetch *restrict fetch) {
     Tile tile = {0};
     for (int k = 0; k < strip.depth; k += STRIDE) {
         for (int line = 0; line < fetch->lines_a_stride && fetch->at < fetch->end; line++) {

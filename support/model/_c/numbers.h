@@ -44,13 +44,14 @@ static inline void prefetch(const void *from, int bytes) {
 // exp(x) for x <= 0, to within 3e-7 of it. The C library's is a call, around which every register is saved.
 // It stops at exp(-50), since a CPU is slow with the tiny numbers that smaller ones lead to.
 static inline float decay(float x) {
-    const float rounder = 0x1.8p23f;  // a sum with this has no fraction, and the whole part in its lowest bits
+    const float rounder = 0x1.8p23f;  // a sum with this is rounded to an integer, held in its lowest bits
     const float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
     x = x < -50 ? -50 : x;
     word shifted = {.value = x * log2_e + rounder};
     float n = shifted.value - rounder;
     float r = x - n * ln2_high - n * ln2_low;  // exp(x) = 2^n exp(r), and |r| <= ln(2) / 2
-    float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    float late_terms = 1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)));
+    float series = 1 + r * (1 + r * (1 / 2.f + r * late_terms));  // Taylor's
     word power = {.bits = (shifted.bits + 127) << 23};
     return series * power.value;
 }

@@ -1,4 +1,4 @@
-// The innermost loop of a matrix product. A tile of the result, ROWS by COLUMNS, stays in the CPU's registers.
+// The innermost loop of a matrix product. A tile of the result, ROWS by COLUMNS, stays in registers.
 // Whoever includes this defines VECTORS, a tile's width in registers.
 
 #include "numbers.h"
