@@ -19,7 +19,7 @@ from support.config import Memory
 from support.model._decoding import COARSE, FINE, Draw, Row, Shape, Step, draw
 from support.model._graphs import Graphs
 from support.model._native import CpuKernels
-from support.model._swaps import cpu_kernels, for_sampling
+from support.model._swaps import cpu_kernels, for_sampling, without_overridden
 from support.model.chat import ReplyText
 from support.model.cpu import forwarding
 from support.model.loading import kv_shape
@@ -127,7 +127,7 @@ class TreeSampler:
             self.pool = new_pool(self.model, 0)
             self._kernels = cpu_kernels(self.model)
             self.linears = for_sampling(self.model, self._kernels)
-        with forwarding(self.linears):
+        with forwarding(without_overridden(self.linears)):
             # Sorted, a prompt comes before those that extend it and next to those that share most with it.
             for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
                 self._make_room(batch)

@@ -127,7 +127,10 @@ def _as_tensor(numbers: list[int], device: torch.device) -> Tensor:
 def tree_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: query [1, H, N, d], key and value [1, Hkv, N, d] -> [1, N, H, d]."""
+    """transformers' attention interface: query [1, H, N, d], key and value [1, Hkv, N, d] -> [1, N, H, d].
+
+    On a CPU, a twin in support/model/_c stands in while the two agree. NANOCAPO_CPU_KERNELS=0 turns it off.
+    """
     window = kwargs.get("sliding_window")
     if kwargs.get("softcap") or (window and window < max(layout.depths)):
         raise UserError("tree attention has no sliding window or soft cap; use the hf engine")

@@ -1,5 +1,6 @@
 """The C kernels, each against PyTorch in float64, and the sampler and the trainer with and without them."""
 
+import copy
 import functools
 import random
 import shutil
@@ -298,6 +299,7 @@ def test_the_kernels_run_beside_adapters(tmp_path):
 def test_a_hook_inside_a_layer_acts_on_sampling(tmp_path):
     path = save_random_model(tmp_path)
     model, stock = LocalModel(path, make_config()), stock_model(path)
+    model.generate([Request([5, 6], ReplyText(model.chat), 2)])  # the layers are packed before it comes
     for each in (model.model, stock):
         each.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: -output)
     request = Request([7, 8, 9], ReplyText(model.chat), 4)
@@ -306,11 +308,26 @@ def test_a_hook_inside_a_layer_acts_on_sampling(tmp_path):
     assert request.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.usefixtures("small_models_too")
+def test_a_trained_model_can_be_copied_and_refuses_a_second_derivative(tmp_path):
+    path = save_random_model(tmp_path)
+    model = Learner(make_config(model=path), "tree").model
+    snapshot = copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    call = make_call([7, 9], [8, 9, 10])
+    [pack] = pack_calls([call], make_config().memory)
+    logprobs, _ = token_logprobs(snapshot, pack, "tree")
+    torch.testing.assert_close(logprobs, stock_logprobs(stock_model(path), call), atol=1e-4, rtol=0)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(logprobs.sum(), list(snapshot.parameters()), create_graph=True)
+
+
 def test_the_memory_estimate_knows_that_the_kernels_keep_less(tmp_path, monkeypatch):
     path = save_random_model(tmp_path, hidden_size=256)
     config = make_config(precision="fp32", device="cpu", memory={"pack_nodes": 20_000})
     with_kernels = footprint.estimate_memory(config, path, 1)["activations or KV pool"]
-    monkeypatch.setattr(_native, "_compiler", lambda: None)
+    monkeypatch.setenv("NANOCAPO_CPU_KERNELS", "0")
     assert with_kernels < 0.7 * footprint.estimate_memory(config, path, 1)["activations or KV pool"]
 
 

@@ -68,6 +68,9 @@ def experiments(path):
     with patch.object(_swaps, "_NARROWEST_FOR_KERNELS", 0):
         config = make_config(model=path, memory={"pack_nodes": 20})
         found["CPU kernels"] = update_gradient(config, episodes)
+        config = make_config(model=path, memory={"pack_nodes": 20}, capo={"mode": "random"})
+        routing = capo.probe(loading.load_model(path, "tree", torch.float32), "tree", [], config)
+        found["CPU kernels, CAPO"] = update_gradient(config, episodes, routing)
 
     for precision in ("bf16", "fp32"):
         config = make_config(
@@ -103,7 +106,7 @@ def both(tmp_path_factory):
     return torch.load(folder / "found.pt"), experiments(path)
 
 
-@pytest.mark.parametrize("case", [*CASES, "CPU kernels"])
+@pytest.mark.parametrize("case", [*CASES, "CPU kernels", "CPU kernels, CAPO"])
 def test_two_ranks_give_the_gradient_of_one_process(both, case):
     (two, two_metrics), (one, one_metrics) = both[0][case], both[1][case]
     assert relative_error(two, one) < 1e-5

@@ -4,7 +4,7 @@ They give the same function in fewer operators, or through the CPU kernels. _swa
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,11 @@ def never_join(*layers: nn.Module) -> None:
 
 
 def side_by_side(*layers: nn.Module) -> Projection:
-    return lambda x: torch.cat([layer(x) for layer in layers], dim=-1)
+    return functools.partial(_concatenated, layers)  # a closure would tie a deep copy to these very layers
+
+
+def _concatenated(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
+    return torch.cat([layer(x) for layer in layers], dim=-1)
 
 
 def module_forwards(
@@ -99,6 +103,8 @@ def _attention(
 def _attend_in_c(module: Any, kernels: CpuKernels, qkv: Tensor, angles: Angles, layout: Any) -> Tensor:
     if layout.pool is None:  # training
         return _gradients.Attention.apply(kernels, qkv, angles, layout, module.scaling)
+    if qkv.requires_grad:
+        raise RuntimeError("attention over a KV pool gives no gradient; call it under torch.no_grad()")
     context = kernels.context(angles, layout.pool[module.layer_idx], layout, module.scaling)
     return kernels.attend(qkv, context)[0]
 

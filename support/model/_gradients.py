@@ -1,20 +1,30 @@
 """The CPU kernels as autograd functions, for training in fp32. The equations are in _c/."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 
 from support.model._native import Angles, CpuKernels
 
 _MOST_PARTS = 16
 
 
-def _parts() -> int:
-    """Threads that would add to one gradient each add to a part of their own, so that runs repeat."""
-    return min(torch.get_num_threads(), _MOST_PARTS)
+def _parts(apart: int = 1) -> int:
+    """Threads that would add to one gradient each add to a part of their own, so that runs repeat.
+
+    A part has `apart` pieces that never meet, such as KV heads, and the threads share all pieces evenly.
+    """
+    threads = torch.get_num_threads()
+    return min(threads // math.gcd(threads, apart), _MOST_PARTS)
+
+
+def _saved(ctx: Any) -> tuple[Tensor, ...]:
+    if torch.is_grad_enabled():  # create_graph; autograd would silently take our result for a constant
+        raise RuntimeError("the CPU kernels give no second derivative; set NANOCAPO_CPU_KERNELS=0")
+    return ctx.saved_tensors
 
 
 class RmsNorm(Function):
@@ -26,9 +36,8 @@ class RmsNorm(Function):
         return kernels.rms_norm(weight, eps, x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[None, Tensor, None, Tensor]:
-        weight, x = ctx.saved_tensors
+        weight, x = _saved(ctx)
         width = len(weight)
         x_grad = x.new_empty(x.shape)
         weight_grads = x.new_zeros(_parts(), width)
@@ -46,9 +55,8 @@ class SwiGlu(Function):
         return kernels.swiglu(gate, up)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[None, Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
+        gate, up = _saved(ctx)
         gate_grad = torch.empty_like(gate)
         up_grad = torch.empty_like(up)
         ctx.kernels.call("swiglu_backward", gate_grad, up_grad, out_grad.contiguous(), gate, up, up.numel())
@@ -71,12 +79,11 @@ class Attention(Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[None, Tensor, None, None, None]:
         kernels, angles, layout, scale = ctx.constants
-        pool, out, queries, log_totals = ctx.saved_tensors
+        pool, out, queries, log_totals = _saved(ctx)
         qkv_grad = out.new_empty(ctx.qkv_shape)
-        parts = _parts()
+        parts = _parts(apart=kernels.kv_heads)
         scratch = torch.empty_like(queries), pool.new_zeros(parts, *pool.shape)
         given = out_grad.contiguous(), out, queries, log_totals
         context = kernels.context(angles, pool, layout, scale)

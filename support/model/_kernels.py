@@ -57,7 +57,7 @@ class Ragged:
 
 
 def _panels(queries: list[int], depths: list[int], size: int) -> Tensor:
-    """Each run cut into pieces of at most `size` tokens, as the rows of _c/heads.h's `Panel`."""
+    """Each run cut into pieces of at most `size` tokens, as the rows of _c/kernels.h's `Panel`."""
     panels = []
     first_token = first_key = 0
     for count, depth in zip(queries, depths):

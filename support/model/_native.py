@@ -5,6 +5,7 @@ and on copying keys out of the pool. The kernels save that; nothing needs them.
 """
 
 import functools
+import os
 import platform
 import shutil
 import subprocess
@@ -20,7 +21,7 @@ from support.errors import warn
 from support.model._kernels import Rectangle
 
 _SOURCES = Path(__file__).with_name("_c")
-_FLAGS = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-Wl,-Bsymbolic"]
 # Enough to vectorise loops. -ffast-math would reorder a tile's sums, which halves its speed.
 _FLAGS += ["-fno-signed-zeros", "-fno-trapping-math", "-fno-math-errno"]
 _PANEL = 32  # queries that are attended together; see _c/heads.h
@@ -43,11 +44,16 @@ class _Context(Structure):  # of _c/kernels.h
 class CpuKernels:
     """Built for one dtype and one shape of attention heads."""
 
-    def __init__(self, library: CDLL, dtype: torch.dtype, heads: int, kv_heads: int) -> None:
+    def __init__(self, library: CDLL, dtype: torch.dtype, head_dim: int, heads: int, kv_heads: int) -> None:
         self.library = library
         self.dtype = dtype
+        self.head_dim = head_dim
         self.heads = heads
         self.kv_heads = kv_heads
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that a model which trains through them can be copied or pickled."""
+        return build, (self.dtype, self.head_dim, self.heads, self.kv_heads)
 
     def call(self, name: str, *arguments: Any) -> int:
         return getattr(self.library, name)(*map(_to_c, arguments))
@@ -82,17 +88,17 @@ class CpuKernels:
         cos, signed_sin = map(_address, angles)
         keys = _address(pool)
         values = keys + pool.nbytes // 2
-        nodes = _address(layout.nodes)
+        nodes = _indices(layout.nodes)
         context = _Context(len(layout.nodes), cos, signed_sin, keys, values, nodes, scale=scale)
         if isinstance(layout, Rectangle):
-            context.paths = _address(layout.paths)
-            context.positions = _address(layout.positions)
+            context.paths = _indices(layout.paths)
+            context.positions = _indices(layout.positions)
             context.width = layout.paths.shape[1]
         else:
             if layout.keys.max() >= pool.shape[1]:
                 raise IndexError("a path has a node that is not in the pool")
             panels = layout.panels(_PANEL * self.kv_heads // self.heads)
-            context.paths = _address(layout.keys)
+            context.paths = _indices(layout.keys)
             context.panels = _address(panels)
             context.panel_count = len(panels)
         return byref(context)
@@ -131,6 +137,12 @@ def _address(tensor: Tensor) -> int:
     return tensor.data_ptr()
 
 
+def _indices(tensor: Tensor) -> int:
+    if tensor.dtype != torch.long:
+        raise TypeError(f"a CPU kernel was given indices in {tensor.dtype}")
+    return _address(tensor)
+
+
 @functools.cache
 def build(dtype: torch.dtype, head_dim: int, heads: int, kv_heads: int) -> CpuKernels | None:
     """None if they cannot be built. It takes two seconds, and is for this very CPU, so no file is kept."""
@@ -145,7 +157,7 @@ def build(dtype: torch.dtype, head_dim: int, heads: int, kv_heads: int) -> CpuKe
         command = [compiler, *_FLAGS, *defines, f"-DPANEL={_PANEL}", *sources, "-o", library, "-lm"]
         try:
             subprocess.run(command, check=True, capture_output=True, text=True)
-            return CpuKernels(CDLL(library), dtype, heads, kv_heads)
+            return CpuKernels(CDLL(library), dtype, head_dim, heads, kv_heads)
         except (subprocess.CalledProcessError, OSError) as error:
             cause = (getattr(error, "stderr", "") or str(error)).strip().splitlines()[0]
             warn(
@@ -156,4 +168,6 @@ def build(dtype: torch.dtype, head_dim: int, heads: int, kv_heads: int) -> CpuKe
 
 def _compiler() -> str | None:
     """The kernels need OpenMP, which a Mac's compiler lacks, and have been tried only with glibc."""
+    if os.environ.get("NANOCAPO_CPU_KERNELS") == "0":
+        return None
     return shutil.which("cc") if platform.libc_ver()[0] == "glibc" else None

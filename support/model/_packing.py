@@ -31,15 +31,19 @@ class PackedLinear:
         self.kernels = kernels
         self.bias = torch.cat(biases)
         inputs, outputs = layers[0].in_features, len(self.bias)
-        self.strips = torch.empty(
-            kernels.call("packed_columns", outputs), kernels.call("packed_rows", inputs)
-        )
+        size = kernels.call("packed_columns", outputs) * kernels.call("packed_rows", inputs)
+        self.strips = self.bias.new_empty(size)
         rows = torch.cat([_row_addresses(weight) for weight in weights])
         kernels.call("pack_weights", self.strips, rows, inputs, outputs)
         self.record = _Linear(self.strips.data_ptr(), self.bias.data_ptr(), inputs, outputs)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def check(self, x: Tensor) -> None:
         self.kernels.check(x)
+        if x.shape[-1] != self.record.inputs:
+            raise ValueError(f"a layer of {self.record.inputs} inputs was given {x.shape[-1]}")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self.check(x)
         out = x.new_empty(*x.shape[:-1], len(self.bias))
         self.kernels.call("linear", out, x.contiguous(), byref(self.record), None, x.shape[:-1].numel())
         return out
@@ -54,16 +58,15 @@ class PackedLayer:
 
     @staticmethod
     def suits(layer: Any) -> bool:
-        """Not with adapters, hooks, or Qwen3's norms of queries and keys. Those go module by module."""
+        """Only a stock layer does, and not Qwen3's, which also has norms of its queries and keys."""
         for module in layer.modules():
-            if module is not layer and (module._forward_hooks or module._forward_pre_hooks):
-                return False
-        for group in _projections(layer):
-            if any(type(projection) is not nn.Linear for projection in group):
-                return False
+            kind = type(module)
+            if kind not in (nn.Linear, nn.SiLU) and not kind.__module__.startswith("transformers."):
+                return False  # such as an adapter
         return not hasattr(layer.self_attn, "q_norm")
 
     def __init__(self, kernels: CpuKernels, layer: Any) -> None:
+        self.layer = layer
         self.kernels = kernels
         self.attention = layer.self_attn
         self.linears = [PackedLinear(kernels, group) for group in _projections(layer)]
@@ -73,13 +76,23 @@ class PackedLayer:
             tuple(norm.data_ptr() for norm in self.norms),
             layer.input_layernorm.variance_epsilon,
         )
+        self.scratch_width = kernels.call("scratch_width", byref(self.record))
+
+    def is_overridden(self) -> bool:
+        """Whether a hook, or a forward of the user's own, would be skipped."""
+        for module in self.layer.modules():
+            is_hooked = module._forward_hooks or module._forward_pre_hooks
+            if "forward" in vars(module) or (is_hooked and module is not self.layer):
+                return True
+        return False
 
     def __call__(self, x: Tensor, *, position_embeddings: Angles, layout: Any, **_: Any) -> Tensor:
-        self.kernels.check(x)
+        self.linears[0].check(x)
         pool = layout.pool[self.attention.layer_idx]
         context = self.kernels.context(position_embeddings, pool, layout, self.attention.scaling)
         out = torch.empty_like(x)
-        self.kernels.call("decoder_layer", out, x, byref(self.record), context)
+        scratch = x.new_empty(x.shape[1], self.scratch_width)
+        self.kernels.call("decoder_layer", out, scratch, x, byref(self.record), context)
         return out
 
 

@@ -89,7 +89,7 @@ def prefill_and_decode(model: Any) -> torch.Tensor:
 
 @torch.enable_grad()
 def gradients(model: Any) -> torch.Tensor:
-    """In a training pass over two runs that branch: those of the tokens' embeddings, and of a norm."""
+    """Of the tokens' embeddings and the final norm, from a training pass over two runs that branch."""
     import tree  # here, since the scripts import this package
 
     trunk = tree.Run(tokens=range(50), path=list(range(50)))

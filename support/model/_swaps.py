@@ -24,18 +24,28 @@ _verdicts: dict[tuple[str, CpuKernels | None], bool] = {}  # of the parity check
 
 def for_sampling(model: Any, kernels: CpuKernels | None) -> Forwards:
     """Forwards that are good until the weights change. On a CPU they hold a packed copy of the weights."""
-    layers = _whole_layers(model, kernels)
-    packed = {module for layer in layers for module in layer.modules()}
+    whole_layers = _whole_layers(model, kernels)
+    already_packed = {module for layer in whole_layers for module in layer.modules()}
 
     def join(*projections: nn.Module) -> Projection | None:
-        if projections[0] in packed:
+        if projections[0] in already_packed:
             return None
         if product := cpu._packed_together(projections, kernels):
-            packed.update(projections)
+            already_packed.update(projections)
         return product
 
-    modules = module_forwards(model, join, kernels) if _suits(model) else {}
-    return layers | modules | cpu.packed_linears(model, kernels, skip=packed)
+    by_module = module_forwards(model, join, kernels) if _suits(model) else {}
+    other_linears = cpu.packed_linears(model, kernels, skip=already_packed)
+    return whole_layers | by_module | other_linears
+
+
+def without_overridden(forwards: Forwards) -> Forwards:
+    """A hook may be added at any time. Its layer then goes module by module."""
+    kept = {}
+    for module, forward in forwards.items():
+        if not (isinstance(forward, PackedLayer) and forward.is_overridden()):
+            kept[module] = forward
+    return kept
 
 
 def for_training(model: Any, kernels: CpuKernels | None = None) -> Forwards:

@@ -75,7 +75,7 @@ def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bo
     memory = config.memory
     nodes = max(memory.pack_nodes, config.budget.context)
     wide = getattr(shape, "intermediate_size", 4 * shape.hidden_size)
-    if in_c:  # the kernels keep only their inputs, and gather nothing
+    if in_c:  # the CPU kernels keep no steps in between, and gather nothing
         numbers = nodes * (3 * wide + 6 * shape.hidden_size + _kv_width(shape))
     else:
         numbers = nodes * (4 * wide + 12 * shape.hidden_size)  # four wide tensors, and a dozen narrow ones

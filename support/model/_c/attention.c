@@ -47,14 +47,14 @@ static void attend_panel(number *out, float *log_totals, const float *queries, c
             }
         }
         for (int lane = 0; lane < PANEL; lane++) {
-            rescale[lane] = decay(largest[lane] - top[lane]);
+            rescale[lane] = fast_exp(largest[lane] - top[lane]);
             largest[lane] = top[lane];
             total[lane] *= rescale[lane];
         }
         for (int j = 0; j < count; j++) {
 #pragma omp simd
             for (int lane = 0; lane < PANEL; lane++) {
-                float weight = decay(scores[j][lane] - top[lane]);
+                float weight = fast_exp(scores[j][lane] - top[lane]);
                 weights[j][lane] = start + j < sees[lane] ? weight : 0;
                 total[lane] += weights[j][lane];
             }

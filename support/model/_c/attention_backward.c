@@ -58,13 +58,13 @@ static void panel_backward(Grads grads, const float *out_grads, Saved saved, con
         int count = smaller(BLOCK, depth - start);
         LOCAL block[BLOCK][WIDE_D], weights[BLOCK][PANEL], score_grads[BLOCK][PANEL];
         gather(block, context->values + kv_head * D, nodes, depth - start);
-        multiply(SET, score_grads, plain(block, WIDE_D), out_grad, count, D, PANEL);  // the weights', so far
+        multiply(SET, score_grads, plain(block, WIDE_D), out_grad, count, D, PANEL);  // dL/dP; becomes S
         gather(block, context->keys + kv_head * D, nodes, depth - start);
-        multiply(SET, weights, plain(block, WIDE_D), q, count, D, PANEL);  // the scores, so far
+        multiply(SET, weights, plain(block, WIDE_D), q, count, D, PANEL);  // scores; become P
         for (int j = 0; j < count; j++) {
 #pragma omp simd
             for (int lane = 0; lane < PANEL; lane++) {
-                float weight = decay(weights[j][lane] - log_total[lane]);
+                float weight = fast_exp(weights[j][lane] - log_total[lane]);
                 weights[j][lane] = start + j < sees[lane] ? weight : 0;
                 score_grads[j][lane] = weights[j][lane] * (score_grads[j][lane] - mean[lane]);
             }

@@ -3,7 +3,8 @@
 
 #include "heads.h"
 
-// Sum each run of LANES numbers, into the first `runs` places. Adding neighbours needs no sum across lanes.
+// Sum each run of LANES numbers, into the first `runs` places. Adding neighbours in pairs, again and again,
+// is work for whole vectors, which a sum across lanes is not.
 static inline void sum_lanes(float *numbers, int runs) {
 #pragma GCC unroll 4
     for (int count = runs * LANES / 2; count >= runs; count /= 2) {
@@ -56,11 +57,11 @@ static inline void add_block(Softmax *restrict softmax, const number *keys, cons
         float added = 0;
 #pragma omp simd reduction(+ : added)
         for (int j = 0; j < BLOCK; j++) {
-            weights[g][j] = decay(scores[j] - top);
+            weights[g][j] = fast_exp(scores[j] - top);
             added += weights[g][j];
         }
 
-        float rescale = decay(softmax->largest[g] - top);
+        float rescale = fast_exp(softmax->largest[g] - top);
         softmax->largest[g] = top;
         softmax->total[g] = softmax->total[g] * rescale + added;
         for (int v = 0; v < HEAD_VECTORS; v++) softmax->sum[g][v] *= rescale;
@@ -115,13 +116,15 @@ static Panel shared_prefix(const Context *context, int64_t first) {
         int64_t most = smaller(panel.depth, context->positions[n] + 1);
         int64_t shared = 0;
         while (shared < most && other[shared] == path[shared]) shared++;
-        // A panel saves the keys of every row but one. This row stays out if it would cost much of that.
+        // A panel saves the keys of every row but one. This row stays out if that saving would fall by more
+        // than one row's keys, which is about what a new panel wastes.
         int64_t saved_without = panel.depth * (panel.tokens - 1);
         if (shared == 0 || shared * (panel.tokens + 1) < saved_without) break;
         panel.depth = shared;
         panel.tokens++;
     }
-    if (panel.tokens == 1) panel.depth = 1;  // a panel would be mostly spare lanes
+    // A lone row would waste most lanes, so its panel takes only the first key, to start the softmax.
+    if (panel.tokens == 1) panel.depth = 1;
     return panel;
 }
 

@@ -7,7 +7,7 @@ enum { STRETCH = 512 };  // tokens of the vocabulary whose weights are summed at
 static inline float total_weight(const number *logits, int64_t count, float top, float scale) {
     float total = 0;
 #pragma omp simd reduction(+ : total)
-    for (int64_t i = 0; i < count; i++) total += decay(scale * (widen(logits[i]) - top));
+    for (int64_t i = 0; i < count; i++) total += fast_exp(scale * (widen(logits[i]) - top));
     return total;
 }
 

@@ -38,7 +38,7 @@ static inline void from_lanes(number *to, const float from[WIDE_D][PANEL], Panel
     }
 }
 
-// One head's keys or values for the next block of the `left` nodes. The last fills a short block.
+// One head's keys or values for the next block of the `left` nodes. A short block repeats its last node.
 static inline void gather(float to[BLOCK][WIDE_D], const number *pool, const int64_t *nodes, int64_t left) {
     for (int j = 0; j < BLOCK; j++) {
         if (BLOCK + j < left) prefetch(pool + nodes[BLOCK + j] * SLOT, sizeof(number[D]));
@@ -52,16 +52,16 @@ static inline Matrix transposed(const void *at, int columns) { return (Matrix){a
 
 typedef enum { SET, ADD } Mode;
 
-// c [rows, columns] = a [rows, depth] x b [depth, columns], or += that. Rows are rounded up to whole tiles.
+// c [rows, columns] = a [rows, inner] x b [inner, columns], or += that. Rows are rounded up to whole tiles.
 static inline __attribute__((always_inline)) void multiply(Mode mode, void *c, Matrix a, const void *b,
-                                                           int rows, int depth, int columns) {
+                                                           int rows, int inner, int columns) {
     for (int j = 0; j < columns; j += COLUMNS) {
         for (int i = 0; i < rows; i += ROWS) {
             float *corner = (float *)c + i * columns + j;
-            Matrix own_rows = {a.at + i * a.down, a.down, a.across};
+            Matrix own_rows = {a.at + i * a.pitch, a.pitch, a.step};
             Tile tile = {0};
             if (mode == ADD) load_tile(tile, corner, columns);
-            add_to_tile(tile, own_rows, (const float *)b + j, columns, depth);
+            add_to_tile(tile, own_rows, (const float *)b + j, columns, inner);
             store_tile(corner, columns, tile);
         }
     }

@@ -12,10 +12,11 @@
 
 enum {
     BLOCK = 64,   // rows that go through a strip together
-    DEPTH = 768,  // inputs that are summed at a time, so that a block and two strips fit the L2 cache
+    INNER = 768,  // inputs that are summed at a time, so that a block and two strips fit the L2 cache
     STRIDE = 8,   // inputs between two rounds of fetching
     STREAMS = 6,  // places in the next strip that are fetched at once: memory is slower from just one
-    LINES = STRIDE * COLUMNS * sizeof(float) / CACHE_LINE / STREAMS,  // of each stream, in a stride
+    // Cache lines of each stream that hold one stride's weights.
+    LINES = STRIDE * COLUMNS * sizeof(float) / CACHE_LINE / STREAMS,
 };
 
 static inline int64_t padded(int64_t inputs) { return pieces(inputs, STRIDE) * STRIDE; }
@@ -36,27 +37,28 @@ void pack_weights(float *strips, const float **weights, int64_t inputs, int64_t 
     }
 }
 
-// Copy rows of x so that each tile's lie in the order of their use: [tiles, depth / STRIDE, ROWS, STRIDE].
-static void pack_rows(float *packed, const float *x, int64_t down, int rows, int depth) {
+// Copy rows of x so that each tile's lie in the order of their use: [tiles, inner / STRIDE, ROWS, STRIDE].
+static void pack_rows(float *packed, const float *x, int64_t pitch, int rows, int inner) {
     for (int first = 0; first < rows; first += ROWS) {
-        for (int k = 0; k < depth; k += STRIDE) {
+        for (int k = 0; k < inner; k += STRIDE) {
             for (int i = 0; i < ROWS; i++, packed += STRIDE) {
-                const float *from = x + smaller(first + i, rows - 1) * down + k;  // the last row fills a tile
-                if (k + STRIDE <= depth) {
+                int row = smaller(first + i, rows - 1);  // the last fills a short tile
+                const float *from = x + row * pitch + k;
+                if (k + STRIDE <= inner) {
                     memcpy(packed, from, sizeof(float[STRIDE]));
                 } else {
-                    for (int j = 0; j < STRIDE; j++) packed[j] = k + j < depth ? from[j] : 0;
+                    for (int j = 0; j < STRIDE; j++) packed[j] = k + j < inner ? from[j] : 0;
                 }
             }
         }
     }
 }
 
-typedef struct { const float *at; int depth; } Strip;  // a part of one: [depth, COLUMNS]
+typedef struct { const float *at; int inner; } Strip;  // a part of one: [inner, COLUMNS]
 
 static inline Strip strip_of(const Linear *layer, int64_t column, int64_t k) {
     int64_t inputs = padded(layer->inputs);
-    return (Strip){layer->strips + column * inputs + k * COLUMNS, smaller(DEPTH, inputs - k)};
+    return (Strip){layer->strips + column * inputs + k * COLUMNS, smaller(INNER, inputs - k)};
 }
 
 // What is still to be fetched of the next strip: from `at` to `end`, and the same in each later stream.
@@ -64,15 +66,15 @@ typedef struct { const char *at, *end; int64_t stream; int lines_a_stride; } Fet
 
 static inline Fetch plan_fetch(Strip next, int tiles) {
     const char *at = (const char *)next.at;
-    int64_t stream = next.depth * sizeof(float[COLUMNS]) / STREAMS;
-    return (Fetch){at, at + stream, stream, pieces(LINES, tiles)};
+    int64_t stream = next.inner * sizeof(float[COLUMNS]) / STREAMS;
+    return (Fetch){at, at + stream, stream, pieces(LINES, tiles)};  // spread over the block's tiles
 }
 
 // sums = one tile's packed rows x strip. It is not inlined, so that the tile has the registers to itself.
 static __attribute__((noinline)) void multiply_tile(float sums[ROWS][COLUMNS], const float *packed,
                                                     Strip strip, Fetch *restrict fetch) {
     Tile tile = {0};
-    for (int k = 0; k < strip.depth; k += STRIDE) {
+    for (int k = 0; k < strip.inner; k += STRIDE) {
         for (int line = 0; line < fetch->lines_a_stride && fetch->at < fetch->end; line++) {
             for (int s = 0; s < STREAMS; s++) prefetch(fetch->at + s * fetch->stream, CACHE_LINE);
             fetch->at += CACHE_LINE;
@@ -86,7 +88,7 @@ static __attribute__((noinline)) void multiply_tile(float sums[ROWS][COLUMNS], c
 typedef struct {
     float *out;
     const float *earlier, *bias;
-    int64_t down;  // from one row of `out` or `earlier` to the next
+    int64_t pitch;  // of `out` and of `earlier`
     int height, width;
 } Target;
 
@@ -95,16 +97,16 @@ static void multiply_block(Target to, const float *packed, Strip strip, Strip ne
     for (int first = 0; first < to.height; first += ROWS) {
         int end = smaller(first + ROWS, to.height);
         for (int i = first; i < end; i++) {
-            prefetch(to.out + i * to.down, sizeof(float[COLUMNS]));
-            if (to.earlier) prefetch(to.earlier + i * to.down, sizeof(float[COLUMNS]));
+            prefetch(to.out + i * to.pitch, sizeof(float[COLUMNS]));
+            if (to.earlier) prefetch(to.earlier + i * to.pitch, sizeof(float[COLUMNS]));
         }
         LOCAL sums[ROWS][COLUMNS];
-        multiply_tile(sums, packed + first * strip.depth, strip, &fetch);
+        multiply_tile(sums, packed + first * strip.inner, strip, &fetch);
         for (int i = first; i < end; i++) {
 #pragma omp simd
             for (int j = 0; j < to.width; j++) {
-                float earlier = to.earlier ? to.earlier[i * to.down + j] : 0;
-                to.out[i * to.down + j] = sums[i - first][j] + earlier + (to.bias ? to.bias[j] : 0);
+                float earlier = to.earlier ? to.earlier[i * to.pitch + j] : 0;
+                to.out[i * to.pitch + j] = sums[i - first][j] + earlier + (to.bias ? to.bias[j] : 0);
             }
         }
     }
@@ -117,11 +119,11 @@ void linear(float *out, const float *x, const Linear *layer, const float *residu
     int64_t strips = pieces(outputs, COLUMNS);
     int64_t tasks = pieces(rows, BLOCK) * strips;
 #pragma omp parallel
-    for (int64_t k = 0; k < inputs; k += DEPTH) {
+    for (int64_t k = 0; k < inputs; k += INNER) {
         int64_t first = tasks * omp_get_thread_num() / omp_get_num_threads();
         int64_t end = tasks * (omp_get_thread_num() + 1) / omp_get_num_threads();
         const float *earlier = k ? out : residual;
-        LOCAL packed[BLOCK * DEPTH];
+        LOCAL packed[BLOCK * INNER];
         for (int64_t task = first; task < end; task++) {
             int64_t row = task / strips * BLOCK;
             int64_t column = task % strips * COLUMNS;
@@ -130,19 +132,19 @@ void linear(float *out, const float *x, const Linear *layer, const float *residu
                 .out = out + corner,
                 .earlier = earlier ? earlier + corner : NULL,
                 .bias = k ? NULL : layer->bias + column,
-                .down = outputs,
+                .pitch = outputs,
                 .height = smaller(BLOCK, rows - row),
                 .width = smaller(COLUMNS, outputs - column),
             };
             if (task == first || column == 0) {
-                pack_rows(packed, x + row * inputs + k, inputs, to.height, smaller(DEPTH, inputs - k));
+                pack_rows(packed, x + row * inputs + k, inputs, to.height, smaller(INNER, inputs - k));
             }
 
-            Strip next = {.at = layer->strips, .depth = 0};
+            Strip next = {.at = layer->strips, .inner = 0};
             if (task + 1 < end) {
                 next = strip_of(layer, (task + 1) % strips * COLUMNS, k);
-            } else if (k + DEPTH < inputs) {
-                next = strip_of(layer, first % strips * COLUMNS, k + DEPTH);
+            } else if (k + INNER < inputs) {
+                next = strip_of(layer, first % strips * COLUMNS, k + INNER);
             }
             multiply_block(to, packed, strip_of(layer, column, k), next);
         }

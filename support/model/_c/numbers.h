@@ -1,6 +1,7 @@
 // What the CPU kernels share. ../_native.py builds and calls them.
 //
 // The build defines BF16 (0 or 1), which is what a `number` is. Arithmetic is always in fp32.
+// A matrix's `pitch` is the distance from one of its rows to the next.
 
 #pragma once
 
@@ -41,9 +42,9 @@ static inline void prefetch(const void *from, int bytes) {
     for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const char *)from + i, 0, 2);
 }
 
-// exp(x) for x <= 0, to within 3e-7 of it. The C library's is a call, around which every register is saved.
-// It stops at exp(-50), since a CPU is slow with the tiny numbers that smaller ones lead to.
-static inline float decay(float x) {
+// exp(x) for x <= 0, with a relative error under 3e-7; callers mask what a larger x gives. The C library's is
+// a call, around which every register is saved. It stops at exp(-50), as a CPU is slow with tiny numbers.
+static inline float fast_exp(float x) {
     const float rounder = 0x1.8p23f;  // a sum with this is rounded to an integer, held in its lowest bits
     const float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
     x = x < -50 ? -50 : x;

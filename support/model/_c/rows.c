@@ -23,18 +23,18 @@ void rms_norm(number *restrict out, const number *x, const number *weight, int64
 }
 
 static inline float sigmoid(float x) {
-    float small = decay(-fabsf(x));
+    float small = fast_exp(-fabsf(x));
     return (x < 0 ? small : 1) / (1 + small);
 }
 
-// out [rows, units] = silu(gate) * up. The rows of those two are `down` apart, so they may share a tensor.
+// out [rows, units] = silu(gate) * up. The rows of those two are `pitch` apart, so they may share a tensor.
 void swiglu(number *restrict out, const number *gates, const number *ups, int64_t rows, int64_t units,
-            int64_t down) {
+            int64_t pitch) {
 #pragma omp parallel for
     for (int64_t n = 0; n < rows; n++) {
         for (int64_t i = 0; i < units; i++) {
-            float gate = widen(gates[n * down + i]);
-            out[n * units + i] = narrow(gate * sigmoid(gate) * widen(ups[n * down + i]));
+            float gate = widen(gates[n * pitch + i]);
+            out[n * units + i] = narrow(gate * sigmoid(gate) * widen(ups[n * pitch + i]));
         }
     }
 }

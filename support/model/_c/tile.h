@@ -16,28 +16,28 @@ enum { COLUMNS = VECTORS * LANES };
 typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));
 typedef vector Tile[ROWS][VECTORS];
 
-// A matrix where it lies: entry (i, j) is at[i * down + j * across]. Swapping the two steps transposes it.
-typedef struct { const float *at; int64_t down, across; } Matrix;
+// A matrix where it lies: entry (i, j) is at[i * pitch + j * step]. Swapping the two transposes it.
+typedef struct { const float *at; int64_t pitch, step; } Matrix;
 
-static inline void load_tile(Tile tile, const float *from, int64_t down) {
+static inline void load_tile(Tile tile, const float *from, int64_t pitch) {
     for (int i = 0; i < ROWS; i++) {
-        for (int v = 0; v < VECTORS; v++) tile[i][v] = ((const vector *)(from + i * down))[v];
+        for (int v = 0; v < VECTORS; v++) tile[i][v] = ((const vector *)(from + i * pitch))[v];
     }
 }
 
-static inline void store_tile(float *to, int64_t down, Tile tile) {
+static inline void store_tile(float *to, int64_t pitch, Tile tile) {
     for (int i = 0; i < ROWS; i++) {
-        for (int v = 0; v < VECTORS; v++) ((vector *)(to + i * down))[v] = tile[i][v];
+        for (int v = 0; v < VECTORS; v++) ((vector *)(to + i * pitch))[v] = tile[i][v];
     }
 }
 
-// tile += a [ROWS, depth] x b [depth, COLUMNS], where b's rows are `down` apart.
-static inline void add_to_tile(Tile tile, Matrix a, const float *b, int64_t down, int depth) {
+// tile += a [ROWS, inner] x b [inner, COLUMNS], where b's rows are `pitch` apart.
+static inline void add_to_tile(Tile tile, Matrix a, const float *b, int64_t pitch, int inner) {
 #pragma GCC unroll 8
-    for (int k = 0; k < depth; k++) {
-        const vector *row = (const vector *)(b + k * down);
+    for (int k = 0; k < inner; k++) {
+        const vector *row = (const vector *)(b + k * pitch);
         for (int i = 0; i < ROWS; i++) {
-            for (int v = 0; v < VECTORS; v++) tile[i][v] += a.at[i * a.down + k * a.across] * row[v];
+            for (int v = 0; v < VECTORS; v++) tile[i][v] += a.at[i * a.pitch + k * a.step] * row[v];
         }
     }
 }
