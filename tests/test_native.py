@@ -88,11 +88,9 @@ def test_decode_rotates_stores_and_attends_along_each_path(kernels, scale, share
     q, k, v = qkv[0].double().split([HEADS, KV_HEADS, KV_HEADS], dim=1)
     assert_close(pool[:, new_nodes], torch.stack([rotate(k), v]))
     assert torch.equal(pool[:, :299], before)
-    # In bf16, the result over the shared prefix is rounded once more. Values are below 4.
-    tolerance = 1e-4 if kernels.dtype == torch.float32 else 2**-6
     for row, (query, depth) in enumerate(zip(rotate(q), depths)):
         expected = attend_one(query, *pool[:, paths[row, :depth]].double(), scale)
-        torch.testing.assert_close(found[0, row].double(), expected, atol=tolerance, rtol=0)
+        assert_close(found[0, row], expected)
 
 
 @pytest.fixture

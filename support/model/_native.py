@@ -107,11 +107,11 @@ class CpuKernels:
         """qkv [1, N, H + 2 Hkv, d], not yet rotated -> [1, N, H x d], and two tensors for its gradient."""
         self.check(qkv)
         _, tokens, _, d = qkv.shape
-        out = qkv.new_empty(1, tokens, self.heads * d)
-        queries = torch.empty_like(out, dtype=torch.float32)
+        out = qkv.new_empty(1, tokens, self.heads * d, dtype=torch.float32)  # it holds partial sums too
+        queries = torch.empty_like(out)
         log_totals = queries.new_empty(tokens, self.heads)
         self.call("attend", out, queries, log_totals, qkv, context)
-        return out, queries, log_totals
+        return out.to(self.dtype), queries, log_totals
 
     def draw(self, logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """As `_decoding.draw`."""

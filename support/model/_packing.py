@@ -68,7 +68,6 @@ class PackedLayer:
     def __init__(self, kernels: CpuKernels, layer: Any) -> None:
         self.layer = layer
         self.kernels = kernels
-        self.attention = layer.self_attn
         self.linears = [PackedLinear(kernels, group) for group in _projections(layer)]
         self.norms = [layer.input_layernorm.weight.clone(), layer.post_attention_layernorm.weight.clone()]
         self.record = _Layer(
@@ -88,8 +87,9 @@ class PackedLayer:
 
     def __call__(self, x: Tensor, *, position_embeddings: Angles, layout: Any, **_: Any) -> Tensor:
         self.linears[0].check(x)
-        pool = layout.pool[self.attention.layer_idx]
-        context = self.kernels.context(position_embeddings, pool, layout, self.attention.scaling)
+        attention = self.layer.self_attn
+        pool = layout.pool[attention.layer_idx]
+        context = self.kernels.context(position_embeddings, pool, layout, attention.scaling)
         out = torch.empty_like(x)
         scratch = x.new_empty(x.shape[1], self.scratch_width)
         self.kernels.call("decoder_layer", out, scratch, x, byref(self.record), context)

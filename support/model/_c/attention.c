@@ -17,7 +17,7 @@ static void place(float *queries, const number *qkv, const Context *context, int
 }
 
 // softmax(q k) v for one panel and KV head. If `causal`, each token sees one more key than the one before.
-static void attend_panel(number *out, float *log_totals, const float *queries, const Context *context,
+static void attend_panel(float *out, float *log_totals, const float *queries, const Context *context,
                          Panel panel, int kv_head, int causal) {
     LOCAL q[WIDE_D][PANEL];
     LOCAL largest[PANEL];
@@ -76,7 +76,7 @@ static void attend_panel(number *out, float *log_totals, const float *queries, c
     }
 }
 
-void attend_panels(number *out, float *log_totals, const float *queries, const Context *context,
+void attend_panels(float *out, float *log_totals, const float *queries, const Context *context,
                    const Panel *panels, int64_t count, int causal) {
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (int kv_head = 0; kv_head < KV_HEADS; kv_head++) {  // outermost, so that a path stays in the cache
@@ -88,7 +88,7 @@ void attend_panels(number *out, float *log_totals, const float *queries, const C
 
 // qkv [N, PROJECTED], not yet rotated -> out [N, HEADS, D]. For the backward pass it leaves the queries
 // [N, HEADS, D], and the log of each softmax's denominator [N, HEADS].
-void attend(number *out, float *queries, float *log_totals, const number *qkv, const Context *context) {
+void attend(float *out, float *queries, float *log_totals, const number *qkv, const Context *context) {
 #pragma omp parallel for
     for (int64_t n = 0; n < context->tokens; n++) place(queries, qkv, context, n);
 

@@ -82,7 +82,7 @@ static inline void add_block(Softmax *restrict softmax, const number *keys, cons
 
 // Go on from where its panel has left one token, along `depth` more nodes. All arguments are that token's.
 // The softmax so far acts as one key, whose score is the log of its total and whose value is its result.
-static void attend_alone(number *out, const float *log_totals, const float *query, const Context *context,
+static void attend_alone(float *out, const float *log_totals, const float *query, const Context *context,
                          const int64_t *path, int64_t depth) {
     _Alignas(CACHE_LINE) Softmax softmaxes[KV_HEADS] = {0};
     for (int h = 0; h < HEADS; h++) {
@@ -91,7 +91,7 @@ static void attend_alone(number *out, const float *log_totals, const float *quer
         softmax->largest[g] = log_totals[h];
         softmax->total[g] = 1;
         memcpy(softmax->q[g], query + h * D, sizeof(float[D]));
-        load_head(softmax->sum[g], out + h * D);
+        memcpy(softmax->sum[g], out + h * D, sizeof(float[D]));
     }
     for (int64_t start = 0; start < depth; start += BLOCK) {
         for (int kv_head = 0; kv_head < KV_HEADS; kv_head++) {
@@ -102,7 +102,7 @@ static void attend_alone(number *out, const float *log_totals, const float *quer
     for (int h = 0; h < HEADS; h++) {
         Softmax *softmax = &softmaxes[h / GROUP];
         const float *sum = (const float *)softmax->sum[h % GROUP];
-        for (int i = 0; i < D; i++) out[h * D + i] = narrow(sum[i] / softmax->total[h % GROUP]);
+        for (int i = 0; i < D; i++) out[h * D + i] = sum[i] / softmax->total[h % GROUP];
     }
 }
 
@@ -128,7 +128,7 @@ static Panel shared_prefix(const Context *context, int64_t first) {
     return panel;
 }
 
-void decode(number *out, float *log_totals, const float *queries, const Context *context) {
+void decode(float *out, float *log_totals, const float *queries, const Context *context) {
     int64_t rows = context->tokens;
     Panel panels[rows];
     int64_t shared[rows];

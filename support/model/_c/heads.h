@@ -31,10 +31,10 @@ static inline void to_lanes(float to[WIDE_D][PANEL], const float *from, Panel pa
     }
 }
 
-static inline void from_lanes(number *to, const float from[WIDE_D][PANEL], Panel panel, int kv_head) {
+static inline void from_lanes(float *to, const float from[WIDE_D][PANEL], Panel panel, int kv_head) {
     for (int lane = 0; lane < panel.tokens * GROUP; lane++) {
-        number *query = to + query_of(panel, kv_head, lane) * D;
-        for (int i = 0; i < D; i++) query[i] = narrow(from[i][lane]);
+        float *query = to + query_of(panel, kv_head, lane) * D;
+        for (int i = 0; i < D; i++) query[i] = from[i][lane];
     }
 }
 

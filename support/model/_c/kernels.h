@@ -33,7 +33,7 @@ typedef struct {  // all that attention needs in one layer, but for its N tokens
 void linear(float *out, const float *x, const Linear *layer, const float *residual, int64_t rows);
 void rms_norm(number *out, const number *x, const number *weight, int64_t rows, int64_t width, float eps);
 void swiglu(number *out, const number *gates, const number *ups, int64_t rows, int64_t units, int64_t pitch);
-void attend(number *out, float *queries, float *log_totals, const number *qkv, const Context *context);
-void attend_panels(number *out, float *log_totals, const float *queries, const Context *context,
+void attend(float *out, float *queries, float *log_totals, const number *qkv, const Context *context);
+void attend_panels(float *out, float *log_totals, const float *queries, const Context *context,
                    const Panel *panels, int64_t count, int causal);
-void decode(number *out, float *log_totals, const float *queries, const Context *context);
+void decode(float *out, float *log_totals, const float *queries, const Context *context);
