@@ -8,41 +8,34 @@ It writes table.md and curve.png beside the runs. See docs/multihop.md.
 """
 
 import argparse
-import itertools
 import json
 import math
-import random
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from matplotlib.figure import Figure
+from multihop_baselines import ONE_SHOT, RULE, score_baselines
 from multihop_data import data_files
 from multihop_reader import Reader, read_all
 
-import multihop
 import train
-from eval import evaluate, prediction_row
-from runtime import Runtime
+from eval import prediction_row
 from scoring import score_predictions
 from support import formats
-from support.config import Config, Plug
-from support.corpus.splits import Splits, load_data
+from support.config import Config
+from support.corpus.splits import load_data
 from support.errors import UserError, printable, run_command
 from support.model import cpu
 from support.records import Task, read_episodes
 from support.run import summaries
 from support.stages import load_stages
-from support.storage import digest, read_json, read_rows, write_json, write_text
+from support.storage import read_json, read_rows, write_text
 
 MAX_PASSES = 4  # over the training questions: a small file gets a shorter run
-RULE_QUESTIONS = 800  # training questions on which the best rule is chosen
 FEW_QUESTIONS = 100  # a test set below this size proves nothing
-ONE_SHOT, RULE = "one-shot search", "best fixed rule"
 
 
 def shortened(overrides: list[str], questions: int) -> list[str]:
@@ -64,41 +57,6 @@ def shared_config(overrides: list[str]) -> Config:
                 f"the stages differ in {section}, so their scores would not compare; set it for both"
             )
     return stages["warm"]
-
-
-def with_harness(config: Config, name: str, **settings: Any) -> Runtime:
-    harness = Plug(name=f"multihop.py:{name}", **settings)
-    return Runtime(config.model_copy(update={"harness": harness}))
-
-
-def with_rules(config: Config, rules: Sequence[str]) -> Runtime:
-    """A rule sees as much of the first passage as the policy does."""
-    settings = config.harness.model_extra or {}
-    view = {"view": settings["view"]} if "view" in settings else {}
-    return with_harness(config, "by_rule", rules=rules, **view)
-
-
-def best_rules(config: Config, tasks: list[Task], turns: int, folder: Path) -> list[str]:
-    """Of all the ways to give each turn a rule, the one with the best recall on training questions."""
-    setting = config.model_dump(include={"data", "retriever", "harness"})
-    file = folder / f"rules-{digest(setting)[:8]}.json"
-    if not file.exists():
-        tasks = random.Random(0).sample(tasks, min(len(tasks), RULE_QUESTIONS))
-        recalls = {}
-        for rules in itertools.product(multihop.RULES, repeat=turns):
-            summary = evaluate(with_rules(config, rules), tasks)
-            recalls[" ".join(rules)] = summary["retrieval_recall"]
-        write_json(file, {"recall": recalls})
-    recalls = read_json(file)["recall"]
-    return max(recalls, key=recalls.get).split()
-
-
-def score_baselines(config: Config, data: Splits, folder: Path) -> tuple[dict[str, Path], list[str]]:
-    turns = (config.harness.model_extra or {}).get("turns", 2)
-    rules = best_rules(config, data.train, turns, folder)
-    evaluate(with_harness(config, "one_shot", turns=turns), data.test, folder / "one-shot")
-    evaluate(with_rules(config, rules), data.test, folder / "rule")
-    return {ONE_SHOT: folder / "one-shot", RULE: folder / "rule"}, rules
 
 
 def read_and_score(evaluation: Path, tasks: list[Task], reader: Reader) -> Path:

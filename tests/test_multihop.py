@@ -2,8 +2,10 @@
 
 import functools
 import json
+from collections import Counter
 from dataclasses import replace
 
+import multihop_baselines
 import multihop_data
 import multihop_recipe
 import pytest
@@ -15,6 +17,7 @@ import multihop
 from rollout import rollout
 from runtime import Runtime
 from support import formats
+from support.corpus.splits import Splits
 from support.errors import UserError
 from support.records import Passage, Task, read_episodes
 from support.sockets import base_url, listen
@@ -89,10 +92,72 @@ def test_the_rule_is_given_the_view_of_the_policy():
     episode = play_script(short_sighted, ["<more></more>"] * 2, TASK, retriever=FixedRetriever(PAGES))
     assert "by Ines\n" in episode.calls[0].messages[1]["content"]
 
-    runtime = multihop_recipe.with_rules(short_sighted, ["all_read"])
+    runtime = multihop_baselines.with_rules(short_sighted, ["all_read"])
     runtime.retriever = FixedRetriever(PAGES)
     [episode] = rollout(runtime, [TASK], "key", score=False)
     assert queries(episode)[1].endswith("[[Ines]]")
+
+
+DIRECTOR = Passage("d", "Ines Varga", "A daughter of Otto Lind, she studied with Ann Roe in Pell.")
+CHAIN = [FILM, DIRECTOR, *(Passage(name, name, "Text.") for name in ("Otto Lind", "Ann Roe"))]
+
+
+def with_later_view(words):
+    return make_config(harness={"name": "multihop.py:searcher", "later_view": words}, budget={"reply": 99})
+
+
+@pytest.mark.parametrize(("words", "shown"), [(0, "Ines Varga"), (5, "Ines Varga: A daughter of Otto Lind,")])
+def test_the_policy_sees_the_opening_of_a_later_passage(words, shown):
+    replies = ["<more></more>"] * 2
+    episode = play_script(with_later_view(words), replies, TASK, retriever=FixedRetriever(CHAIN))
+    assert episode.calls[1].messages[-1]["content"] == shown
+
+
+@pytest.mark.parametrize(
+    ("words", "rule", "name"),
+    [
+        (5, "all_latest", "Otto Lind"),
+        (30, "all_latest", "Otto Lind Ann Roe Pell"),
+        (30, "latest", "Otto Lind"),
+        (30, "all_read", "Tollin"),
+        (0, "latest", "Ines Varga"),  # with no name in view, the last query is asked again
+    ],
+)
+def test_a_rule_reads_as_much_of_the_latest_passage_as_the_policy(words, rule, name):
+    runtime = multihop_baselines.with_rules(with_later_view(words), ["read", rule])
+    runtime.retriever = FixedRetriever(CHAIN)
+    [episode] = rollout(runtime, [TASK], "key", score=False)
+    assert queries(episode)[2].endswith(f"[[{name}]]")
+
+
+def test_the_link_teacher_follows_a_link_in_a_later_passage():
+    runtime = Runtime(with_later_view(5))
+    runtime.retriever = FixedRetriever(CHAIN)
+    teacher = functools.partial(multihop.link_teacher, explore=0)
+    [episode] = rollout(runtime, [TASK], "key", teacher=teacher, score=False)
+    assert [query.partition("[[")[2] for query in queries(episode)[1:]] == ["Ines Varga]]", "Otto Lind]]"]
+
+
+def test_the_search_for_a_rule_finds_a_plan_that_starts_badly():
+    gains = {"a": 0.3, "b": 0.2, "c": 0.1, "cb": 0.4, "aa": 0.2, "cba": 0.3, "aaa": 0.2}
+
+    def recall(plan):
+        return sum(gains.get("".join(plan[:turn]), 0) for turn in range(1, len(plan) + 1))
+
+    assert multihop_baselines.best_plan("abc", 3, recall) == ("c", "b", "a")  # 0.8, where a, a, a has 0.7
+
+
+def test_a_rule_is_chosen_on_training_questions_in_the_mix_of_the_test_set():
+    def tasks(**counts):
+        datasets = Counter(counts).elements()
+        return [replace(TASK, id=str(number), dataset=name) for number, name in enumerate(datasets)]
+
+    def mix(test):
+        data = Splits(train=tasks(wiki=700, music=2000), valid=[], test=test, corpus=[])
+        return Counter(task.dataset for task in multihop_baselines.rule_questions(data))
+
+    assert mix(tasks(wiki=30, music=10)) == {"wiki": 600, "music": 200}
+    assert mix(tasks(test=40)).total() == 800
 
 
 @pytest.mark.parametrize("setting", ["harness.view=30", "retriever.title_depth=5", "data.sample=9"])

@@ -1,0 +1,95 @@
+"""What the multi-hop searcher has to beat: one search, and the best fixed rule in its own harness."""
+
+import functools
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import multihop
+from eval import evaluate
+from retriever import Retriever
+from runtime import Runtime
+from support.config import Config, Plug
+from support.corpus.splits import Splits
+from support.records import Passage, Task
+from support.storage import digest, read_json, write_json
+
+RULE_QUESTIONS = 800  # at most this many training questions choose the best rule
+ONE_SHOT, RULE = "one-shot search", "best fixed rule"
+
+Plan = tuple[str, ...]  # a rule for each turn
+
+
+class CachedSearch:
+    """Most plans ask what an earlier one did."""
+
+    def __init__(self, retriever: Retriever) -> None:
+        self.identity = retriever.identity
+        self._hits = functools.cache(lambda query, k: retriever.search([query], k)[0])
+
+    def search(self, queries: list[str], k: int) -> list[list[Passage]]:
+        return [self._hits(query, k) for query in queries]
+
+
+def with_harness(config: Config, name: str, **settings: Any) -> Runtime:
+    harness = Plug(name=f"multihop.py:{name}", **settings)
+    return Runtime(config.model_copy(update={"harness": harness}))
+
+
+def with_rules(config: Config, rules: Sequence[str]) -> Runtime:
+    """A rule sees as much of each passage as the policy does."""
+    settings = config.harness.model_extra or {}
+    views = {key: settings[key] for key in ("view", "later_view") if key in settings}
+    return with_harness(config, "by_rule", rules=rules, **views)
+
+
+def rule_questions(data: Splits) -> list[Task]:
+    """Training questions in the test set's mix of data sets, since the best rule depends on that mix."""
+    shuffled = random.Random(0).sample(data.train, len(data.train))
+    chosen = []
+    for dataset, count in Counter(task.dataset for task in data.test).items():
+        wanted = RULE_QUESTIONS * count // len(data.test)
+        chosen += [task for task in shuffled if task.dataset == dataset][:wanted]
+    return chosen or shuffled[:RULE_QUESTIONS]  # the two files may name their data sets differently
+
+
+def best_plan(rules: Sequence[str], turns: int, recall: Callable[[Plan], float]) -> Plan:
+    """A beam search over the turns. It keeps as many plans as there are rules, so two turns try all."""
+    beam: list[Plan] = [()]
+    for turn in range(turns):
+        plans = [(*plan, rule) for plan in beam for rule in rules]
+        progress = tqdm(plans, f"rules for turn {turn + 1}", leave=False, disable=None)
+        recalls = {plan: recall(plan) for plan in progress}
+        beam = sorted(plans, key=recalls.__getitem__, reverse=True)[: len(rules)]
+    return beam[0]
+
+
+def best_rules(config: Config, tasks: list[Task], turns: int, folder: Path) -> list[str]:
+    """Each plan's recall is kept in `folder`, so that a stopped search goes on."""
+    setting = config.model_dump(include={"data", "retriever", "harness"})
+    file = folder / f"rules-{digest(setting, [task.id for task in tasks])[:8]}.json"
+    recalls = read_json(file)["recall"] if file.exists() else {}
+    retriever = CachedSearch(Runtime(config).retriever)
+
+    def recall(plan: Plan) -> float:
+        name = " ".join(plan)
+        if name not in recalls:
+            runtime = with_rules(config, plan)
+            runtime.retriever = retriever
+            recalls[name] = evaluate(runtime, tasks)["retrieval_recall"]
+            write_json(file, {"recall": recalls})
+        return recalls[name]
+
+    return list(best_plan(multihop.RULES, turns, recall))
+
+
+def score_baselines(config: Config, data: Splits, folder: Path) -> tuple[dict[str, Path], list[str]]:
+    turns = (config.harness.model_extra or {}).get("turns", 2)
+    rules = best_rules(config, rule_questions(data), turns, folder)
+    evaluate(with_harness(config, "one_shot", turns=turns), data.test, folder / "one-shot")
+    evaluate(with_rules(config, rules), data.test, folder / "rule")
+    return {ONE_SHOT: folder / "one-shot", RULE: folder / "rule"}, rules
