@@ -2,7 +2,6 @@
 
 import functools
 import random
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from support.corpus.splits import Splits
 from support.records import Passage, Task
 from support.storage import digest, read_json, write_json
 
-RULE_QUESTIONS = 800  # at most this many training questions choose the best rule
+RULE_QUESTIONS = 800  # training questions on which the best rule is chosen
 ONE_SHOT, RULE = "one-shot search", "best fixed rule"
 
 Plan = tuple[str, ...]  # a rule for each turn
@@ -47,16 +46,6 @@ def with_rules(config: Config, rules: Sequence[str]) -> Runtime:
     return with_harness(config, "by_rule", rules=rules, **views)
 
 
-def rule_questions(data: Splits) -> list[Task]:
-    """Training questions in the test set's mix of data sets, since the best rule depends on that mix."""
-    shuffled = random.Random(0).sample(data.train, len(data.train))
-    chosen = []
-    for dataset, count in Counter(task.dataset for task in data.test).items():
-        wanted = RULE_QUESTIONS * count // len(data.test)
-        chosen += [task for task in shuffled if task.dataset == dataset][:wanted]
-    return chosen or shuffled[:RULE_QUESTIONS]  # the two files may name their data sets differently
-
-
 def best_plan(rules: Sequence[str], turns: int, recall: Callable[[Plan], float]) -> Plan:
     """A beam search over the turns. It keeps as many plans as there are rules, so two turns try all."""
     beam: list[Plan] = [()]
@@ -71,8 +60,9 @@ def best_plan(rules: Sequence[str], turns: int, recall: Callable[[Plan], float])
 def best_rules(config: Config, tasks: list[Task], turns: int, folder: Path) -> list[str]:
     """Each plan's recall is kept in `folder`, so that a stopped search goes on."""
     setting = config.model_dump(include={"data", "retriever", "harness"})
-    file = folder / f"rules-{digest(setting, [task.id for task in tasks])[:8]}.json"
+    file = folder / f"rules-{digest(setting)[:8]}.json"
     recalls = read_json(file)["recall"] if file.exists() else {}
+    tasks = random.Random(0).sample(tasks, min(len(tasks), RULE_QUESTIONS))
     retriever = CachedSearch(Runtime(config).retriever)
 
     def recall(plan: Plan) -> float:
@@ -89,7 +79,7 @@ def best_rules(config: Config, tasks: list[Task], turns: int, folder: Path) -> l
 
 def score_baselines(config: Config, data: Splits, folder: Path) -> tuple[dict[str, Path], list[str]]:
     turns = (config.harness.model_extra or {}).get("turns", 2)
-    rules = best_rules(config, rule_questions(data), turns, folder)
+    rules = best_rules(config, data.train, turns, folder)
     evaluate(with_harness(config, "one_shot", turns=turns), data.test, folder / "one-shot")
     evaluate(with_rules(config, rules), data.test, folder / "rule")
     return {ONE_SHOT: folder / "one-shot", RULE: folder / "rule"}, rules

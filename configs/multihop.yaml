@@ -4,7 +4,7 @@
 out: runs/multihop
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: "toy:train?hops=2", test: "toy:test?hops=2", corpus: toy:corpus}
-harness: {name: multihop.py:searcher, view: 90}
+harness: {name: multihop.py:searcher, view: &view 90}
 retriever: {title_depth: 100}  # a search for a page's exact name finds that page
 reward: evidence
 budget: {context: 1024, reply: 20}
@@ -23,7 +23,7 @@ stages:
     steps: 200
     batch_size: 8
     group_size: 12
-    tasks: {name: multihop.py:bridged, view: 90}  # as the harness's view
+    tasks: {name: multihop.py:bridged, view: *view}
     advantage: {name: by_turn, outcome: 0, negative: 0}
     optim: {lr: 5e-5, warmup: 4, decay: linear, betas: [0.9, 0.99]}
     checkpoints: {every: 20}

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections import Counter
 from dataclasses import replace
 
 import multihop_baselines
@@ -17,7 +16,6 @@ import multihop
 from rollout import rollout
 from runtime import Runtime
 from support import formats
-from support.corpus.splits import Splits
 from support.errors import UserError
 from support.records import Passage, Task, read_episodes
 from support.sockets import base_url, listen
@@ -145,19 +143,6 @@ def test_the_search_for_a_rule_finds_a_plan_that_starts_badly():
         return sum(gains.get("".join(plan[:turn]), 0) for turn in range(1, len(plan) + 1))
 
     assert multihop_baselines.best_plan("abc", 3, recall) == ("c", "b", "a")  # 0.8, where a, a, a has 0.7
-
-
-def test_a_rule_is_chosen_on_training_questions_in_the_mix_of_the_test_set():
-    def tasks(**counts):
-        datasets = Counter(counts).elements()
-        return [replace(TASK, id=str(number), dataset=name) for number, name in enumerate(datasets)]
-
-    def mix(test):
-        data = Splits(train=tasks(wiki=700, music=2000), valid=[], test=test, corpus=[])
-        return Counter(task.dataset for task in multihop_baselines.rule_questions(data))
-
-    assert mix(tasks(wiki=30, music=10)) == {"wiki": 600, "music": 200}
-    assert mix(tasks(test=40)).total() == 800
 
 
 @pytest.mark.parametrize("setting", ["harness.view=30", "retriever.title_depth=5", "data.sample=9"])
