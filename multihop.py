@@ -164,10 +164,15 @@ async def link_teacher(task: Task, episode: Episode, turn: Turn, env: Env, explo
 def _sight(question: str, messages: Sequence[Message], passages: Sequence[Passage]) -> Sight:
     """It is read from the policy's own prompt, so that rules and teachers see just what the policy does."""
     first, *later = [message["content"] for message in messages if message["role"] == "user"]
+    titles = [passage.title for passage in passages]
+    openings = [first.removesuffix(f"\n\n{question}")]
+    for shown, title in zip(later, titles[1:]):
+        is_bare_title = shown == defuse(title)  # it has no text to follow a link from
+        openings.append("" if is_bare_title else shown)
     return Sight(
         question,
-        openings=[first.removesuffix(f"\n\n{question}"), *later],
-        titles=[passage.title for passage in passages],
+        openings,
+        titles,
         replies=[message["content"] for message in messages if message["role"] == "assistant"],
     )
 

@@ -136,6 +136,15 @@ def test_the_link_teacher_follows_a_link_in_a_later_passage():
     assert [query.partition("[[")[2] for query in queries(episode)[1:]] == ["Ines Varga]]", "Otto Lind]]"]
 
 
+def test_the_link_teacher_follows_no_link_in_a_bare_title():
+    runtime = Runtime(with_later_view(0))
+    book = Passage("b", "Letters (Otto Lind book)", "Text.")
+    runtime.retriever = FixedRetriever([FILM, book, *CHAIN[2:]])
+    teacher = functools.partial(multihop.link_teacher, explore=0)
+    [episode] = rollout(runtime, [TASK], "key", teacher=teacher, score=False)
+    assert episode.calls[1].text.startswith("<more>")
+
+
 def test_the_search_for_a_rule_finds_a_plan_that_starts_badly():
     gains = {"a": 0.3, "b": 0.2, "c": 0.1, "cb": 0.4, "aa": 0.2, "cba": 0.3, "aaa": 0.2}
 
