@@ -46,25 +46,27 @@ async def searcher(
     answer: bool = False,
     view: PositiveInt = _VIEW,
     later_view: NonNegativeInt = 0,
+    head_start: bool = True,
 ) -> str:
     """The policy sees each passage's title, `view` words of the first and `later_view` of the others.
 
+    With `head_start`, the question fetches a passage before the first turn.
     With `answer`, s3's frozen generator answers.
     """
 
     async def ask_policy(messages: list[Message], passages: list[Passage]) -> Reply:
         return await env.chat(messages, role="searcher", actions=_TAGS, stop=_STOP)
 
-    passages = await _play(question, env, turns, view, later_view, ask_policy)
+    passages = await _play(question, env, turns, view, later_view, head_start, ask_policy)
     return await s3.generate(question, passages, env) if answer else ""
 
 
 async def _play(
-    question: str, env: Env, turns: int, view: int, later_view: int, decide: _Decide
+    question: str, env: Env, turns: int, view: int, later_view: int, head_start: bool, decide: _Decide
 ) -> list[Passage]:
     query = question
-    passages = await env.search(query, 1)
-    messages = conversation(_PROMPT, f"{_opening(passages, view)}\n\n{question}")
+    passages = await env.search(query, 1) if head_start else []
+    messages = _new_conversation(question, passages, view)
     for _ in range(turns):
         reply = await decide(messages, passages)
         actions = [action for action in reply.actions if not action.error]
@@ -83,9 +85,19 @@ async def _play(
             query = question
             hits = await env.search(query, 1, skip=fetched)
         passages += hits
-        messages.append({"role": "assistant", "content": reply.text})
-        messages.append({"role": "user", "content": _opening(hits, later_view) if hits else "No results."})
+        if hits and not fetched:  # episodes that reach the same first passage share one prompt from here
+            messages = _new_conversation(question, passages, view)
+        else:
+            shown = _opening(hits, later_view) if hits else "No results."
+            messages.append({"role": "assistant", "content": reply.text})
+            messages.append({"role": "user", "content": shown})
     return passages
+
+
+def _new_conversation(question: str, passages: Sequence[Passage], view: int) -> list[Message]:
+    if not passages:
+        return conversation(_PROMPT, question)
+    return conversation(_PROMPT, f"{_opening(passages, view)}\n\n{question}")
 
 
 def _opening(passages: Sequence[Passage], view: int) -> str:
@@ -105,9 +117,9 @@ def _open_words(question: str, passages: Sequence[Passage]) -> list[str]:
 # Baselines, and the warm start. None of them sees a label or an answer.
 
 
-async def one_shot(question: str, env: Env, turns: PositiveInt = 2) -> str:
+async def one_shot(question: str, env: Env, turns: PositiveInt = 2, head_start: bool = True) -> str:
     """As many passages, from the question alone."""
-    await env.search(question, turns + 1)
+    await env.search(question, turns + 1 if head_start else turns)
     return ""
 
 
@@ -117,16 +129,17 @@ async def by_rule(
     rules: Sequence[Rule] = ("all_read", "asked"),
     view: PositiveInt = _VIEW,
     later_view: NonNegativeInt = 0,
+    head_start: bool = True,
 ) -> str:
     """The searcher's harness with a fixed rule for each turn in place of the policy."""
+    plan = iter(rules)
 
     async def follow_rule(messages: list[Message], passages: list[Passage]) -> Reply:
         sight = _sight(question, messages, passages)
-        rule = rules[len(sight.replies)]
-        text = _reply_text(sight.choose(rule))
+        text = _reply_text(sight.choose(next(plan)))
         return Reply(text, actions=parse_actions(text, tags=_TAGS))
 
-    await _play(question, env, len(rules), view, later_view, follow_rule)
+    await _play(question, env, len(rules), view, later_view, head_start, follow_rule)
     return ""
 
 
@@ -144,7 +157,8 @@ async def teacher(
     rng = random.Random(env.seed)
     if names and rng.random() < explore:
         return _reply_text([rng.choice(names)])
-    rule = rules[len(sight.replies) % len(rules)]
+    earlier_turns = len(episode.calls) - 1  # the last call is this one
+    rule = rules[earlier_turns % len(rules)]
     return _reply_text(sight.choose(rule))
 
 
@@ -165,7 +179,7 @@ def _sight(question: str, messages: Sequence[Message], passages: Sequence[Passag
     """It is read from the policy's own prompt, so that rules and teachers see just what the policy does."""
     first, *later = [message["content"] for message in messages if message["role"] == "user"]
     titles = [passage.title for passage in passages]
-    openings = [first.removesuffix(f"\n\n{question}")]
+    openings = [first.removesuffix(question).removesuffix("\n\n")]
     for shown, title in zip(later, titles[1:]):
         is_bare_title = shown == defuse(title)  # it has no text to follow a link from
         openings.append("" if is_bare_title else shown)

@@ -39,11 +39,20 @@ def with_harness(config: Config, name: str, **settings: Any) -> Runtime:
     return Runtime(config.model_copy(update={"harness": harness}))
 
 
+def harness_settings(config: Config, *keys: str) -> dict[str, Any]:
+    settings = config.harness.model_extra or {}
+    return {key: settings[key] for key in keys if key in settings}
+
+
 def with_rules(config: Config, rules: Sequence[str]) -> Runtime:
     """A rule sees as much of each passage as the policy does."""
-    settings = config.harness.model_extra or {}
-    views = {key: settings[key] for key in ("view", "later_view") if key in settings}
-    return with_harness(config, "by_rule", rules=rules, **views)
+    settings = harness_settings(config, "view", "later_view", "head_start")
+    return with_harness(config, "by_rule", rules=rules, **settings)
+
+
+def with_one_search(config: Config) -> Runtime:
+    """It fetches as many passages as the policy does."""
+    return with_harness(config, "one_shot", **harness_settings(config, "turns", "head_start"))
 
 
 def best_plan(rules: Sequence[str], turns: int, recall: Callable[[Plan], float]) -> Plan:
@@ -80,6 +89,6 @@ def best_rules(config: Config, tasks: list[Task], turns: int, folder: Path) -> l
 def score_baselines(config: Config, data: Splits, folder: Path) -> tuple[dict[str, Path], list[str]]:
     turns = (config.harness.model_extra or {}).get("turns", 2)
     rules = best_rules(config, data.train, turns, folder)
-    evaluate(with_harness(config, "one_shot", turns=turns), data.test, folder / "one-shot")
+    evaluate(with_one_search(config), data.test, folder / "one-shot")
     evaluate(with_rules(config, rules), data.test, folder / "rule")
     return {ONE_SHOT: folder / "one-shot", RULE: folder / "rule"}, rules

@@ -145,6 +145,45 @@ def test_the_link_teacher_follows_no_link_in_a_bare_title():
     assert episode.calls[1].text.startswith("<more>")
 
 
+def without_head_start():
+    harness = {"name": "multihop.py:searcher", "head_start": False}
+    return make_config(harness=harness, reward="evidence", budget={"reply": 99})
+
+
+@pytest.mark.parametrize(
+    ("reply", "query"),
+    [
+        ("<more></more>", TASK.question),
+        ("<search> Grey Harbour</search>", "where was the director of grey harbour born [[Grey Harbour]]"),
+    ],
+)
+def test_without_a_head_start_the_policy_fetches_and_is_credited_with_every_passage(reply, query):
+    replies = [reply, "<search> Ines Varga</search>"]
+    episode = play_script(without_head_start(), replies, TASK, retriever=FixedRetriever(PAGES))
+    assert queries(episode) == [query, "where was the director of born [[Ines Varga]]"]
+    assert [passage.id for passage in episode.passages] == ["f", "0"]
+    assert [call.process_reward for call in episode.calls] == [0.5, 0]
+
+    first, second = ([message["content"] for message in call.messages[1:]] for call in episode.calls)
+    assert first == [TASK.question]
+    assert second == [f"Grey Harbour: {FILM.text}\n\n{TASK.question}"]  # whichever reply found it
+
+
+def test_without_a_head_start_the_baselines_and_the_teacher_fetch_two_passages_too():
+    def played(runtime, teacher=None):
+        runtime.retriever = FixedRetriever(PAGES)
+        [episode] = rollout(runtime, [TASK], "key", teacher=teacher, score=False)
+        assert len(episode.passages) == 2
+        return [query.partition("[[")[2] for query in queries(episode)]
+
+    rules = ["asked", "read"]
+    names = ["Grey Harbour]]", "Ines Varga]]"]
+    teacher = functools.partial(multihop.teacher, rules=rules, explore=0)
+    assert played(multihop_baselines.with_one_search(without_head_start())) == [""]
+    assert played(multihop_baselines.with_rules(without_head_start(), rules)) == names
+    assert played(Runtime(without_head_start()), teacher) == names
+
+
 def test_the_search_for_a_rule_finds_a_plan_that_starts_badly():
     gains = {"a": 0.3, "b": 0.2, "c": 0.1, "cb": 0.4, "aa": 0.2, "cba": 0.3, "aaa": 0.2}
 
