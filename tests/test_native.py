@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 from learner import Learner
 from runtime import LocalModel
 from sampler import Request
-from support.model import _decoding, _gradients, _native, _swaps, cpu, footprint
+from support.model import _decoding, _gradients, _native, _swaps, cpu, footprint, loading
 from support.model._kernels import Rectangle
 from support.model._packing import PackedLayer, PackedLinear
 from support.model.chat import ReplyText
@@ -118,18 +118,21 @@ def assert_same_with_gradients(ours, plain, inputs, tolerance=1e-5):
 
 
 @pytest.mark.usefixtures("threads")
-def test_the_gradients_of_rms_norm_and_swiglu(fp32):
+def test_the_gradients_of_rms_norm_and_swiglu(kernels):
+    tolerance = TOLERANCES[kernels.dtype]["rtol"]
     assert_same_with_gradients(
-        lambda weight, x: _gradients.RmsNorm.apply(fp32, weight, 0.1, x[:, :, :2]),
+        lambda weight, x: _gradients.RmsNorm.apply(kernels, weight, 0.1, x[:, :, :2]),
         lambda weight, x: F.rms_norm(x[:, :, :2], [37], weight, eps=0.1),
-        [torch.randn(37), torch.randn(1, 5, 3, 37)],
+        [torch.randn(37).to(kernels.dtype), torch.randn(1, 5, 3, 37).to(kernels.dtype)],
+        tolerance,
     )
     gate = torch.randn(1, 5, 37)
     gate[0, 0, :2] = torch.tensor([-200, 200])
     assert_same_with_gradients(
-        lambda gate, up: _gradients.SwiGlu.apply(fp32, gate, up),
+        lambda gate, up: _gradients.SwiGlu.apply(kernels, gate, up),
         lambda gate, up: F.silu(gate) * up,
-        [gate, torch.randn(1, 5, 37)],
+        [gate.to(kernels.dtype), torch.randn(1, 5, 37).to(kernels.dtype)],
+        tolerance,
     )
 
 
@@ -177,6 +180,23 @@ def test_packed_linear_layers(fp32, rows, inputs):
     with torch.no_grad():
         found = PackedLinear(fp32, layers)(x)
         assert_close(found, torch.cat([layer.double()(x.double()) for layer in layers], dim=-1))
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("rows", [1, 65])
+@pytest.mark.parametrize(("inputs", "rounding"), [(6, 1e-5), (64, 1e-5), (3094, 2**-6)])  # of partial sums
+def test_packed_linear_layers_in_bf16(rows, inputs, rounding):
+    torch.manual_seed(0)
+    bf16 = _native.build(torch.bfloat16, HEAD_DIM, HEADS, KV_HEADS)
+    assert not PackedLinear.suits(bf16, torch.nn.Linear(inputs + 1, 50).bfloat16())
+    layers = [torch.nn.Linear(inputs, 50).bfloat16(), torch.nn.Linear(inputs, 99, bias=False).bfloat16()]
+    if not PackedLinear.suits(bf16, layers[0]):
+        pytest.skip("this CPU multiplies bf16 through oneDNN")
+    x = torch.randn(1, rows, inputs).bfloat16()
+    with torch.no_grad():
+        found = PackedLinear(bf16, layers)(x)
+        expected = torch.cat([layer.double()(x.double()) for layer in layers], dim=-1)
+    torch.testing.assert_close(found.double(), expected, rtol=2**-8, atol=rounding)
 
 
 @pytest.mark.parametrize("vocab", [6, 512, 1300])
@@ -269,7 +289,7 @@ def test_real_heads_and_padded_rows_give_the_stock_log_probs_of_the_present_weig
             requests.append(Request([7, 8 + row], ReplyText(model.chat), 4, 1.0, rng=random.Random(row)))
         model.generate(requests)
         in_one_call = [isinstance(forward, PackedLayer) for forward in model.sampler.linears.values()]
-        assert model.sampler._kernels and any(in_one_call) == (precision == "fp32")
+        assert any(in_one_call) == (precision == "fp32" or model.sampler._kernels.call("has_linear"))
         for request in requests:
             expected = stock_logprobs(stock, make_call(request.prompt, request.reply.ids))
             assert request.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
@@ -347,7 +367,9 @@ def trained_gradients(path, engine, **settings):
     learner = Learner(config, engine)
     calls = [make_call([7, 9] * 20, [8, 9, 10]), make_call([7, 9] * 20 + [11], [12] * 15)]
     for pack in pack_calls(calls, config.memory, engine):
-        token_logprobs(learner.model, pack, engine)[0].sum().backward()
+        with loading.autocast(config):
+            logprobs, _ = token_logprobs(learner.model, pack, engine)
+        logprobs.sum().backward()
     swapped = any("forward" in vars(layer.self_attn) for layer in learner.model.base_model.layers)
     return {name: parameter.grad for name, parameter in learner.parameters.items()}, swapped
 
@@ -367,6 +389,39 @@ def test_training_through_the_kernels_equals_the_hf_engine_and_repeats_exactly(f
     assert swapped
     torch.testing.assert_close(found, trained_gradients(path, "hf", **settings)[0], atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(found, trained_gradients(path, "tree", **settings)[0], atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("small_models_too")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("qwen3", {}),
+        ("llama", {"lora": {"rank": 2}}),
+        ("llama", {"optim": {"activation_checkpointing": True}}),
+    ],
+)
+def test_training_in_bf16_is_as_near_the_fp32_gradient_as_the_hf_engine_is(
+    family, settings, tmp_path, monkeypatch
+):
+    path = save_random_model(tmp_path, family, sliding_window=None)
+    called = set()
+    call = _native.CpuKernels.call
+    monkeypatch.setattr(
+        _native.CpuKernels, "call", lambda self, name, *given: called.add(name) or call(self, name, *given)
+    )
+
+    def gradient(engine, precision):
+        called.clear()
+        by_name, _ = trained_gradients(path, engine, precision=precision, **settings)
+        return torch.cat([each.flatten() for each in by_name.values()])
+
+    exact = gradient("hf", "fp32")
+    stock = gradient("hf", "bf16")
+    ours = gradient("tree", "bf16")
+    assert torch.equal(ours, gradient("tree", "bf16"))  # this one has no parity check before it
+    assert called >= {"attend_backward", "swiglu_backward", "rms_norm_backward"}
+    assert (ours - exact).norm() < 1.5 * (stock - exact).norm() < 0.3 * exact.norm()
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from support.model import _gradients
-from support.model._kernels import Rectangle
 from support.model._native import Angles, CpuKernels
 
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -85,8 +84,7 @@ def _attention(
     if hasattr(module, "q_norm"):  # Qwen3
         q, k, v = projected.split([heads, kv_heads, kv_heads], dim=2)
         projected = torch.cat([module.q_norm(q), module.k_norm(k), v], dim=2).to(v.dtype)
-    # The kernels compute in fp32, so bf16 keeps PyTorch's products where a run has many queries.
-    if kernels and (kernels.dtype == torch.float32 or isinstance(layout, Rectangle)):
+    if kernels:
         return module.o_proj(_attend_in_c(module, kernels, projected, position_embeddings, layout)), None
 
     qk, v = projected.split([heads + kv_heads, kv_heads], dim=2)
@@ -102,7 +100,12 @@ def _attention(
 
 def _attend_in_c(module: Any, kernels: CpuKernels, qkv: Tensor, angles: Angles, layout: Any) -> Tensor:
     if layout.pool is None:  # training
-        return _gradients.Attention.apply(kernels, qkv, angles, layout, module.scaling)
+        fp32 = kernels.in_dtype(torch.float32)
+        cos, signed_sin = angles
+        out = _gradients.Attention.apply(
+            fp32, qkv.float(), (cos.float(), signed_sin.float()), layout, module.scaling
+        )
+        return out.to(qkv.dtype)
     if qkv.requires_grad:
         raise RuntimeError("attention over a KV pool gives no gradient; call it under torch.no_grad()")
     context = kernels.context(angles, layout.pool[module.layer_idx], layout, module.scaling)
@@ -115,10 +118,14 @@ def _mlp(module: Any, gate_up: Projection, kernels: CpuKernels | None, x: Tensor
 
 
 def _mlp_apart(module: Any, kernels: CpuKernels, x: Tensor) -> Tensor:
+    x = _for_matmuls(x)
     return module.down_proj(_gradients.SwiGlu.apply(kernels, module.gate_proj(x), module.up_proj(x)))
 
 
 def _norm(module: Any, kernels: CpuKernels, x: Tensor) -> Tensor:
+    weight = module.weight
+    if not x.dtype == weight.dtype == kernels.dtype:  # autocast keeps these in fp32
+        kernels, weight, x = kernels.in_dtype(torch.float32), weight.float(), x.float()
     if torch.is_grad_enabled():
-        return _gradients.RmsNorm.apply(kernels, module.weight, module.variance_epsilon, x)
-    return kernels.rms_norm(module.weight, module.variance_epsilon, x)
+        return _gradients.RmsNorm.apply(kernels, weight, module.variance_epsilon, x)
+    return kernels.rms_norm(weight, module.variance_epsilon, x)

@@ -1,4 +1,4 @@
-"""The CPU kernels as autograd functions, for training in fp32. The equations are in _c/."""
+"""The CPU kernels as autograd functions, for training. The equations are in _c/."""
 
 import math
 from typing import Any
@@ -40,11 +40,11 @@ class RmsNorm(Function):
         weight, x = _saved(ctx)
         width = len(weight)
         x_grad = x.new_empty(x.shape)
-        weight_grads = x.new_zeros(_parts(), width)
+        weight_grads = x.new_zeros(_parts(), width, dtype=torch.float32)
         given = out_grad.contiguous(), x.contiguous(), weight
         sizes = x.numel() // width, width, len(weight_grads)
         ctx.kernels.call("rms_norm_backward", x_grad, weight_grads, *given, *sizes, ctx.eps)
-        return None, weight_grads.sum(0), None, x_grad
+        return None, weight_grads.sum(0).to(weight.dtype), None, x_grad
 
 
 class SwiGlu(Function):
@@ -64,7 +64,7 @@ class SwiGlu(Function):
 
 
 class Attention(Function):
-    """qkv [1, N, H + 2 Hkv, d], not yet rotated -> [1, N, H x d]. A pack's own keys are its pool."""
+    """qkv [1, N, H + 2 Hkv, d], not yet rotated -> [1, N, H x d], in fp32. A pack's own keys are its pool."""
 
     @staticmethod
     def forward(

@@ -55,6 +55,13 @@ class CpuKernels:
         """So that a model which trains through them can be copied or pickled."""
         return build, (self.dtype, self.head_dim, self.heads, self.kv_heads)
 
+    def in_dtype(self, dtype: torch.dtype) -> "CpuKernels":
+        """A model that trains in bf16 has some tensors in fp32, so it needs both builds."""
+        kernels = build(dtype, self.head_dim, self.heads, self.kv_heads)
+        if not kernels:
+            raise TypeError(f"there are no CPU kernels for {dtype}")
+        return kernels
+
     def call(self, name: str, *arguments: Any) -> int:
         return getattr(self.library, name)(*map(_to_c, arguments))
 

@@ -1,4 +1,4 @@
-"""Linear layers and whole decoder layers as _c/ computes them when sampling in fp32.
+"""Linear layers and whole decoder layers as _c/ computes them when sampling.
 
 Each holds a packed copy of its weights, so it is good until they change, and gives no gradient.
 """
@@ -24,12 +24,18 @@ class _Layer(Structure):  # of _c/layer.c
 class PackedLinear:
     """One product that gives the outputs of `layers` side by side."""
 
+    @staticmethod
+    def suits(kernels: CpuKernels, layer: Any) -> bool:
+        """In bf16 it takes the inputs in pairs, by an instruction that not every CPU has."""
+        fills_whole_floats = layer.weight[0].nbytes % 4 == 0
+        return layer.weight.dtype == kernels.dtype and fills_whole_floats and bool(kernels.call("has_linear"))
+
     def __init__(self, kernels: CpuKernels, layers: Sequence[Any]) -> None:
         weights = [layer.weight.contiguous() for layer in layers]
         biases = [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
-        kernels.check(*weights, *biases)
+        kernels.check(*weights)
         self.kernels = kernels
-        self.bias = torch.cat(biases)
+        self.bias = torch.cat([bias.float() for bias in biases])
         inputs, outputs = layers[0].in_features, len(self.bias)
         size = kernels.call("packed_columns", outputs) * kernels.call("packed_rows", inputs)
         self.strips = self.bias.new_empty(size)
@@ -57,12 +63,14 @@ class PackedLayer:
     """A decoder layer in one call."""
 
     @staticmethod
-    def suits(layer: Any) -> bool:
+    def suits(kernels: CpuKernels, layer: Any) -> bool:
         """Only a stock layer does, and not Qwen3's, which also has norms of its queries and keys."""
         for module in layer.modules():
             kind = type(module)
             if kind not in (nn.Linear, nn.SiLU) and not kind.__module__.startswith("transformers."):
                 return False  # such as an adapter
+            if kind is nn.Linear and not PackedLinear.suits(kernels, module):
+                return False
         return not hasattr(layer.self_attn, "q_norm")
 
     def __init__(self, kernels: CpuKernels, layer: Any) -> None:
@@ -91,7 +99,7 @@ class PackedLayer:
         pool = layout.pool[attention.layer_idx]
         context = self.kernels.context(position_embeddings, pool, layout, attention.scaling)
         out = torch.empty_like(x)
-        scratch = x.new_empty(x.shape[1], self.scratch_width)
+        scratch = x.new_empty(x.shape[1], self.scratch_width, dtype=torch.float32)
         self.kernels.call("decoder_layer", out, scratch, x, byref(self.record), context)
         return out
 

@@ -67,14 +67,20 @@ def kernels_suit(shape: Any) -> bool:
     return shape.hidden_act == "silu" and not declared_obstacle(shape) and bool(_native._compiler())
 
 
-def cpu_kernels(model: Any) -> CpuKernels | None:
-    """The kernels in _c/, if they can be built and this model should use them."""
+def cpu_kernels(model: Any, dtype: torch.dtype | None = None) -> CpuKernels | None:
+    """The kernels in _c/, if they can be built and this model should use them. `dtype` is that of its matmuls."""
     shape = model.config
     if model.device.type != "cpu" or not (kernels_suit(shape) and _suits(model)):
         return None
     head_dim = model.base_model.layers[0].self_attn.head_dim
-    kernels = _native.build(model.dtype, head_dim, shape.num_attention_heads, shape.num_key_value_heads)
+    dtype = dtype or model.dtype
+    kernels = _native.build(dtype, head_dim, shape.num_attention_heads, shape.num_key_value_heads)
     return kernels if kernels and _passes_parity(shape, kernels) else None
+
+
+def training_kernels(model: Any, dtype: torch.dtype) -> CpuKernels | None:
+    """Training in bf16 uses the fp32 build too, and only that one's gradients are checked."""
+    return cpu_kernels(model, torch.float32) and cpu_kernels(model, dtype)
 
 
 def _passes_parity(shape: Any, kernels: CpuKernels | None) -> bool:
@@ -99,13 +105,15 @@ def _same_as_stock(shape: Any, kernels: CpuKernels | None) -> bool:
 
     dtype = kernels.dtype if kernels else torch.float32
     trials = [(joined, prefill_and_decode)]
-    if kernels and dtype == torch.float32:
-        trials += [(whole, prefill_and_decode), (apart, gradients)]
+    if kernels:
+        trials.append((whole, prefill_and_decode))
+    if kernels and dtype == torch.float32:  # in bf16, rounding alone moves this gradient by a tenth
+        trials.append((apart, gradients))
     return all(same_with(shape, swaps, dtype, trial) for swaps, trial in trials)
 
 
 def _whole_layers(model: Any, kernels: CpuKernels | None) -> Forwards:
-    if not kernels or kernels.dtype != torch.float32:
+    if not kernels:
         return {}
-    layers = filter(PackedLayer.suits, model.base_model.layers)
+    layers = [layer for layer in model.base_model.layers if PackedLayer.suits(kernels, layer)]
     return {layer: PackedLayer(kernels, layer) for layer in layers}

@@ -61,7 +61,7 @@ def _packed_together(layers: Sequence[Any], kernels: CpuKernels | None) -> Calla
     weight = layers[0].weight
     if weight.numel() < _SMALLEST_PACKED:
         return None
-    if kernels and weight.dtype == torch.float32:
+    if kernels and PackedLinear.suits(kernels, layers[0]):
         return PackedLinear(kernels, layers)
     if not _packing_works(weight.dtype):
         return None

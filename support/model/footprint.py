@@ -33,12 +33,12 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
     own_reference = loss_needs(config).reference and (config.reference or not config.lora)
     copies = total * compute * (2 if own_reference else 1)
 
-    # A CPU samples from a packed copy of the weights, and in bf16 it keeps the attention scores.
+    # A CPU samples from a packed copy of the weights. In bf16 without the kernels, it keeps attention scores.
     on_cpu = ranks.pick_device(config.device).type == "cpu"
-    bf16_on_cpu = compute == 2 and on_cpu
     shape = model.config.get_text_config()
-    in_c = on_cpu and compute == 4 and config.engine != "hf" and kernels_suit(model.config)
-    update = _activation_bytes(shape, config, compute, keeps_scores=bf16_on_cpu, in_c=in_c)
+    in_c = on_cpu and config.engine != "hf" and kernels_suit(model.config)
+    keeps_scores = on_cpu and compute == 2 and not in_c
+    update = _activation_bytes(shape, config, compute, keeps_scores, in_c)
     if compute == 2 and world == 1:  # autocast's copy of the trained weights
         update += trained * compute
     keys = shape.num_hidden_layers * config.memory.pool_tokens + config.memory.decode_keys
@@ -76,7 +76,8 @@ def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bo
     nodes = max(memory.pack_nodes, config.budget.context)
     wide = getattr(shape, "intermediate_size", 4 * shape.hidden_size)
     if in_c:  # the CPU kernels keep no steps in between, and gather nothing
-        numbers = nodes * (3 * wide + 6 * shape.hidden_size + _kv_width(shape))
+        in_fp32 = 6 * shape.hidden_size + _kv_width(shape)  # whatever the compute dtype
+        numbers = nodes * (3 * wide + in_fp32 * 4 // compute)
     else:
         numbers = nodes * (4 * wide + 12 * shape.hidden_size)  # four wide tensors, and a dozen narrow ones
         numbers += min(memory.pack_keys, 4 * nodes) * _kv_width(shape)  # the gathered keys and values

@@ -23,7 +23,7 @@ from support.config import Config, Lora, stage_named
 from support.errors import UserError, require
 from support.model import ranks
 from support.model._parity import declared_obstacle, tried_obstacle
-from support.model._swaps import cpu_kernels, for_training
+from support.model._swaps import for_training, training_kernels
 from support.model.chat import ChatFormat
 from support.model.tiny import tiny_model
 from support.storage import cache_folder, digest, replacing
@@ -197,7 +197,7 @@ def prepare_for_training(model: Any, config: Config) -> None:
     device, dtype = ranks.pick_device(config.device), compute_dtype(config)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-    kernels = cpu_kernels(model) if device.type == "cpu" and dtype == torch.float32 else None
+    kernels = training_kernels(model, dtype) if device.type == "cpu" else None
     if kernels or dtype == torch.bfloat16:  # else fp32 gains little, and trains through the stock modules
         for module, forward in for_training(model, kernels).items():
             module.forward = forward

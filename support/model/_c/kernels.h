@@ -30,7 +30,7 @@ typedef struct {  // all that attention needs in one layer, but for its N tokens
     int64_t width;
 } Context;
 
-void linear(float *out, const float *x, const Linear *layer, const float *residual, int64_t rows);
+void linear(number *out, const number *x, const Linear *layer, const number *residual, int64_t rows);
 void rms_norm(number *out, const number *x, const number *weight, int64_t rows, int64_t width, float eps);
 void swiglu(number *out, const number *gates, const number *ups, int64_t rows, int64_t units, int64_t pitch);
 void attend(float *out, float *queries, float *log_totals, const number *qkv, const Context *context);

@@ -1,8 +1,10 @@
-// A linear layer in fp32, for sampling. A decode step has few rows, so it waits for the weights about as long
+// A linear layer, for sampling. A decode step has few rows, so it waits for the weights about as long
 // as it computes. Libraries do the one and then the other; here the next weights are fetched meanwhile.
 //
 // The weights are packed in strips, [outputs / COLUMNS, inputs, COLUMNS], each read from end to end.
 // Zeros pad them to whole strips and strides.
+//
+// In bf16, two neighbouring inputs travel as one float, and so do their weights. Only `add_products` knows.
 
 #include <omp.h>
 
@@ -19,7 +21,29 @@ enum {
     LINES = STRIDE * COLUMNS * sizeof(float) / CACHE_LINE / STREAMS,
 };
 
-static inline int64_t padded(int64_t inputs) { return pieces(inputs, STRIDE) * STRIDE; }
+// Whether this is worth calling. A CPU with AMX multiplies bf16 much faster through oneDNN.
+#if BF16 && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+#include <immintrin.h>
+int has_linear(void) { return 1; }
+
+// As `add_to_tile`. One instruction multiplies both numbers of a pair, and adds them up in fp32.
+static inline void add_products(Tile tile, Matrix a, const float *b, int64_t pitch, int inner) {
+#pragma GCC unroll 8
+    for (int k = 0; k < inner; k++) {
+        const vector *row = (const vector *)(b + k * pitch);
+        for (int i = 0; i < ROWS; i++) {
+            __m512bh pair = (__m512bh)_mm512_set1_ps(a.at[i * a.pitch + k * a.step]);
+            for (int v = 0; v < VECTORS; v++) tile[i][v] = _mm512_dpbf16_ps(tile[i][v], (__m512bh)row[v], pair);
+        }
+    }
+}
+#else
+int has_linear(void) { return !BF16; }
+#define add_products add_to_tile
+#endif
+
+static inline int64_t in_floats(int64_t inputs) { return inputs * sizeof(number) / sizeof(float); }
+static inline int64_t padded(int64_t inputs) { return pieces(in_floats(inputs), STRIDE) * STRIDE; }
 
 int packed_rows(int64_t inputs) { return padded(inputs); }
 int packed_columns(int64_t outputs) { return pieces(outputs, COLUMNS) * COLUMNS; }
@@ -31,7 +55,7 @@ void pack_weights(float *strips, const float **weights, int64_t inputs, int64_t 
         float *strip = strips + column * padded(inputs);
         int width = smaller(COLUMNS, outputs - column);
         memset(strip, 0, padded(inputs) * sizeof(float[COLUMNS]));
-        for (int64_t k = 0; k < inputs; k++) {
+        for (int64_t k = 0; k < in_floats(inputs); k++) {
             for (int j = 0; j < width; j++) strip[k * COLUMNS + j] = weights[column + j][k];
         }
     }
@@ -79,15 +103,16 @@ static __attribute__((noinline)) void multiply_tile(float sums[ROWS][COLUMNS], c
             for (int s = 0; s < STREAMS; s++) prefetch(fetch->at + s * fetch->stream, CACHE_LINE);
             fetch->at += CACHE_LINE;
         }
-        add_to_tile(tile, (Matrix){packed + k * ROWS, STRIDE, 1}, strip.at + k * COLUMNS, COLUMNS, STRIDE);
+        add_products(tile, (Matrix){packed + k * ROWS, STRIDE, 1}, strip.at + k * COLUMNS, COLUMNS, STRIDE);
     }
     store_tile(sums[0], COLUMNS, tile);
 }
 
 // Where a block's product with a strip goes: out = product + earlier + bias. Either of those may be NULL.
 typedef struct {
-    float *out;
-    const float *earlier, *bias;
+    number *out;
+    const number *earlier;
+    const float *bias;
     int64_t pitch;  // of `out` and of `earlier`
     int height, width;
 } Target;
@@ -97,16 +122,16 @@ static void multiply_block(Target to, const float *packed, Strip strip, Strip ne
     for (int first = 0; first < to.height; first += ROWS) {
         int end = smaller(first + ROWS, to.height);
         for (int i = first; i < end; i++) {
-            prefetch(to.out + i * to.pitch, sizeof(float[COLUMNS]));
-            if (to.earlier) prefetch(to.earlier + i * to.pitch, sizeof(float[COLUMNS]));
+            prefetch(to.out + i * to.pitch, sizeof(number[COLUMNS]));
+            if (to.earlier) prefetch(to.earlier + i * to.pitch, sizeof(number[COLUMNS]));
         }
         LOCAL sums[ROWS][COLUMNS];
         multiply_tile(sums, packed + first * strip.inner, strip, &fetch);
         for (int i = first; i < end; i++) {
 #pragma omp simd
             for (int j = 0; j < to.width; j++) {
-                float earlier = to.earlier ? to.earlier[i * to.pitch + j] : 0;
-                to.out[i * to.pitch + j] = sums[i - first][j] + earlier + (to.bias ? to.bias[j] : 0);
+                float earlier = to.earlier ? widen(to.earlier[i * to.pitch + j]) : 0;
+                to.out[i * to.pitch + j] = narrow(sums[i - first][j] + earlier + (to.bias ? to.bias[j] : 0));
             }
         }
     }
@@ -114,15 +139,16 @@ static void multiply_block(Target to, const float *packed, Strip strip, Strip ne
 
 // out [rows, outputs] = x [rows, inputs] x weights + bias, and + residual [rows, outputs] unless it is NULL.
 // A task is one block by one strip. Each thread has a range of them, so it knows which strip it needs next.
-void linear(float *out, const float *x, const Linear *layer, const float *residual, int64_t rows) {
-    int64_t inputs = layer->inputs, outputs = layer->outputs;
+void linear(number *out, const number *x, const Linear *layer, const number *residual, int64_t rows) {
+    const float *floats = (const float *)x;
+    int64_t inputs = in_floats(layer->inputs), outputs = layer->outputs;
     int64_t strips = pieces(outputs, COLUMNS);
     int64_t tasks = pieces(rows, BLOCK) * strips;
 #pragma omp parallel
     for (int64_t k = 0; k < inputs; k += INNER) {
         int64_t first = tasks * omp_get_thread_num() / omp_get_num_threads();
         int64_t end = tasks * (omp_get_thread_num() + 1) / omp_get_num_threads();
-        const float *earlier = k ? out : residual;
+        const number *earlier = k ? out : residual;
         LOCAL packed[BLOCK * INNER];
         for (int64_t task = first; task < end; task++) {
             int64_t row = task / strips * BLOCK;
@@ -137,7 +163,7 @@ void linear(float *out, const float *x, const Linear *layer, const float *residu
                 .width = smaller(COLUMNS, outputs - column),
             };
             if (task == first || column == 0) {
-                pack_rows(packed, x + row * inputs + k, inputs, to.height, smaller(INNER, inputs - k));
+                pack_rows(packed, floats + row * inputs + k, inputs, to.height, smaller(INNER, inputs - k));
             }
 
             Strip next = {.at = layer->strips, .inner = 0};

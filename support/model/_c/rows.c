@@ -39,41 +39,39 @@ void swiglu(number *restrict out, const number *gates, const number *ups, int64_
     }
 }
 
-#if !BF16
-
 // With u = x / rms(x) and g = weight * out_grad: x_grad = (g - u mean(g u)) / rms(x).
 // The weight's gradient is left in `parts` sums [parts, width], so that no two threads add to one.
-void rms_norm_backward(float *restrict x_grad, float *restrict weight_grads, const float *out_grad,
-                       const float *x, const float *weight, int64_t rows, int64_t width, int64_t parts,
+void rms_norm_backward(number *restrict x_grad, float *restrict weight_grads, const number *out_grad,
+                       const number *x, const number *weight, int64_t rows, int64_t width, int64_t parts,
                        float eps) {
 #pragma omp parallel for
     for (int64_t part = 0; part < parts; part++) {
         for (int64_t n = rows * part / parts; n < rows * (part + 1) / parts; n++) {
-            const float *row = x + n * width;
-            const float *grad = out_grad + n * width;
+            const number *row = x + n * width;
+            const number *grad = out_grad + n * width;
             float scale = inverse_rms(row, width, eps);
             float mean = 0;
 #pragma omp simd reduction(+ : mean)
-            for (int64_t i = 0; i < width; i++) mean += weight[i] * grad[i] * row[i];
+            for (int64_t i = 0; i < width; i++) mean += widen(weight[i]) * widen(grad[i]) * widen(row[i]);
             mean *= scale / width;
             for (int64_t i = 0; i < width; i++) {
-                float u = row[i] * scale;
-                x_grad[n * width + i] = (weight[i] * grad[i] - u * mean) * scale;
-                weight_grads[part * width + i] += grad[i] * u;
+                float u = widen(row[i]) * scale;
+                float g = widen(weight[i]) * widen(grad[i]);
+                x_grad[n * width + i] = narrow((g - u * mean) * scale);
+                weight_grads[part * width + i] += widen(grad[i]) * u;
             }
         }
     }
 }
 
 // silu(x) = x s, with s = sigmoid(x), and its slope is s (1 + x (1 - s)).
-void swiglu_backward(float *restrict gate_grad, float *restrict up_grad, const float *out_grad,
-                     const float *gate, const float *up, int64_t count) {
+void swiglu_backward(number *restrict gate_grad, number *restrict up_grad, const number *out_grad,
+                     const number *gates, const number *ups, int64_t count) {
 #pragma omp parallel for simd
     for (int64_t i = 0; i < count; i++) {
-        float s = sigmoid(gate[i]);
-        gate_grad[i] = out_grad[i] * up[i] * s * (1 + gate[i] * (1 - s));
-        up_grad[i] = out_grad[i] * gate[i] * s;
+        float gate = widen(gates[i]), grad = widen(out_grad[i]);
+        float s = sigmoid(gate);
+        gate_grad[i] = narrow(grad * widen(ups[i]) * s * (1 + gate * (1 - s)));
+        up_grad[i] = narrow(grad * gate * s);
     }
 }
-
-#endif
