@@ -162,14 +162,20 @@ async def teacher(
     return _reply_text(sight.choose(rule))
 
 
-async def link_teacher(task: Task, episode: Episode, turn: Turn, env: Env, explore: Share = 0.8) -> str:
+async def link_teacher(
+    task: Task, episode: Episode, turn: Turn, env: Env, explore: Share = 0.8, more: Share = 0.0
+) -> str:
     """Prefer a name that has a page of its own: any one on a share `explore` of turns, and else the first
     of several words. It asks the corpus about every name in view, which the policy can only learn to guess.
+
+    On a share `more` of turns it asks for the next hit instead, since RL can only learn what it samples.
     """
+    rng = random.Random(env.seed)
+    if more and rng.random() < more:
+        return _reply_text([])
     sight = _sight(task.question, turn.messages, episode.passages)
     links = [link for link in await sight.links(env) if _reply_text([link]) not in sight.replies]
     candidates = links or sight.names()
-    rng = random.Random(env.seed)
     if candidates and rng.random() < explore:
         return _reply_text([rng.choice(candidates)])
     return _reply_text(full_names(links)[:1] or sight.choose("asked_or_read"))
@@ -209,6 +215,20 @@ def bridged(step: int, env: TaskEnv, view: PositiveInt = _VIEW) -> list[Task]:
     the same passages one is kept, since MuSiQue builds many from a few hops.
     """
     return env.draw(_bridged_pool(env, view), step)
+
+
+def distinct(step: int, env: TaskEnv) -> list[Task]:
+    """Questions whose evidence is mostly their own. MuSiQue builds many from a few hops."""
+    if "distinct" not in env.cache:
+        pool = []
+        covered: set[str] = set()
+        for task in sorted(env.tasks, key=lambda task: len(task.supporting_titles)):
+            evidence = set(task.supporting_titles)
+            if len(evidence & covered) < len(evidence) / 2:
+                pool.append(task)
+                covered |= evidence
+        env.cache["distinct"] = pool or env.tasks  # a file may have no supporting titles
+    return env.draw(env.cache["distinct"], step)
 
 
 def bridged_misses(

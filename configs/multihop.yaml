@@ -4,7 +4,7 @@
 out: runs/multihop
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: "toy:train?hops=2", test: "toy:test?hops=2", corpus: toy:corpus}
-harness: {name: multihop.py:searcher, view: &view 90}
+harness: {name: multihop.py:searcher, head_start: false, view: 90}
 retriever: {title_depth: 100}  # a search for a page's exact name finds that page
 reward: evidence
 budget: {context: 1024, reply: 20}
@@ -17,13 +17,17 @@ stages:
     batch_size: 12
     optim: {lr: 1.5e-4, warmup: 4, decay: linear}
     # Names that have a page. No label writes or filters a demonstration.
-    demonstrations: {teacher: multihop.py:link_teacher, tasks: 1008, samples: 1, min_reward: null}
+    demonstrations:
+      teacher: {name: multihop.py:link_teacher, more: 0.2}
+      tasks: 1008
+      samples: 1
+      min_reward: null
   rl:
     kind: rl
-    steps: 200
+    steps: 260
     batch_size: 8
-    group_size: 12
-    tasks: {name: multihop.py:bridged, view: *view}
+    group_size: 16
+    tasks: multihop.py:distinct
     advantage: {name: by_turn, outcome: 0, negative: 0}
     optim: {lr: 5e-5, warmup: 4, decay: linear, betas: [0.9, 0.99]}
     checkpoints: {every: 20}

@@ -16,6 +16,7 @@ import multihop
 from rollout import rollout
 from runtime import Runtime
 from support import formats
+from support.corpus.sources import TaskEnv
 from support.errors import UserError
 from support.records import Passage, Task, read_episodes
 from support.sockets import base_url, listen
@@ -184,6 +185,24 @@ def test_without_a_head_start_the_baselines_and_the_teacher_fetch_two_passages_t
     assert played(Runtime(without_head_start()), teacher) == names
 
 
+def test_the_link_teacher_asks_for_more_on_its_share_of_turns():
+    runtime = Runtime(without_head_start())
+    runtime.retriever = FixedRetriever(CHAIN)
+    teacher = functools.partial(multihop.link_teacher, more=0.25)
+    episodes = rollout(runtime, [TASK], "key", samples=200, teacher=teacher, score=False)
+    asked_for_more = [call.text.startswith("<more>") for episode in episodes for call in episode.calls]
+    assert sum(asked_for_more) == pytest.approx(100, abs=26)  # three standard deviations
+
+
+@pytest.mark.parametrize(
+    ("evidence", "kept"), [(["abc", "ab", "bc", "de", "axy", "xz"], ["ab", "de", "xz"]), (["", ""], ["", ""])]
+)
+def test_distinct_questions_have_most_of_their_evidence_to_themselves(evidence, kept, tmp_path):
+    tasks = [Task(titles, "Who?", ["x"], supporting_titles=list(titles)) for titles in evidence]
+    env = TaskEnv(tasks, size=2 * len(kept), steps=1, seed="", folder=tmp_path, map=None)
+    assert sorted(task.id for task in multihop.distinct(1, env)) == sorted(2 * kept)
+
+
 def test_the_search_for_a_rule_finds_a_plan_that_starts_badly():
     gains = {"a": 0.3, "b": 0.2, "c": 0.1, "cb": 0.4, "aa": 0.2, "cba": 0.3, "aaa": 0.2}
 
@@ -240,7 +259,7 @@ def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path):
     said = run_script("benchmarks/multihop_recipe.py", *arguments).stdout
     table, before = (out / "table.md").read_text(), metrics(out / "seed-0")
     assert table in said and "So few questions prove nothing" in table
-    assert table.count("| 3.00 |") >= 4 and "| best fixed rule | 1.000 |" in table
+    assert table.count("| 2.00 |") >= 4 and "| best fixed rule | 1.000 |" in table
     assert table in run_script("benchmarks/multihop_recipe.py", *arguments).stdout
     assert metrics(out / "seed-0") == before and [row["stage"] for row in before] == ["warm"] * 2 + ["rl"] * 2
 

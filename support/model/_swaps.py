@@ -68,7 +68,7 @@ def kernels_suit(shape: Any) -> bool:
 
 
 def cpu_kernels(model: Any, dtype: torch.dtype | None = None) -> CpuKernels | None:
-    """The kernels in _c/, if they can be built and this model should use them. `dtype` is that of its matmuls."""
+    """The kernels in _c/, for matmuls in `dtype`, if they can be built and this model should use them."""
     shape = model.config
     if model.device.type != "cpu" or not (kernels_suit(shape) and _suits(model)):
         return None

@@ -17,6 +17,7 @@ from support.model._native import CpuKernels
 from support.model._packing import PackedLinear
 
 _SMALLEST_PACKED = 2**16  # weights of a layer; below this, the call costs more than packing saves
+_CACHED_SHAPES = 128  # enough for one pack's forward and backward pass
 
 
 def _settle_vector_math() -> None:
@@ -112,6 +113,10 @@ def tune_memory() -> None:
         trim_threshold, mmap_max = -1, -4  # the numbers of two options in malloc.h
         libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed
         libc.mallopt(mmap_max, 0)
+        # oneDNN and torch's wrapper of it each keep the code for 1,024 shapes of bf16 products. A pack's
+        # shapes seldom come again, and their many small blocks fragment the heap and slow every malloc.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, str(_CACHED_SHAPES))
 
 
 def release_memory() -> None:
