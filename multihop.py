@@ -1,11 +1,11 @@
 """A searcher for multi-hop questions, and the baselines that it has to beat. See docs/multihop.md.
 
-The question fetches the first passage. On each turn the policy fetches one more: it writes a query, or asks
-for the next hit of the last one. So every episode ends with the same number of passages, and only better
+On each turn the policy fetches one passage: it writes a query, or asks for the next hit of the last one,
+which at first is the question. So every episode ends with the same number of passages, and only better
 choices can raise its recall. The policy never answers; a reader does that from the passages.
 
-configs/multihop.yaml names the harness `searcher`, the `link_teacher` and the task source `bridged`;
-multihop_short.yaml has the plainer `teacher`.
+configs/multihop.yaml names the harness `searcher`, the `link_teacher` and the task source `distinct`;
+multihop_short.yaml has a head start, the plainer `teacher` and `bridged`.
 To change what the policy sees or can do, start at `_play`.
 """
 
