@@ -33,7 +33,9 @@ static inline void add_products(Tile tile, Matrix a, const float *b, int64_t pit
         const vector *row = (const vector *)(b + k * pitch);
         for (int i = 0; i < ROWS; i++) {
             __m512bh pair = (__m512bh)_mm512_set1_ps(a.at[i * a.pitch + k * a.step]);
-            for (int v = 0; v < VECTORS; v++) tile[i][v] = _mm512_dpbf16_ps(tile[i][v], (__m512bh)row[v], pair);
+            for (int v = 0; v < VECTORS; v++) {
+                tile[i][v] = _mm512_dpbf16_ps(tile[i][v], (__m512bh)row[v], pair);
+            }
         }
     }
 }
