@@ -24,7 +24,7 @@ stages:
       min_reward: null
   rl:
     kind: rl
-    steps: 200
+    steps: 150
     batch_size: 8
     group_size: 16
     tasks: multihop.py:distinct
