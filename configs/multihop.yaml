@@ -24,7 +24,7 @@ stages:
       min_reward: null
   rl:
     kind: rl
-    steps: 150
+    steps: 220
     batch_size: 8
     group_size: 16
     tasks: multihop.py:distinct
