@@ -23,7 +23,7 @@ from tree import Layout, Run, pack_calls, token_logprobs
 pytestmark = pytest.mark.skipif(not _native._compiler(), reason="the kernels need glibc and a C compiler")
 
 HEAD_DIM, HEADS, KV_HEADS = 24, 6, 2  # a head is no whole number of vectors
-# Arithmetic is in fp32, so a result is off by the rounding to its dtype.
+# Sums are in fp32, so a result is off by the rounding to its dtype.
 TOLERANCES = {torch.float32: {"rtol": 1e-5, "atol": 1e-5}, torch.bfloat16: {"rtol": 2**-8, "atol": 1e-5}}
 
 
@@ -66,6 +66,11 @@ def attend_one(query, keys, values, scale):
     ).flatten()
 
 
+def attention_rounding(kernels, scale):
+    """In bf16, queries and weights may be rounded too, and a score's error grows with the scale."""
+    return 2**-6 * max(scale, 1) if kernels.dtype == torch.bfloat16 else 1e-5
+
+
 @pytest.mark.parametrize("scale", [0.2, 8.0])  # with the second, one key takes nearly all the weight
 @pytest.mark.parametrize("shared", [0, 40, 70])
 def test_decode_rotates_stores_and_attends_along_each_path(kernels, scale, shared):
@@ -90,7 +95,8 @@ def test_decode_rotates_stores_and_attends_along_each_path(kernels, scale, share
     assert torch.equal(pool[:, :299], before)
     for row, (query, depth) in enumerate(zip(rotate(q), depths)):
         expected = attend_one(query, *pool[:, paths[row, :depth]].double(), scale)
-        assert_close(found[0, row], expected)
+        rounding = attention_rounding(kernels, scale)
+        torch.testing.assert_close(found[0, row].double(), expected, atol=rounding, rtol=1e-5)
 
 
 @pytest.fixture
@@ -107,10 +113,10 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-def assert_same_with_gradients(ours, plain, inputs, tolerance=1e-5):
+def assert_same_with_gradients(ours, plain, inputs, tolerance=1e-5, mask=1):
     inputs = [x.requires_grad_() for x in inputs]
     found, expected = ours(*inputs), plain(*[x.double() for x in inputs])
-    out_grad = torch.randn_like(found)
+    out_grad = torch.randn_like(found) * mask
     found_grads = torch.autograd.grad(found, inputs, out_grad)
     expected_grads = torch.autograd.grad(expected, inputs, out_grad.double())
     torch.testing.assert_close(found.double(), expected, atol=tolerance, rtol=tolerance)
@@ -137,15 +143,21 @@ def test_the_gradients_of_rms_norm_and_swiglu(kernels):
 
 
 @pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize(("scale", "tolerance"), [(0.2, 1e-5), (4.0, 1e-3)])
-def test_attention_over_a_pack_and_its_gradient(fp32, scale, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "scale", "tolerance"),
+    [(torch.float32, 0.2, 1e-5), (torch.float32, 4.0, 1e-3), (torch.bfloat16, 0.2, 2**-6)],
+)
+@pytest.mark.parametrize("every", [1, 29])  # with the second, whole panels get no gradient
+def test_attention_over_a_pack_and_its_gradient(dtype, scale, tolerance, every):
+    torch.manual_seed(0)
+    kernels = _native.build(dtype, HEAD_DIM, HEADS, KV_HEADS)
     runs = [Run([0] * 70, list(range(70)))]
     tokens = 70
     for shared, count in [(70, 1), (31, 11), (32, 10), (0, 33), (5, 2)]:  # each branches from the run before
         runs.append(Run([0] * count, [*runs[-1].path[:shared], *range(tokens, tokens + count)]))
         tokens += count
     layout = Layout(runs, torch.device("cpu"))
-    angles, rotate = random_angles(tokens, torch.float32)
+    angles, rotate = random_angles(tokens, dtype)
 
     def plain(qkv):
         q, k, v = qkv[0].split([HEADS, KV_HEADS, KV_HEADS], dim=1)
@@ -157,10 +169,12 @@ def test_attention_over_a_pack_and_its_gradient(fp32, scale, tolerance):
                 rows.append(attend_one(q[seen[-1]], k[seen], v[seen], scale))
         return torch.stack(rows)[None]
 
-    qkv = torch.randn(1, tokens, HEADS + 2 * KV_HEADS, HEAD_DIM)
-    assert_same_with_gradients(
-        lambda qkv: _gradients.Attention.apply(fp32, qkv, angles, layout, scale), plain, [qkv], tolerance
-    )
+    def ours(qkv):
+        return _gradients.Attention.apply(kernels, qkv, angles, layout, scale)
+
+    qkv = torch.randn(1, tokens, HEADS + 2 * KV_HEADS, HEAD_DIM).to(dtype)
+    has_gradient = torch.arange(tokens)[:, None] % every == 0
+    assert_same_with_gradients(ours, plain, [qkv], tolerance, has_gradient)
 
 
 def test_a_path_that_leaves_the_pool_is_refused(fp32):

@@ -52,7 +52,7 @@ def module_forwards(
     return forwards
 
 
-def _for_matmuls(x: Tensor) -> Tensor:
+def for_matmuls(x: Tensor) -> Tensor:
     """Cast once, where autocast would cast for each projection."""
     device = x.device.type
     under_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -64,7 +64,7 @@ def _angles(rotary: Any, hidden: Tensor, position_ids: Tensor) -> Angles:
     cos, sin = type(rotary).forward(rotary, hidden, position_ids)  # [1, N, d]
     first, second = sin.chunk(2, dim=-1)
     signed_sin = torch.cat([-first, second], dim=-1)
-    return _for_matmuls(cos.transpose(0, 1)), _for_matmuls(signed_sin.transpose(0, 1))
+    return for_matmuls(cos.transpose(0, 1)), for_matmuls(signed_sin.transpose(0, 1))
 
 
 def _attention(
@@ -78,7 +78,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """hidden_states [1, N, hidden] -> the same. Queries and keys are rotated together."""
     tokens, d = hidden_states.shape[1], module.head_dim
-    projected = qkv(_for_matmuls(hidden_states)).view(1, tokens, -1, d)  # [1, N, H + 2 Hkv, d]
+    projected = qkv(for_matmuls(hidden_states)).view(1, tokens, -1, d)  # [1, N, H + 2 Hkv, d]
     kv_heads = projected.shape[2] // (module.num_key_value_groups + 2)
     heads = kv_heads * module.num_key_value_groups
     if hasattr(module, "q_norm"):  # Qwen3
@@ -100,12 +100,9 @@ def _attention(
 
 def _attend_in_c(module: Any, kernels: CpuKernels, qkv: Tensor, angles: Angles, layout: Any) -> Tensor:
     if layout.pool is None:  # training
-        fp32 = kernels.in_dtype(torch.float32)
         cos, signed_sin = angles
-        out = _gradients.Attention.apply(
-            fp32, qkv.float(), (cos.float(), signed_sin.float()), layout, module.scaling
-        )
-        return out.to(qkv.dtype)
+        angles = cos.to(qkv.dtype), signed_sin.to(qkv.dtype)
+        return _gradients.Attention.apply(kernels.in_dtype(qkv.dtype), qkv, angles, layout, module.scaling)
     if qkv.requires_grad:
         raise RuntimeError("attention over a KV pool gives no gradient; call it under torch.no_grad()")
     context = kernels.context(angles, layout.pool[module.layer_idx], layout, module.scaling)
@@ -118,7 +115,7 @@ def _mlp(module: Any, gate_up: Projection, kernels: CpuKernels | None, x: Tensor
 
 
 def _mlp_apart(module: Any, kernels: CpuKernels, x: Tensor) -> Tensor:
-    x = _for_matmuls(x)
+    x = for_matmuls(x)
     return module.down_proj(_gradients.SwiGlu.apply(kernels, module.gate_proj(x), module.up_proj(x)))
 
 

@@ -64,7 +64,7 @@ class SwiGlu(Function):
 
 
 class Attention(Function):
-    """qkv [1, N, H + 2 Hkv, d], not yet rotated -> [1, N, H x d], in fp32. A pack's own keys are its pool."""
+    """qkv [1, N, H + 2 Hkv, d], not yet rotated -> [1, N, H x d]. A pack's own keys are its pool."""
 
     @staticmethod
     def forward(
@@ -82,10 +82,10 @@ class Attention(Function):
     def backward(ctx: Any, out_grad: Tensor) -> tuple[None, Tensor, None, None, None]:
         kernels, angles, layout, scale = ctx.constants
         pool, out, queries, log_totals = _saved(ctx)
-        qkv_grad = out.new_empty(ctx.qkv_shape)
+        qkv_grad = queries.new_empty(ctx.qkv_shape)  # in fp32, like all that follows
         parts = _parts(apart=kernels.kv_heads)
-        scratch = torch.empty_like(queries), pool.new_zeros(parts, *pool.shape)
-        given = out_grad.contiguous(), out, queries, log_totals
+        scratch = torch.empty_like(queries), queries.new_zeros(parts, *pool.shape)
+        given = out_grad.float().contiguous(), out.float(), queries, log_totals
         context = kernels.context(angles, pool, layout, scale)
         kernels.call("attend_backward", qkv_grad, *scratch, parts, *given, context)
         return None, qkv_grad, None, None, None

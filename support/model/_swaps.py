@@ -79,7 +79,7 @@ def cpu_kernels(model: Any, dtype: torch.dtype | None = None) -> CpuKernels | No
 
 
 def training_kernels(model: Any, dtype: torch.dtype) -> CpuKernels | None:
-    """Training in bf16 uses the fp32 build too, and only that one's gradients are checked."""
+    """Training in bf16 uses the fp32 build for its norms, and only that one's gradients are checked."""
     return cpu_kernels(model, torch.float32) and cpu_kernels(model, dtype)
 
 

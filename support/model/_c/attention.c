@@ -7,8 +7,9 @@
 // Rotate token n's queries and keys. The queries are scaled too, and the keys and values join the pool.
 static void place(float *queries, const number *qkv, const Context *context, int64_t n) {
     const number *projected = qkv + n * PROJECTED;
-    float rotated[(HEADS + KV_HEADS) * D];
-    for (int h = 0; h < HEADS + KV_HEADS; h++) rotate(rotated + h * D, projected + h * D, context, n, 1);
+    float widened[(HEADS + KV_HEADS) * D], rotated[(HEADS + KV_HEADS) * D];
+    for (int i = 0; i < (HEADS + KV_HEADS) * D; i++) widened[i] = widen(projected[i]);
+    for (int h = 0; h < HEADS + KV_HEADS; h++) rotate(rotated + h * D, widened + h * D, context, n, 1);
 
     int64_t slot = context->nodes[n] * SLOT;
     for (int i = 0; i < HEADS * D; i++) queries[n * HEADS * D + i] = context->scale * rotated[i];

@@ -1,27 +1,23 @@
-// The gradient of attention.c's `attend`, in fp32. The weights P = softmax(q k') are made again, and then
+// The gradient of attention.c's `attend`. The weights P = softmax(q k') are made again, and then
 //
 //     S = P * (out_grad v' - out_grad . out)      q_grad = S k      k_grad = S' q      v_grad = P' out_grad
 
 #include "heads.h"
 
-#if !BF16
-
 typedef struct { const float *out, *queries, *log_totals; } Saved;
 typedef struct { float *queries, *keys, *values; } Grads;
-
-// from [N, HEADS, D] -> to [PANEL, WIDE_D].
-static inline void to_rows(float to[PANEL][WIDE_D], const float *from, Panel panel, int kv_head) {
-    memset(to, 0, sizeof(float[PANEL][WIDE_D]));
-    for (int lane = 0; lane < panel.tokens * GROUP; lane++) {
-        memcpy(to[lane], from + query_of(panel, kv_head, lane) * D, sizeof(float[D]));
-    }
-}
 
 static inline float dot(const float *a, const float *b) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
     for (int i = 0; i < D; i++) sum += a[i] * b[i];
     return sum;
+}
+
+static inline int is_zero(const float *numbers, int count) {
+    int any = 0;
+    for (int i = 0; i < count; i++) any |= numbers[i] != 0;
+    return !any;
 }
 
 // The gradient of `gather`.
@@ -52,7 +48,8 @@ static void panel_backward(Grads grads, const float *out_grads, Saved saved, con
     }
 
     LOCAL q_grad[WIDE_D][PANEL] = {0};
-    int depth = sees[lanes - 1];
+    // No gradient reaches the tokens after a route's last one, nor a prompt in the last layer.
+    int depth = is_zero((float *)out_grad, WIDE_D * PANEL) ? 0 : sees[lanes - 1];
     for (int start = 0; start < depth; start += BLOCK) {
         const int64_t *nodes = context->paths + panel.path + start;
         int count = smaller(BLOCK, depth - start);
@@ -117,5 +114,3 @@ void attend_backward(float *qkv_grads, float *query_grads, float *pool_grads, in
         memcpy(projected + HEADS * D + SLOT, values, sizeof(float[SLOT]));
     }
 }
-
-#endif

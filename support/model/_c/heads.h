@@ -6,7 +6,7 @@
 
 #define VECTORS 2
 #include "kernels.h"
-#include "tile.h"
+#include "pairs.h"
 
 enum {
     HEADS = GROUP * KV_HEADS,
@@ -22,19 +22,48 @@ static inline int64_t query_of(Panel panel, int kv_head, int lane) {
     return token * HEADS + kv_head * GROUP + lane % GROUP;
 }
 
-// from [N, HEADS, D] -> to [WIDE_D, PANEL], with zeros in the spare lanes.
-static inline void to_lanes(float to[WIDE_D][PANEL], const float *from, Panel panel, int kv_head) {
-    memset(to, 0, sizeof(float[WIDE_D][PANEL]));
+// from [N, HEADS, D] -> to [PANEL, WIDE_D], with zeros in the spare places.
+static inline void to_rows(float to[PANEL][WIDE_D], const float *from, Panel panel, int kv_head) {
+    memset(to, 0, sizeof(float[PANEL][WIDE_D]));
     for (int lane = 0; lane < panel.tokens * GROUP; lane++) {
-        const float *query = from + query_of(panel, kv_head, lane) * D;
-        for (int i = 0; i < D; i++) to[i][lane] = query[i];
+        memcpy(to[lane], from + query_of(panel, kv_head, lane) * D, sizeof(float[D]));
     }
 }
 
-static inline void from_lanes(float *to, const float from[WIDE_D][PANEL], Panel panel, int kv_head) {
+// A riffle interleaves the two halves of a panel's numbers, which is work for whole vectors. Each moves one
+// bit of a number's row to the low end of its index, so log2(PANEL) of them are a transpose.
+enum { HALF = PANEL * WIDE_D / 2, RIFFLES = 5 };
+_Static_assert(PANEL == 1 << RIFFLES, "a transpose takes log2(PANEL) riffles");
+
+static inline void riffle(float *restrict to, const float *restrict from) {
+    for (int i = 0; i < HALF; i++) {
+        to[2 * i] = from[i];
+        to[2 * i + 1] = from[HALF + i];
+    }
+}
+
+static inline void unriffle(float *restrict to, const float *restrict from) {
+    for (int i = 0; i < HALF; i++) {
+        to[i] = from[2 * i];
+        to[HALF + i] = from[2 * i + 1];
+    }
+}
+
+// from [N, HEADS, D] -> to [WIDE_D, PANEL].
+static inline void to_lanes(float to[WIDE_D][PANEL], const float *from, Panel panel, int kv_head) {
+    LOCAL rows[PANEL][WIDE_D];
+    to_rows(rows, from, panel, kv_head);
+    float *buffers[] = {(float *)to, (float *)rows};
+    for (int turn = 0; turn < RIFFLES; turn++) riffle(buffers[turn % 2], buffers[1 - turn % 2]);
+}
+
+// The way back. It spoils `from`.
+static inline void from_lanes(float *to, float from[WIDE_D][PANEL], Panel panel, int kv_head) {
+    LOCAL rows[PANEL][WIDE_D];
+    float *buffers[] = {(float *)rows, (float *)from};
+    for (int turn = 0; turn < RIFFLES; turn++) unriffle(buffers[turn % 2], buffers[1 - turn % 2]);
     for (int lane = 0; lane < panel.tokens * GROUP; lane++) {
-        float *query = to + query_of(panel, kv_head, lane) * D;
-        for (int i = 0; i < D; i++) query[i] = from[i][lane];
+        memcpy(to + query_of(panel, kv_head, lane) * D, rows[lane], sizeof(float[D]));
     }
 }
 
@@ -53,15 +82,29 @@ static inline Matrix transposed(const void *at, int columns) { return (Matrix){a
 typedef enum { SET, ADD } Mode;
 
 // c [rows, columns] = a [rows, inner] x b [inner, columns], or += that. Rows are rounded up to whole tiles.
+// Where products are PAIRED, a and b are first rounded to bf16, as on a GPU.
 static inline __attribute__((always_inline)) void multiply(Mode mode, void *c, Matrix a, const void *b,
                                                            int rows, int inner, int columns) {
+#if PAIRED
+    LOCAL a_pairs[WIDE_D * BLOCK / 2], b_pairs[WIDE_D * PANEL / 2];
+    if (a.step == 1) {
+        pair_columns(a_pairs, a.at, pieces(rows, ROWS) * ROWS, a.pitch);
+        a = plain(a_pairs, a.pitch / 2);
+    } else {
+        pair_rows(a_pairs, a.at, inner, a.step);
+        a = transposed(a_pairs, a.step);
+    }
+    pair_rows(b_pairs, b, inner, columns);
+    b = b_pairs;
+    inner = pieces(inner, 2);
+#endif
     for (int j = 0; j < columns; j += COLUMNS) {
         for (int i = 0; i < rows; i += ROWS) {
             float *corner = (float *)c + i * columns + j;
             Matrix own_rows = {a.at + i * a.pitch, a.pitch, a.step};
             Tile tile = {0};
             if (mode == ADD) load_tile(tile, corner, columns);
-            add_to_tile(tile, own_rows, (const float *)b + j, columns, inner);
+            add_products(tile, own_rows, (const float *)b + j, columns, inner);
             store_tile(corner, columns, tile);
         }
     }
@@ -69,13 +112,13 @@ static inline __attribute__((always_inline)) void multiply(Mode mode, void *c, M
 
 // One head of token n: x cos + rotate_half(x) sin, where `signed_sin` holds rotate_half's minus.
 // With `turn` -1 it is the transpose, which gives the gradient.
-static inline void rotate(float *restrict out, const number *x, const Context *context, int64_t n,
+static inline void rotate(float *restrict out, const float *x, const Context *context, int64_t n,
                           float turn) {
     const number *cos = context->cos + n * D;
     const number *signed_sin = context->signed_sin + n * D;
     for (int i = 0; i < D / 2; i++) {
         int j = i + D / 2;
-        out[i] = widen(x[i]) * widen(cos[i]) + turn * widen(x[j]) * widen(signed_sin[i]);
-        out[j] = widen(x[j]) * widen(cos[j]) + turn * widen(x[i]) * widen(signed_sin[j]);
+        out[i] = x[i] * widen(cos[i]) + turn * x[j] * widen(signed_sin[i]);
+        out[j] = x[j] * widen(cos[j]) + turn * x[i] * widen(signed_sin[j]);
     }
 }

@@ -4,13 +4,13 @@
 // The weights are packed in strips, [outputs / COLUMNS, inputs, COLUMNS], each read from end to end.
 // Zeros pad them to whole strips and strides.
 //
-// In bf16, two neighbouring inputs travel as one float, and so do their weights. Only `add_products` knows.
+// In bf16, two neighbouring inputs travel as one float, and so do their weights; see pairs.h.
 
 #include <omp.h>
 
 #define VECTORS 3
 #include "kernels.h"
-#include "tile.h"
+#include "pairs.h"
 
 enum {
     BLOCK = 64,   // rows that go through a strip together
@@ -21,28 +21,7 @@ enum {
     LINES = STRIDE * COLUMNS * sizeof(float) / CACHE_LINE / STREAMS,
 };
 
-// Whether this is worth calling. A CPU with AMX multiplies bf16 much faster through oneDNN.
-#if BF16 && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
-#include <immintrin.h>
-int has_linear(void) { return 1; }
-
-// As `add_to_tile`. One instruction multiplies both numbers of a pair, and adds them up in fp32.
-static inline void add_products(Tile tile, Matrix a, const float *b, int64_t pitch, int inner) {
-#pragma GCC unroll 8
-    for (int k = 0; k < inner; k++) {
-        const vector *row = (const vector *)(b + k * pitch);
-        for (int i = 0; i < ROWS; i++) {
-            __m512bh pair = (__m512bh)_mm512_set1_ps(a.at[i * a.pitch + k * a.step]);
-            for (int v = 0; v < VECTORS; v++) {
-                tile[i][v] = _mm512_dpbf16_ps(tile[i][v], (__m512bh)row[v], pair);
-            }
-        }
-    }
-}
-#else
-int has_linear(void) { return !BF16; }
-#define add_products add_to_tile
-#endif
+int has_linear(void) { return PAIRED || !BF16; }  // whether this is worth calling
 
 static inline int64_t in_floats(int64_t inputs) { return inputs * sizeof(number) / sizeof(float); }
 static inline int64_t padded(int64_t inputs) { return pieces(in_floats(inputs), STRIDE) * STRIDE; }

@@ -1,6 +1,6 @@
 // What the CPU kernels share. ../_native.py builds and calls them.
 //
-// The build defines BF16 (0 or 1), which is what a `number` is. Arithmetic is always in fp32.
+// The build defines BF16 (0 or 1), which is what a `number` is. Arithmetic is in fp32, but see pairs.h.
 // A matrix's `pitch` is the distance from one of its rows to the next.
 
 #pragma once
