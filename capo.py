@@ -23,6 +23,7 @@ Start at `RouteGradients`. As a command, this probes recorded episodes and write
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ from sampler import new_pool
 from support import formats
 from support.config import Capo, Config
 from support.errors import UserError, run_command
-from support.model import loading
+from support.model import _unit_gradients, loading
 from support.model._hooks import after_each
 from support.model._probing import with_every_role
 from support.model._shards import all_dot, local_rows
@@ -64,10 +65,16 @@ def label_routes(token_spans: Sequence[tuple[int, int]], actions: Sequence[Actio
 
 
 class RouteGradients:
-    """Equation 3, for one optimiser step: call `backward` for each pack, and then `combine`."""
+    """Equation 3, for one optimiser step: call `backward` for each pack, and then `combine`.
 
-    def __init__(self, model: nn.Module, routing: "Routing") -> None:
+    The metrics need each route's whole gradient. Without `measure` there are none, and a model that a
+    `Learner` has prepared for `capo.measure_every` skips the weight gradients that W would zero.
+    """
+
+    def __init__(self, model: nn.Module, routing: "Routing", measure: bool = True) -> None:
+        self._model = model
         self._routing = routing
+        self._measure = measure
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         # For each route, parameter name -> its gradient, summed over the packs so far.
         self._sums: list[dict[str, Any]] = [{} for _ in routing.routes]
@@ -77,23 +84,21 @@ class RouteGradients:
 
         A route with no token in this pack still gets its pass: every rank must run the same collectives.
         """
-        for sums, loss in zip(self._sums, route_losses, strict=True):
+        units = None if self._measure else self._routing.units
+        for route_name, sums, loss in zip(self._routing.routes, self._sums, route_losses, strict=True):
             for name, parameter in self._parameters.items():
                 parameter.grad = sums.get(name)  # autograd adds to whatever it finds here
-            loss.backward(retain_graph=sums is not self._sums[-1])
+            with _unit_gradients.limited_to(self._model, units[route_name]) if units else nullcontext():
+                loss.backward(retain_graph=sums is not self._sums[-1])
             for name, parameter in self._parameters.items():
                 sums[name] = parameter.grad
 
     def combine(self) -> dict[str, float]:
         """Leave g in each parameter's `.grad`, and give metrics of the gradients that W may move."""
-        norms = [math.sqrt(all_dot(sums, sums)) for sums in self._sums]
-        dot = all_dot(self._sums[ACTION], self._sums[ARGS])
-        # A cosine below 0 is the conflict that CAPO is for: a step for one route undoes the other's.
-        metrics = {"route_cosine": dot / (norms[ACTION] * norms[ARGS]) if dot else 0.0}
-        for route_name, sums, norm in zip(self._routing.routes, self._sums, norms):
+        metrics = self._whole_metrics() if self._measure else {}
+        for route_name, sums in zip(self._routing.routes, self._sums):
             self._multiply_by_w(route_name, sums)
-            metrics[f"grad_norm_{route_name}"] = norm
-            if norm:
+            if norm := metrics.get(f"grad_norm_{route_name}"):
                 metrics[f"grad_kept_{route_name}"] = math.sqrt(all_dot(sums, sums)) / norm
 
         for name, parameter in self._parameters.items():
@@ -101,6 +106,15 @@ class RouteGradients:
             parameter.grad = parts[0] if parts else None  # the first route's memory becomes g's
             for part in parts[1:]:
                 parameter.grad += part
+        return metrics
+
+    def _whole_metrics(self) -> dict[str, float]:
+        norms = [math.sqrt(all_dot(sums, sums)) for sums in self._sums]
+        dot = all_dot(self._sums[ACTION], self._sums[ARGS])
+        # A cosine below 0 is the conflict that CAPO is for: a step for one route undoes the other's.
+        metrics = {"route_cosine": dot / (norms[ACTION] * norms[ARGS]) if dot else 0.0}
+        for route_name, norm in zip(self._routing.routes, norms):
+            metrics[f"grad_norm_{route_name}"] = norm
         return metrics
 
     def _multiply_by_w(self, route_name: str, sums: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capo import RouteGradients, Routing
 from support.config import Config
-from support.model import loading, ranks
+from support.model import _unit_gradients, loading, ranks
 
 
 class Learner:
@@ -27,6 +27,8 @@ class Learner:
             loading.add_adapters(self.model, lora, config)
         if routing:
             routing.restrict(self.model)
+        if routing and routing.units and config.capo.measure_every > 1:
+            _unit_gradients.swap_projections(self.model)
         loading.prepare_for_training(self.model, config)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 

@@ -79,10 +79,11 @@ def learn(updater: "Updater", episodes: Sequence[Episode], step: int) -> Row:
     config, policy = updater.config, updater.policy
     batches = updater.prepare(episodes, step)  # 5. pack: prefix trees of calls, a forward pass each
     scale = schedule(step, config)
+    measure = step % config.capo.measure_every == 0  # the routes' gradient norms, and their cosine
     rows = []
     for batch in batches * config.optim.epochs:  # by default, one batch once
         sums: Row = defaultdict(float)  # of metrics
-        routed = capo.RouteGradients(policy.model, policy.routing) if policy.routing else None
+        routed = capo.RouteGradients(policy.model, policy.routing, measure) if policy.routing else None
         for pack in batch.my_packs():
             route_losses = updater.route_losses(batch, pack, sums)  # 6. loss: one forward pass
             route_losses = [loss * ranks.world_size() for loss in route_losses]  # FSDP averages over ranks

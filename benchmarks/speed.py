@@ -57,6 +57,11 @@ CASES: dict[str, dict[str, Side]] = {
     "capo_cost": {
         "plain": ("update", {"questions": 1}, {}),
         "CAPO units": ("update", {"questions": 1}, {"capo": {"mode": "units"}}),
+        "CAPO units, unmeasured": (
+            "update",
+            {"questions": 1},
+            {"capo": {"mode": "units", "measure_every": 10}},
+        ),
     },
     "ten_times_the_episodes": {
         "16 episodes": ("step", LONG_PROMPTS, {}),

@@ -162,6 +162,7 @@ class Capo(Section):
     denominator: Literal["shared", "route"] = "shared"
     keep: Annotated[float, Field(gt=0, le=1)] = 0.25  # share of each layer's units, per route
     strength: Share = 0.2  # layers: W = 1 + strength x residual
+    measure_every: Count = 1  # steps between the routes' metrics; the others skip what W would zero
     probe_rollouts: Count = 2
     probe_min_episodes: Count = 4
     probe_max_episodes: Count = 32

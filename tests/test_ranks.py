@@ -33,12 +33,15 @@ from support.records import Task, read_episodes
 from support.storage import read_rows
 
 UNITS = {"capo": {"mode": "units"}, "memory": {"pack_nodes": 20}}
+UNMEASURED = UNITS | {"capo": {"mode": "units", "measure_every": 2}}
 CASES = {
     "units": UNITS | {"loss": {"name": "clipped", "kl": 0.1, "entropy": 0.01}},
     "layers, checkpointed": UNITS | {"capo": {"mode": "layers"}, "optim": {"activation_checkpointing": True}},
     "lora": UNITS | {"lora": {"rank": 3}, "loss": {"name": "clipped", "kl": 0.1}},
     "ppo": {"memory": {"pack_nodes": 20}, "critic": {"kl": 0.1}},
     "hf": UNITS | {"engine": "hf"},
+    "unmeasured": UNMEASURED,
+    "unmeasured, checkpointed": UNMEASURED | {"optim": {"activation_checkpointing": True}},
     "one pack": {"capo": {"mode": "units"}},  # the second rank has only padding
     "a pack without actions": {"capo": {"mode": "units"}, "memory": {"pack_nodes": 1}},
 }
@@ -78,6 +81,8 @@ def experiments(path):
         )
         routing = capo.probe(loading.load_model(path, "tree", torch.float32), "tree", [], config)
         found[precision], _ = update_gradient(config, episodes, routing)
+        config.capo.measure_every = 2
+        found[f"{precision}, unmeasured"], _ = update_gradient(config, episodes, routing)
 
     config = make_config(model=path, memory={"pack_nodes": 1})
     found["mean"] = update_gradient(
@@ -113,8 +118,9 @@ def test_two_ranks_give_the_gradient_of_one_process(both, case):
     assert two_metrics == pytest.approx(one_metrics, abs=1e-4)
 
 
-def test_two_ranks_in_bf16_err_about_as_one_process_does(both):
-    two, one = (relative_error(found["bf16"], both[1]["fp32"]) for found in both)
+@pytest.mark.parametrize("case", ["bf16", "bf16, unmeasured"])
+def test_two_ranks_in_bf16_err_about_as_one_process_does(both, case):
+    two, one = (relative_error(found[case], both[1]["fp32"]) for found in both)
     assert 1e-4 < two < 2 * one < 0.2
 
 

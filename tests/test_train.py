@@ -43,6 +43,14 @@ def test_the_smoke_config_runs_on_the_hf_engine_too(smoke_run, tmp_path):
     assert metrics(tmp_path)[1]["loss"] == pytest.approx(metrics(smoke_run)[1]["loss"], rel=1e-4)
 
 
+def test_measuring_the_routes_less_often_takes_the_same_steps(smoke_run, tmp_path):
+    branch(smoke_run, tmp_path, "stages.rl.capo.measure_every=2")
+    found, expected = metrics(tmp_path, "rl"), metrics(smoke_run, "rl")
+    assert ["route_cosine" in row for row in found] == [False, True, False, True]
+    assert found[-1]["route_cosine"] == pytest.approx(expected[-1]["route_cosine"], abs=1e-3)
+    assert found[-1]["grad_norm"] == pytest.approx(expected[-1]["grad_norm"], rel=1e-3)
+
+
 def test_both_engines_take_the_same_rl_steps(smoke_run, tmp_path):
     branch(smoke_run, tmp_path, "engine=hf")
     for name in ("entropy", "grad_norm_action", "grad_norm_args"):

@@ -21,6 +21,7 @@ from common import (
     weights,
 )
 from pytest import approx
+from torch.utils.flop_counter import FlopCounterMode
 
 import capo
 import losses
@@ -94,6 +95,50 @@ def test_the_routed_gradient_equals_two_independent_passes(family, seed, denomin
     assert metrics["grad_norm_action"] == approx(action.norm().item(), rel=1e-4)
     assert metrics["grad_norm_args"] == approx(args.norm().item(), rel=1e-4)
     assert metrics["route_cosine"] == approx(torch.cosine_similarity(action, args, 0).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({}, 1e-5),
+        ({"engine": "hf"}, 1e-5),
+        ({"optim": {"activation_checkpointing": True}}, 1e-5),
+        ({"lora": {"rank": 2}}, 1e-5),
+        ({"precision": "bf16"}, 0.05),
+    ],
+)
+def test_an_unmeasured_step_has_the_same_gradient_and_no_route_metrics(settings, tolerance, tmp_path):
+    path, episodes = save_random_model(tmp_path, mlp_bias=True), random_episodes()
+    usual, sparing = (
+        make_config(
+            model=path, capo={"mode": "units", "measure_every": every}, memory=SMALL_PACKS, **settings
+        )
+        for every in (1, 2)
+    )
+    routing = probed(usual, episodes)
+    expected, usual_metrics = update_gradient(usual, episodes, routing)
+    found, metrics = update_gradient(sparing, episodes, routing)
+    assert relative_error(found, expected) < tolerance
+    of_routes = {"route_cosine", "grad_norm_action", "grad_norm_args", "grad_kept_action", "grad_kept_args"}
+    assert usual_metrics.keys() - metrics.keys() == of_routes
+
+
+def test_an_unmeasured_step_multiplies_less_and_the_next_measures_whole_gradients(tmp_path):
+    path, episodes = save_random_model(tmp_path), random_episodes()
+    config = make_config(model=path, capo={"mode": "units", "measure_every": 2}, optim={"lr": 1e-12})
+    updater = make_updater(config, probed(config, episodes))
+    operations = []
+    for step in (1, 2):
+        with FlopCounterMode(display=False) as counter:
+            metrics = updater.update(episodes, step)
+        operations.append(counter.get_total_flops())
+
+    routes, layers, projections, hidden, left_out = 2, 3, 3, 32, 33
+    saved_a_node = 2 * routes * layers * projections * hidden * left_out
+    assert operations[1] - operations[0] == saved_a_node * metrics["tokens_trie"]
+    action = route_gradient(path, episodes, [ACTION])
+    of_mlps = torch.cat([gradient.flatten() for name, gradient in action.items() if ".mlp." in name])
+    assert metrics["grad_norm_action"] == approx(of_mlps.norm().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
