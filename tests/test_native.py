@@ -66,9 +66,11 @@ def attend_one(query, keys, values, scale):
     ).flatten()
 
 
-def attention_rounding(kernels, scale):
-    """In bf16, queries and weights may be rounded too, and a score's error grows with the scale."""
-    return 2**-6 * max(scale, 1) if kernels.dtype == torch.bfloat16 else 1e-5
+def attention_tolerance(kernels, scale):
+    """Paired products round queries and weights too, and a score's error grows with the scale."""
+    if kernels.dtype == torch.bfloat16 and kernels.call("has_linear"):
+        return {"rtol": 1e-5, "atol": 2**-6 * max(scale, 1)}
+    return TOLERANCES[kernels.dtype]
 
 
 @pytest.mark.parametrize("scale", [0.2, 8.0])  # with the second, one key takes nearly all the weight
@@ -95,8 +97,7 @@ def test_decode_rotates_stores_and_attends_along_each_path(kernels, scale, share
     assert torch.equal(pool[:, :299], before)
     for row, (query, depth) in enumerate(zip(rotate(q), depths)):
         expected = attend_one(query, *pool[:, paths[row, :depth]].double(), scale)
-        rounding = attention_rounding(kernels, scale)
-        torch.testing.assert_close(found[0, row].double(), expected, atol=rounding, rtol=1e-5)
+        torch.testing.assert_close(found[0, row].double(), expected, **attention_tolerance(kernels, scale))
 
 
 @pytest.fixture

@@ -20,12 +20,13 @@ static void place(float *queries, const number *qkv, const Context *context, int
 // softmax(q k) v for one panel and KV head. If `causal`, each token sees one more key than the one before.
 static void attend_panel(float *out, float *log_totals, const float *queries, const Context *context,
                          Panel panel, int kv_head, int causal) {
-    LOCAL q[WIDE_D][PANEL];
+    LOCAL q_rows[PANEL][WIDE_D], q[WIDE_D][PANEL];
     LOCAL largest[PANEL];
     LOCAL total[PANEL] = {0};        // of the weights, exp(score - largest)
     LOCAL sum[WIDE_D][PANEL] = {0};  // of the values, by those weights
     int sees[PANEL];
-    to_lanes(q, queries, panel, kv_head);
+    to_rows(q_rows, queries, panel, kv_head);
+    to_lanes(q, q_rows);
     for (int lane = 0; lane < PANEL; lane++) {
         largest[lane] = -INFINITY;
         sees[lane] = panel.depth + causal * smaller(lane / GROUP, panel.tokens - 1);

@@ -31,10 +31,10 @@ static inline void scatter(float *pool, const float from[BLOCK][WIDE_D], const i
 static void panel_backward(Grads grads, const float *out_grads, Saved saved, const Context *context,
                            Panel panel, int kv_head) {
     LOCAL q[WIDE_D][PANEL], out_grad[WIDE_D][PANEL], q_rows[PANEL][WIDE_D], out_grad_rows[PANEL][WIDE_D];
-    to_lanes(q, saved.queries, panel, kv_head);
-    to_lanes(out_grad, out_grads, panel, kv_head);
     to_rows(q_rows, saved.queries, panel, kv_head);
     to_rows(out_grad_rows, out_grads, panel, kv_head);
+    to_lanes(q, q_rows);
+    to_lanes(out_grad, out_grad_rows);
 
     int lanes = panel.tokens * GROUP;
     LOCAL log_total[PANEL] = {0};

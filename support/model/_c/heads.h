@@ -33,7 +33,7 @@ static inline void to_rows(float to[PANEL][WIDE_D], const float *from, Panel pan
 // A riffle interleaves the two halves of a panel's numbers, which is work for whole vectors. Each moves one
 // bit of a number's row to the low end of its index, so log2(PANEL) of them are a transpose.
 enum { HALF = PANEL * WIDE_D / 2, RIFFLES = 5 };
-_Static_assert(PANEL == 1 << RIFFLES, "a transpose takes log2(PANEL) riffles");
+_Static_assert(PANEL == 1 << RIFFLES && RIFFLES % 2, "a transpose is one riffle, and then pairs of them");
 
 static inline void riffle(float *restrict to, const float *restrict from) {
     for (int i = 0; i < HALF; i++) {
@@ -49,19 +49,23 @@ static inline void unriffle(float *restrict to, const float *restrict from) {
     }
 }
 
-// from [N, HEADS, D] -> to [WIDE_D, PANEL].
-static inline void to_lanes(float to[WIDE_D][PANEL], const float *from, Panel panel, int kv_head) {
-    LOCAL rows[PANEL][WIDE_D];
-    to_rows(rows, from, panel, kv_head);
-    float *buffers[] = {(float *)to, (float *)rows};
-    for (int turn = 0; turn < RIFFLES; turn++) riffle(buffers[turn % 2], buffers[1 - turn % 2]);
+static inline void to_lanes(float to[WIDE_D][PANEL], const float rows[PANEL][WIDE_D]) {
+    LOCAL spare[PANEL * WIDE_D];
+    riffle((float *)to, (const float *)rows);
+    for (int done = 1; done < RIFFLES; done += 2) {
+        riffle(spare, (float *)to);
+        riffle((float *)to, spare);
+    }
 }
 
-// The way back. It spoils `from`.
-static inline void from_lanes(float *to, float from[WIDE_D][PANEL], Panel panel, int kv_head) {
-    LOCAL rows[PANEL][WIDE_D];
-    float *buffers[] = {(float *)rows, (float *)from};
-    for (int turn = 0; turn < RIFFLES; turn++) unriffle(buffers[turn % 2], buffers[1 - turn % 2]);
+// from [WIDE_D, PANEL] -> to [N, HEADS, D]: the way back through `to_lanes` and `to_rows`.
+static inline void from_lanes(float *to, const float from[WIDE_D][PANEL], Panel panel, int kv_head) {
+    LOCAL rows[PANEL][WIDE_D], spare[PANEL * WIDE_D];
+    unriffle((float *)rows, (const float *)from);
+    for (int done = 1; done < RIFFLES; done += 2) {
+        unriffle(spare, (float *)rows);
+        unriffle((float *)rows, spare);
+    }
     for (int lane = 0; lane < panel.tokens * GROUP; lane++) {
         memcpy(to + query_of(panel, kv_head, lane) * D, rows[lane], sizeof(float[D]));
     }

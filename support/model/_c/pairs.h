@@ -1,6 +1,6 @@
 // Products in bf16, on a CPU where one instruction multiplies two pairs of them and adds the results in fp32.
-// Two numbers that are neighbours along the summed axis then travel as one float, so a tile's loop is as it
-// was, and half as long.
+// Two numbers that are neighbours along the summed axis then travel as one float, so a tile's loop is that
+// of tile.h, and half as long.
 
 #include "tile.h"
 
