@@ -9,6 +9,7 @@ import platform
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -26,9 +27,9 @@ def _settle_vector_math() -> None:
     If two threads make it at once, one may compute in low precision: pytorch/pytorch#188792. That would now
     and then fail a parity check, and make a run differ from its repeat.
     """
-    one = torch.ones(1, device="cpu")
+    one, out = torch.from_numpy(np.ones((2, 1), np.float32))  # torch must not allocate yet; see `tune_memory`
     for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
-        function(one)
+        function(one, out=out)
 
 
 _settle_vector_math()
@@ -109,7 +110,8 @@ def forwarding(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
 def tune_memory() -> None:
     """Large tensors come and go, and on Linux each would be faulted in afresh, 4 kB at a time."""
     if not torch.cuda.is_available() and (libc := _glibc()):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
+        # torch then asks for huge pages. It reads this once, as it allocates its first tensor.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         trim_threshold, mmap_max = -1, -4  # the numbers of two options in malloc.h
         libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed
         libc.mallopt(mmap_max, 0)

@@ -1,0 +1,33 @@
+"""How a CPU run allocates."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from common import HOME
+
+from support.model import cpu
+
+HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").is_dir() and cpu._glibc()
+
+# Linux marks memory for which huge pages were asked with the flag `hg`.
+FLAGS_OF_A_LARGE_TENSOR = """
+import re, torch, train, eval, _command_line
+from support.model import cpu
+
+cpu.tune_memory()
+tensor = torch.empty(2**24)
+mappings = open("/proc/self/smaps").read()
+for start, end, flags in re.findall(r"(?ms)^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", mappings):
+    if int(start, 16) <= tensor.data_ptr() < int(end, 16):
+        print(flags)
+"""
+
+
+@pytest.mark.skipif(not HAS_HUGE_PAGES or torch.cuda.is_available(), reason="it is for a CPU under Linux")
+def test_no_import_allocates_a_tensor_before_huge_pages_are_asked_for(monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    flags = subprocess.check_output([sys.executable, "-c", FLAGS_OF_A_LARGE_TENSOR], cwd=HOME, text=True)
+    assert "hg" in flags.split()
