@@ -215,7 +215,7 @@ class TreeSampler:
             drawn, logprobs = step.play_round()
             computed = []
             for decoding, row, own_tokens, own_logprobs in zip(live, row_of, drawn, logprobs):
-                for slot, token, logprob in zip(step.scratch[row], own_tokens, own_logprobs):
+                for slot, token, logprob in zip(step.slots[row], own_tokens, own_logprobs):
                     if decoding.request.finish:  # the rest of its round overshot
                         break
                     fed = decoding.row()
@@ -228,7 +228,10 @@ class TreeSampler:
         """Extend the paths by a round's nodes, and move their keys and values out of the scratch slots."""
         indices, positions, nodes, _ = torch.tensor(computed, device=table.device).T
         table[indices, positions] = nodes
-        slot_of = {node: slot for _, _, node, slot in computed}  # one write a node, so that runs repeat
+        # One write a node, so that runs repeat.
+        slot_of = {node: slot for _, _, node, slot in computed if slot != node}
+        if not slot_of:
+            return
         nodes, slots = torch.tensor(list(slot_of.items()), device=table.device).T
         for cache in self.pool.values():
             cache.index_copy_(1, nodes, cache.index_select(1, slots))
@@ -247,11 +250,12 @@ class TreeSampler:
         rows: list[Row] = []
         indices = []
         draws = []
-        row_at: dict[object, int] = {}
+        row_at: dict[int, int] = {}
+        # Requests that have sampled alike share a node and a row, unless they could part within the round.
+        by_node = buckets.round == 1
         for decoding in live:
             request = decoding.request
-            # Requests that have sampled alike share a row, unless they could part within the round.
-            place = (decoding.node, request.reply.ids[-1]) if buckets.round == 1 else decoding.index
+            place = self.trie.add(decoding.node, request.reply.ids[-1]) if by_node else decoding.index
             if place not in row_at:
                 row_at[place] = len(rows)
                 rows.append(decoding.row())
@@ -268,7 +272,7 @@ class TreeSampler:
                 self._drop_steps()
             self._steps[shape] = Step(self.model, self.pool, shape, self._kernels)
         step = self._steps[shape]
-        step.load(rows, table[indices, :width], draws)
+        step.load(rows, table[indices, :width], draws, nodes=list(row_at) if by_node else [])
         if is_new and self._graphs:
             self._graphs.capture(step)
         return step, [each.row for each in draws]

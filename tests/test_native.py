@@ -16,7 +16,7 @@ from runtime import LocalModel
 from sampler import Request
 from support.model import _decoding, _gradients, _native, _swaps, cpu, footprint, loading
 from support.model._kernels import Rectangle
-from support.model._packing import PackedLayer, PackedLinear
+from support.model._packing import PackedDecoder, PackedLinear
 from support.model.chat import ReplyText
 from tree import Layout, Run, pack_calls, token_logprobs
 
@@ -303,7 +303,7 @@ def test_real_heads_and_padded_rows_give_the_stock_log_probs_of_the_present_weig
         for row in range(17):  # which a step pads to 18
             requests.append(Request([7, 8 + row], ReplyText(model.chat), 4, 1.0, rng=random.Random(row)))
         model.generate(requests)
-        in_one_call = [isinstance(forward, PackedLayer) for forward in model.sampler.linears.values()]
+        in_one_call = [isinstance(forward, PackedDecoder) for forward in model.sampler.linears.values()]
         assert any(in_one_call) == (precision == "fp32" or model.sampler._kernels.call("has_linear"))
         for request in requests:
             expected = stock_logprobs(stock, make_call(request.prompt, request.reply.ids))

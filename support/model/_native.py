@@ -89,14 +89,12 @@ class CpuKernels:
         self.call("swiglu", out, gate[0], up[0], *gate.shape, gate.stride(0))
         return out
 
-    def context(self, angles: Angles, pool: Tensor, layout: Any, scale: float) -> Any:
+    def context(self, angles: Angles, pool: Tensor, layout: Any, scale: float) -> _Context:
         """What one layer's attention needs. It holds only addresses, so the arguments must outlive it."""
-        self.check(pool, *angles)
+        self.check(*angles)
         cos, signed_sin = map(_address, angles)
-        keys = _address(pool)
-        values = keys + pool.nbytes // 2
-        nodes = _indices(layout.nodes)
-        context = _Context(len(layout.nodes), cos, signed_sin, keys, values, nodes, scale=scale)
+        context = _Context(len(layout.nodes), cos, signed_sin, nodes=_indices(layout.nodes), scale=scale)
+        self.point_at(context, pool)
         if isinstance(layout, Rectangle):
             context.paths = _indices(layout.paths)
             context.positions = _indices(layout.positions)
@@ -108,9 +106,15 @@ class CpuKernels:
             context.paths = _indices(layout.keys)
             context.panels = _address(panels)
             context.panel_count = len(panels)
-        return byref(context)
+        return context
 
-    def attend(self, qkv: Tensor, context: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def point_at(self, context: _Context, pool: Tensor) -> None:
+        """Make it serve another layer, whose pool has the same shape."""
+        self.check(pool)
+        context.keys = _address(pool)
+        context.values = context.keys + pool.nbytes // 2
+
+    def attend(self, qkv: Tensor, context: _Context) -> tuple[Tensor, Tensor, Tensor]:
         """qkv [1, N, H + 2 Hkv, d], not yet rotated -> [1, N, H x d], and two tensors for its gradient."""
         self.check(qkv)
         _, tokens, _, d = qkv.shape
@@ -135,6 +139,8 @@ def _to_c(argument: Any) -> Any:
         return c_int64(argument)
     if isinstance(argument, float):
         return c_float(argument)
+    if isinstance(argument, Structure):
+        return byref(argument)
     return c_void_p(_address(argument)) if isinstance(argument, Tensor) else argument
 
 

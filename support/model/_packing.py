@@ -1,16 +1,17 @@
-"""Linear layers and whole decoder layers as _c/ computes them when sampling.
+"""Linear layers and whole decoders as _c/ computes them when sampling.
 
 Each holds a packed copy of its weights, so it is good until they change, and gives no gradient.
 """
 
-from collections.abc import Sequence
-from ctypes import Structure, byref, c_float, c_int64, c_void_p
+from collections.abc import Iterator, Sequence
+from ctypes import Structure, c_float, c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from support.model._native import Angles, CpuKernels
+from support.model._native import CpuKernels
 
 
 class _Linear(Structure):  # of _c/kernels.h
@@ -51,7 +52,7 @@ class PackedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         self.check(x)
         out = x.new_empty(*x.shape[:-1], len(self.bias))
-        self.kernels.call("linear", out, x.contiguous(), byref(self.record), None, x.shape[:-1].numel())
+        self.kernels.call("linear", out, x.contiguous(), self.record, None, x.shape[:-1].numel())
         return out
 
 
@@ -59,23 +60,55 @@ def _row_addresses(matrix: Tensor) -> Tensor:
     return matrix.data_ptr() + torch.arange(len(matrix)) * matrix[0].nbytes
 
 
-class PackedLayer:
-    """A decoder layer in one call."""
+class PackedDecoder:
+    """A model's body, with one call for each layer. What all layers share is made once."""
 
     @staticmethod
-    def suits(kernels: CpuKernels, layer: Any) -> bool:
-        """Only a stock layer does, and not Qwen3's, which also has norms of its queries and keys."""
-        for module in layer.modules():
+    def suits(kernels: CpuKernels, decoder: Any) -> bool:
+        """Only stock layers do, and not Qwen3's, which also have norms of their queries and keys."""
+        for module in _inside_layers(decoder):
             kind = type(module)
             if kind not in (nn.Linear, nn.SiLU) and not kind.__module__.startswith("transformers."):
                 return False  # such as an adapter
             if kind is nn.Linear and not PackedLinear.suits(kernels, module):
                 return False
-        return not hasattr(layer.self_attn, "q_norm")
+        return not hasattr(decoder.layers[0].self_attn, "q_norm")
+
+    def __init__(self, kernels: CpuKernels, decoder: Any) -> None:
+        self.decoder = decoder
+        self.kernels = kernels
+        self.layers = [_PackedLayer(kernels, layer) for layer in decoder.layers]
+        self.scale = decoder.layers[0].self_attn.scaling
+        self.scratch_width = max(kernels.call("scratch_width", layer.record) for layer in self.layers)
+
+    def is_overridden(self) -> bool:
+        """Whether a hook, or a forward of the user's own, would be skipped."""
+        for module in _inside_layers(self.decoder):
+            if "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks:
+                return True
+        return "forward" in vars(self.decoder)
+
+    def __call__(self, input_ids: Tensor, position_ids: Tensor, layout: Any, **_: Any) -> Any:
+        x = self.decoder.embed_tokens(input_ids).clone()  # [1, N, hidden]; each layer adds to it in place
+        self.layers[0].linears[0].check(x)
+        angles = self.decoder.rotary_emb(x, position_ids)
+        context = self.kernels.context(angles, layout.pool[0], layout, self.scale)
+        scratch = x.new_empty(x.shape[1], self.scratch_width, dtype=torch.float32)
+        for index, layer in enumerate(self.layers):
+            self.kernels.point_at(context, layout.pool[index])
+            self.kernels.call("decoder_layer", x, scratch, layer.record, context)
+        return BaseModelOutputWithPast(last_hidden_state=self.decoder.norm(x))
+
+
+def _inside_layers(decoder: Any) -> Iterator[nn.Module]:
+    for layer in decoder.layers:
+        yield from layer.modules()
+
+
+class _PackedLayer:
+    """The record that _c/layer.c reads, and the tensors that it points to."""
 
     def __init__(self, kernels: CpuKernels, layer: Any) -> None:
-        self.layer = layer
-        self.kernels = kernels
         self.linears = [PackedLinear(kernels, group) for group in _projections(layer)]
         self.norms = [layer.input_layernorm.weight.clone(), layer.post_attention_layernorm.weight.clone()]
         self.record = _Layer(
@@ -83,25 +116,6 @@ class PackedLayer:
             tuple(norm.data_ptr() for norm in self.norms),
             layer.input_layernorm.variance_epsilon,
         )
-        self.scratch_width = kernels.call("scratch_width", byref(self.record))
-
-    def is_overridden(self) -> bool:
-        """Whether a hook, or a forward of the user's own, would be skipped."""
-        for module in self.layer.modules():
-            is_hooked = module._forward_hooks or module._forward_pre_hooks
-            if "forward" in vars(module) or (is_hooked and module is not self.layer):
-                return True
-        return False
-
-    def __call__(self, x: Tensor, *, position_embeddings: Angles, layout: Any, **_: Any) -> Tensor:
-        self.linears[0].check(x)
-        attention = self.layer.self_attn
-        pool = layout.pool[attention.layer_idx]
-        context = self.kernels.context(position_embeddings, pool, layout, attention.scaling)
-        out = torch.empty_like(x)
-        scratch = x.new_empty(x.shape[1], self.scratch_width, dtype=torch.float32)
-        self.kernels.call("decoder_layer", out, scratch, x, byref(self.record), context)
-        return out
 
 
 def _projections(layer: Any) -> list[list[nn.Module]]:

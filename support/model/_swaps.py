@@ -13,7 +13,7 @@ from support.errors import warn
 from support.model import _native, cpu
 from support.model._forwards import Forwards, Projection, module_forwards, never_join, side_by_side
 from support.model._native import CpuKernels
-from support.model._packing import PackedLayer
+from support.model._packing import PackedDecoder
 from support.model._parity import declared_obstacle, gradients, prefill_and_decode, same_with
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -24,8 +24,8 @@ _verdicts: dict[tuple[str, CpuKernels | None], bool] = {}  # of the parity check
 
 def for_sampling(model: Any, kernels: CpuKernels | None) -> Forwards:
     """Forwards that are good until the weights change. On a CPU they hold a packed copy of the weights."""
-    whole_layers = _whole_layers(model, kernels)
-    already_packed = {module for layer in whole_layers for module in layer.modules()}
+    whole_decoder = _whole_decoder(model, kernels)
+    already_packed = {module for decoder in whole_decoder for module in decoder.modules()}
 
     def join(*projections: nn.Module) -> Projection | None:
         if projections[0] in already_packed:
@@ -36,14 +36,14 @@ def for_sampling(model: Any, kernels: CpuKernels | None) -> Forwards:
 
     by_module = module_forwards(model, join, kernels) if _suits(model) else {}
     other_linears = cpu.packed_linears(model, kernels, skip=already_packed)
-    return whole_layers | by_module | other_linears
+    return whole_decoder | by_module | other_linears
 
 
 def without_overridden(forwards: Forwards) -> Forwards:
-    """A hook may be added at any time. Its layer then goes module by module."""
+    """A hook may be added at any time. The decoder then goes module by module."""
     kept = {}
     for module, forward in forwards.items():
-        if not (isinstance(forward, PackedLayer) and forward.is_overridden()):
+        if not (isinstance(forward, PackedDecoder) and forward.is_overridden()):
             kept[module] = forward
     return kept
 
@@ -101,7 +101,7 @@ def _same_as_stock(shape: Any, kernels: CpuKernels | None) -> bool:
         return module_forwards(model, never_join, kernels)
 
     def whole(model: Any) -> Forwards:
-        return apart(model) | _whole_layers(model, kernels)
+        return apart(model) | _whole_decoder(model, kernels)
 
     dtype = kernels.dtype if kernels else torch.float32
     trials = [(joined, prefill_and_decode)]
@@ -112,8 +112,8 @@ def _same_as_stock(shape: Any, kernels: CpuKernels | None) -> bool:
     return all(same_with(shape, swaps, dtype, trial) for swaps, trial in trials)
 
 
-def _whole_layers(model: Any, kernels: CpuKernels | None) -> Forwards:
-    if not kernels:
+def _whole_decoder(model: Any, kernels: CpuKernels | None) -> Forwards:
+    decoder = model.base_model
+    if not (kernels and PackedDecoder.suits(kernels, decoder)):
         return {}
-    layers = [layer for layer in model.base_model.layers if PackedLayer.suits(kernels, layer)]
-    return {layer: PackedLayer(kernels, layer) for layer in layers}
+    return {decoder: PackedDecoder(kernels, decoder)}

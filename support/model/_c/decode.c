@@ -84,6 +84,9 @@ static inline void add_block(Softmax *restrict softmax, const number *keys, cons
 // The softmax so far acts as one key, whose score is the log of its total and whose value is its result.
 static void attend_alone(float *out, const float *log_totals, const float *query, const Context *context,
                          const int64_t *path, int64_t depth) {
+    for (int j = 0; j < smaller(BLOCK, depth); j++) {  // `add_block` asks for the later blocks' keys
+        prefetch(context->keys + path[j] * SLOT, sizeof(number[SLOT]));
+    }
     _Alignas(CACHE_LINE) Softmax softmaxes[KV_HEADS] = {0};
     for (int h = 0; h < HEADS; h++) {
         Softmax *softmax = &softmaxes[h / GROUP];

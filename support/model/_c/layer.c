@@ -28,8 +28,8 @@ int scratch_width(const Layer *layer) {
     return layer->qkv.inputs + PROJECTED + 2 * HEADS * D + 3 * layer->down.inputs + HEADS;
 }
 
-// x [N, hidden] -> out, of the same shape.
-void decoder_layer(number *out, float *scratch, const number *x, const Layer *layer, const Context *context) {
+// x [N, hidden] gains attention's output, and then the MLP's.
+void decoder_layer(number *x, float *scratch, const Layer *layer, const Context *context) {
     int64_t tokens = context->tokens, hidden = layer->qkv.inputs, units = layer->down.inputs;
     number *normed = take(&scratch, tokens, hidden);
     number *qkv = take(&scratch, tokens, PROJECTED);
@@ -42,10 +42,10 @@ void decoder_layer(number *out, float *scratch, const number *x, const Layer *la
     rms_norm(normed, x, layer->attention_norm, tokens, hidden, layer->eps);
     linear(qkv, normed, &layer->qkv, NULL, tokens);
     attend(attended, queries, log_totals, qkv, context);
-    linear(out, as_numbers(attended, qkv, tokens * HEADS * D), &layer->o, x, tokens);
+    linear(x, as_numbers(attended, qkv, tokens * HEADS * D), &layer->o, x, tokens);
 
-    rms_norm(normed, out, layer->mlp_norm, tokens, hidden, layer->eps);
+    rms_norm(normed, x, layer->mlp_norm, tokens, hidden, layer->eps);
     linear(gate_up, normed, &layer->gate_up, NULL, tokens);
     swiglu(active, gate_up, gate_up + units, tokens, units, 2 * units);
-    linear(out, active, &layer->down, out, tokens);
+    linear(x, active, &layer->down, x, tokens);
 }
