@@ -265,7 +265,14 @@ class TreeSampler:
 
         width = buckets.width(max(row.position for row in rows) + buckets.round)
         end_ids = set.intersection(*(decoding.request.reply.chat.end_ids for decoding in live))
-        shape = Shape(buckets.rows(len(rows)), buckets.rows(len(draws)), width, buckets.round, tuple(end_ids))
+        shape = Shape(
+            rows=buckets.rows(len(rows)),
+            draws=buckets.rows(len(draws)),
+            shares_rows=len(rows) < len(draws),
+            width=width,
+            round=buckets.round,
+            end_ids=tuple(end_ids),
+        )
         is_new = shape not in self._steps
         if is_new:
             if len(self._steps) == _KEPT_STEPS:

@@ -77,7 +77,8 @@ class Shape:
     """All that a step fixes."""
 
     rows: int  # B tokens computed at once
-    draws: int  # R >= B requests. Several may draw from one row's logits, if a round is a single token
+    draws: int  # R >= B requests
+    shares_rows: bool  # whether several draw from one row's logits, as they may if a round is a single token
     width: int  # L keys that a row can see
     round: int  # K
     end_ids: tuple[int, ...]
@@ -151,7 +152,9 @@ class Step:
         layout = Rectangle(self._paths, positions, slots[:, 0], self.pool, self._depths)
         output = self.model(tokens[None], position_ids=positions[None], layout=layout, use_cache=False)
 
-        logits = output.logits[0].index_select(0, self._row_of)  # [R, vocab]
+        logits = output.logits[0]
+        if self.shape.shares_rows:
+            logits = logits.index_select(0, self._row_of)  # [R, vocab]
         drawn, logprobs = self._draw(logits, self._temperature, self._uniforms.index_select(1, self._cursor))
         self._drawn.index_copy_(1, self._cursor, drawn)
         self._logprobs.index_copy_(1, self._cursor, logprobs)

@@ -274,6 +274,12 @@ def _describe(tool: dict[str, Any]) -> str:
     return f"{function['name']}({', '.join(arguments)}): {function.get('description') or ''}"
 
 
+@functools.lru_cache(maxsize=2**14)
+def _window_text(chat: ChatFormat, *ids: int) -> str:
+    """The same few ids come again and again, and the device waits while the host decodes them."""
+    return chat.decode(list(ids))
+
+
 class ReplyText:
     """A reply's text, grown one sampled id at a time, and the characters that each id covers.
 
@@ -301,8 +307,8 @@ class ReplyText:
         if token in self.chat.end_ids:
             self.spans.append((len(self.text), len(self.text)))
             return
-        known = self.chat.decode(self.ids[self._window : self._open])
-        self._pending = self.chat.decode(self.ids[self._window :])[len(known) :]
+        known = _window_text(self.chat, *self.ids[self._window : self._open])
+        self._pending = _window_text(self.chat, *self.ids[self._window :])[len(known) :]
         self.spans.append((min(start, len(self.text)), len(self.text)))
         whole = self._pending and not self._pending.endswith("\ufffd")
         if whole or len(self.ids) - self._open > 32:  # bytes that never make a character must not pile up

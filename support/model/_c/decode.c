@@ -34,11 +34,12 @@ typedef struct {  // one token's softmax so far, for the query heads that share 
 static inline void add_block(Softmax *restrict softmax, const number *keys, const number *values,
                              const int64_t *nodes, int64_t left) {
     int count = smaller(BLOCK, left);
-    _Alignas(CACHE_LINE) vector products[GROUP][BLOCK] = {0};
-    for (int j = 0; j < count; j++) {
+    _Alignas(CACHE_LINE) vector products[GROUP][BLOCK];
+    for (int j = 0; j < BLOCK; j++) {
+        int64_t node = nodes[smaller(j, count - 1)];  // a short block repeats its last
         vector key[HEAD_VECTORS];
-        load_head(key, keys + nodes[j] * SLOT);
-        prefetch(values + nodes[j] * SLOT, sizeof(number[D]));
+        load_head(key, keys + node * SLOT);
+        prefetch(values + node * SLOT, sizeof(number[D]));
         for (int g = 0; g < GROUP; g++) {
             vector product = {0};
             for (int v = 0; v < HEAD_VECTORS; v++) product += softmax->q[g][v] * key[v];
