@@ -473,3 +473,15 @@ def test_wrong_kernels_fail_the_parity_check(precision, file, right, wrong, tmp_
     sampler, _, _ = two_turns(save_random_model(tmp_path / "model"), precision=precision)
     assert not sampler._kernels
     assert capsys.readouterr().err.count("without the CPU kernels") == 1
+
+
+@pytest.mark.usefixtures("built_afresh")
+def test_a_gradient_that_is_wrong_only_in_bf16_fails_the_parity_check(tmp_path, monkeypatch, capsys):
+    sources = shutil.copytree(_native._SOURCES, tmp_path / "sources")
+    file = sources / "attention_backward.c"
+    file.write_text(file.read_text().replace("lane / GROUP;", "lane / GROUP - BF16;"))  # all but its own key
+    monkeypatch.setattr(_native, "_SOURCES", sources)
+    model = loading.load_model(save_random_model(tmp_path / "model"), "tree", torch.float32)
+    assert _swaps.training_kernels(model, torch.float32)
+    assert not _swaps.training_kernels(model, torch.bfloat16)
+    assert capsys.readouterr().err.count("without the CPU kernels") == 1

@@ -1,6 +1,7 @@
 """Whether tree attention gives an architecture's own results: tried on a small random model of its kind."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 import transformers
 
 from support.config import Memory
+from support.model import _gradients
 from support.model._kernels import Rectangle
+from support.model._native import CpuKernels
 from support.model.cpu import forwarding
 from support.records import Call
 
@@ -16,6 +19,7 @@ _LAYERS = 4
 _VOCABULARY = 64
 _TOLERANCE = 1e-3
 _RELATIVE_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}  # of a token's logits, or its gradient
+_KERNEL_TOLERANCE = 0.03  # of a token's gradient through one kernel in bf16
 
 
 def declared_obstacle(shape: Any) -> str | None:
@@ -62,8 +66,13 @@ def same_with(
                 found = trial(small)
         except (AttributeError, RuntimeError, TypeError, ValueError):  # transformers has changed its modules
             return False
+    return _worst_error(found, expected) < _RELATIVE_TOLERANCE[dtype]
+
+
+def _worst_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """Of any row, relative to its length."""
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-    return errors.max().item() < _RELATIVE_TOLERANCE[dtype]
+    return errors.max().item()
 
 
 def prefill_and_decode(model: Any) -> torch.Tensor:
@@ -90,14 +99,54 @@ def prefill_and_decode(model: Any) -> torch.Tensor:
 @torch.enable_grad()
 def gradients(model: Any) -> torch.Tensor:
     """Of the tokens' embeddings and the final norm, from a training pass over two runs that branch."""
+    layout = _branching_pack()
+    logits = model(**layout.inputs(), use_cache=False).logits
+    weights = model.get_input_embeddings().weight, model.base_model.norm.weight
+    of_embeddings, of_norm = torch.autograd.grad(logits.logsumexp(-1).sum(), weights)
+    return torch.cat([of_embeddings[layout.tokens], of_norm[None]])
+
+
+def _branching_pack() -> Any:
     import tree  # here, since the scripts import this package
 
     trunk = tree.Run(tokens=range(50), path=list(range(50)))
     branch = tree.Run(tokens=range(50, 62), path=[*range(40), *range(50, 62)])
-    logits = model(**tree.Layout([trunk, branch], model.device).inputs(), use_cache=False).logits
-    weights = model.get_input_embeddings().weight, model.base_model.norm.weight
-    of_embeddings, of_norm = torch.autograd.grad(logits.logsumexp(-1).sum(), weights)
-    return torch.cat([of_embeddings[:62], of_norm[None]])
+    return tree.Layout([trunk, branch], torch.device("cpu"))
+
+
+@functools.cache
+def same_gradients(kernels: CpuKernels, exact: CpuKernels) -> bool:
+    """Whether the bf16 build gives the gradients of the fp32 one.
+
+    The kernels are tried with no model around them, whose rounding alone would move a gradient by a tenth.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        pairs = zip(_kernel_gradients(kernels), _kernel_gradients(exact))
+        return all(_worst_error(found, expected) < _KERNEL_TOLERANCE for found, expected in pairs)
+
+
+def _kernel_gradients(kernels: CpuKernels) -> list[torch.Tensor]:
+    """A row for each token, or one for a weight. Every build gets the same numbers, which bf16 holds."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*size: int) -> torch.Tensor:
+        return torch.randn(size, generator=generator).bfloat16().to(kernels.dtype).requires_grad_()
+
+    layout = _branching_pack()
+    tokens = len(layout.tokens)
+    d = kernels.head_dim
+    qkv = random(1, tokens, kernels.heads + 2 * kernels.kv_heads, d)
+    angles = random(tokens, 1, d).tanh(), random(tokens, 1, d).tanh()
+    gate, up, x = random(3, tokens, d)
+    weight = random(1, d)
+    outputs = [
+        _gradients.Attention.apply(kernels, qkv, angles, layout, d**-0.5),
+        _gradients.SwiGlu.apply(kernels, gate, up),
+        _gradients.RmsNorm.apply(kernels, weight[0], 1e-6, x),
+    ]
+    output_grads = [random(*output.shape) for output in outputs]
+    of_qkv, *others = torch.autograd.grad(outputs, [qkv, gate, up, x, weight], output_grads)
+    return [of_qkv.flatten(2), *others]
 
 
 def _with_own_heads(shape: Any) -> Any:

@@ -14,7 +14,7 @@ from support.model import _native, cpu
 from support.model._forwards import Forwards, Projection, module_forwards, never_join, side_by_side
 from support.model._native import CpuKernels
 from support.model._packing import PackedDecoder
-from support.model._parity import declared_obstacle, gradients, prefill_and_decode, same_with
+from support.model._parity import declared_obstacle, gradients, prefill_and_decode, same_gradients, same_with
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _NARROWEST_FOR_KERNELS = 256  # hidden size; for a test's tiny model, building them costs more than they save
@@ -79,8 +79,13 @@ def cpu_kernels(model: Any, dtype: torch.dtype | None = None) -> CpuKernels | No
 
 
 def training_kernels(model: Any, dtype: torch.dtype) -> CpuKernels | None:
-    """Training in bf16 uses the fp32 build for its norms, and only that one's gradients are checked."""
-    return cpu_kernels(model, torch.float32) and cpu_kernels(model, dtype)
+    """Training in bf16 needs the fp32 build too: for its norms, and to check its gradients against."""
+    exact = cpu_kernels(model, torch.float32)
+    kernels = exact and cpu_kernels(model, dtype)
+    if exact and kernels and kernels is not exact and not same_gradients(kernels, exact):
+        warn(f"training {model.config.model_type} without the CPU kernels, which failed their parity check")
+        return None
+    return kernels
 
 
 def _passes_parity(shape: Any, kernels: CpuKernels | None) -> bool:
@@ -107,7 +112,7 @@ def _same_as_stock(shape: Any, kernels: CpuKernels | None) -> bool:
     trials = [(joined, prefill_and_decode)]
     if kernels:
         trials.append((whole, prefill_and_decode))
-    if kernels and dtype == torch.float32:  # in bf16, rounding alone moves this gradient by a tenth
+    if kernels and dtype == torch.float32:  # `training_kernels` checks the gradients in bf16
         trials.append((apart, gradients))
     return all(same_with(shape, swaps, dtype, trial) for swaps, trial in trials)
 
