@@ -13,10 +13,10 @@
 #include "pairs.h"
 
 enum {
-    BLOCK = 64,   // rows that go through a strip together
-    INNER = 768,  // inputs that are summed at a time, so that a block and two strips fit the L2 cache
-    STRIDE = 8,   // inputs between two rounds of fetching
-    STREAMS = 6,  // places in the next strip that are fetched at once: memory is slower from just one
+    BLOCK = 64,          // rows that go through a strip together
+    INNER = 768,         // inputs that are summed at a time, so that a block and two strips fit the L2 cache
+    STRIDE = 64 / ROWS,  // inputs between two rounds of fetching: as many multiplies, whatever the tile
+    STREAMS = 6,         // places in the next strip that are fetched at once: memory is slower from just one
     // Cache lines of each stream that hold one stride's weights.
     LINES = STRIDE * COLUMNS * sizeof(float) / CACHE_LINE / STREAMS,
 };
@@ -98,7 +98,12 @@ typedef struct {
     int height, width;
 } Target;
 
+// Zeros to add in their place. A test inside the loop would become a masked load, which is slow with AVX2.
+static const number nothing_earlier[COLUMNS];
+static const float no_bias[COLUMNS];
+
 static void multiply_block(Target to, const float *packed, Strip strip, Strip next) {
+    const float *bias = to.bias ? to.bias : no_bias;
     Fetch fetch = plan_fetch(next, pieces(to.height, ROWS));
     for (int first = 0; first < to.height; first += ROWS) {
         int end = smaller(first + ROWS, to.height);
@@ -109,10 +114,10 @@ static void multiply_block(Target to, const float *packed, Strip strip, Strip ne
         LOCAL sums[ROWS][COLUMNS];
         multiply_tile(sums, packed + first * strip.inner, strip, &fetch);
         for (int i = first; i < end; i++) {
+            const number *earlier = to.earlier ? to.earlier + i * to.pitch : nothing_earlier;
 #pragma omp simd
             for (int j = 0; j < to.width; j++) {
-                float earlier = to.earlier ? widen(to.earlier[i * to.pitch + j]) : 0;
-                to.out[i * to.pitch + j] = narrow(sums[i - first][j] + earlier + (to.bias ? to.bias[j] : 0));
+                to.out[i * to.pitch + j] = narrow(sums[i - first][j] + widen(earlier[j]) + bias[j]);
             }
         }
     }

@@ -36,6 +36,11 @@ static inline void add_to_tile(Tile tile, Matrix a, const float *b, int64_t pitc
 #pragma GCC unroll 8
     for (int k = 0; k < inner; k++) {
         const vector *row = (const vector *)(b + k * pitch);
+#ifndef __AVX512F__  // with 16 registers, GCC would read the row again for each i, which is a quarter slower
+        vector read_once[VECTORS];
+        for (int v = 0; v < VECTORS; v++) read_once[v] = ((const volatile vector *)row)[v];
+        row = read_once;
+#endif
         for (int i = 0; i < ROWS; i++) {
             for (int v = 0; v < VECTORS; v++) tile[i][v] += a.at[i * a.pitch + k * a.step] * row[v];
         }
