@@ -76,8 +76,9 @@ def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bo
     nodes = max(memory.pack_nodes, config.budget.context)
     wide = getattr(shape, "intermediate_size", 4 * shape.hidden_size)
     if in_c:  # the CPU kernels keep no steps in between, and gather nothing
-        in_fp32 = 6 * shape.hidden_size + _kv_width(shape)  # whatever the compute dtype
-        numbers = nodes * (3 * wide + in_fp32 * 4 // compute)
+        in_fp32 = 3 * shape.hidden_size  # the two norms' inputs and the queries, whatever the compute dtype
+        narrow = 3 * shape.hidden_size + _kv_width(shape)  # the norms' and attention's outputs, and the pool
+        numbers = nodes * (3 * wide + narrow + in_fp32 * 4 // compute)
     else:
         numbers = nodes * (4 * wide + 12 * shape.hidden_size)  # four wide tensors, and a dozen narrow ones
         numbers += min(memory.pack_keys, 4 * nodes) * _kv_width(shape)  # the gathered keys and values
