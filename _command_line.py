@@ -16,6 +16,7 @@ from support.stages import Stages, load_stages
 
 
 def train_command(arguments: Sequence[str] | None, run_stages: Callable[[Stages, Path], None]) -> None:
+    cpu.tune_memory()  # first, since a plug-in may make a tensor as it is imported
     args = _train_arguments(arguments)
     stages = load_stages(args.config, args.overrides)
     preflight.check(stages)
@@ -33,7 +34,6 @@ def train_command(arguments: Sequence[str] | None, run_stages: Callable[[Stages,
             return folders.resume(run, stages)
         return folders.start(run, stages)
 
-    cpu.tune_memory()
     with ranks.joined(first.device), folders.locked(run):
         opened = ranks.broadcast_from_main(open_folder)
         with recorded_launch(run):

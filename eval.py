@@ -199,12 +199,12 @@ def generate(args: argparse.Namespace) -> None:
     from runtime import Runtime
     from support.model import ranks
 
+    cpu.tune_memory()  # first, since a plug-in may make a tensor as it is imported
     config, folder = resolve(args.config, args.overrides, args.stage)
     tasks = load_data(config.data).test
     if not tasks:
         raise UserError("there are no test questions; set data.test")
     out = args.out or _default_folder(folder, config)
-    cpu.tune_memory()
     with ranks.joined(config.device):
         summary = evaluate(Runtime(config), tasks, out)
         if ranks.is_main():

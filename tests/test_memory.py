@@ -14,10 +14,11 @@ HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").is_dir() and cpu._g
 
 # Linux marks memory for which huge pages were asked with the flag `hg`.
 FLAGS_OF_A_LARGE_TENSOR = """
-import re, torch, train, eval, _command_line
-from support.model import cpu
+import re, torch, train, eval, preflight, _command_line
 
-cpu.tune_memory()
+preflight.check = lambda stages: torch.ones(1)  # as it would on importing a plug-in that makes a tensor
+preflight.dry_run = lambda stages: None
+_command_line.train_command(["--config", "smoke", "--dry-run"], None)
 tensor = torch.empty(2**24)
 mappings = open("/proc/self/smaps").read()
 for start, end, flags in re.findall(r"(?ms)^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", mappings):
