@@ -16,10 +16,11 @@ from transformers import GenerationConfig
 
 from support._reasoning import end_of_stop
 from support.config import Memory
+from support.model._customised import customisations
 from support.model._decoding import COARSE, FINE, Draw, Row, Shape, Step, draw
 from support.model._graphs import Graphs
 from support.model._native import CpuKernels
-from support.model._swaps import cpu_kernels, for_sampling, without_overridden
+from support.model._swaps import cpu_kernels, for_sampling
 from support.model.chat import ReplyText
 from support.model.cpu import forwarding
 from support.model.loading import kv_shape
@@ -107,6 +108,7 @@ class TreeSampler:
         self._buckets = FINE if model.device.type == "cpu" else COARSE
         self._graphs = Graphs() if cuda_graphs and model.device.type == "cuda" else None
         self._kernels: CpuKernels | None = None
+        self._customisations = customisations(model)
         self.clear()
 
     def clear(self) -> None:
@@ -123,11 +125,21 @@ class TreeSampler:
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> None:
+        if (customised := customisations(self.model)) != self._customisations:
+            self._customisations = customised
+            self.clear()  # a new hook makes the cache as wrong as new weights do
+        try:
+            self._generate(requests)
+        except BaseException:  # such as Ctrl-C; the trie may now hold nodes whose keys were never written
+            self.clear()
+            raise
+
+    def _generate(self, requests: Sequence[Request]) -> None:
         if not self.pool:
             self.pool = new_pool(self.model, 0)
             self._kernels = cpu_kernels(self.model)
             self.linears = for_sampling(self.model, self._kernels)
-        with forwarding(without_overridden(self.linears)):
+        with forwarding(self.linears):
             # Sorted, a prompt comes before those that extend it and next to those that share most with it.
             for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
                 self._make_room(batch)
@@ -225,7 +237,7 @@ class TreeSampler:
             self._store(computed, table)
 
     def _store(self, computed: list[tuple[int, int, int, int]], table: Tensor) -> None:
-        """Extend the paths by a round's nodes, and move their keys and values out of the scratch slots."""
+        """Extend the paths by a round's nodes, and move to them what was written to scratch slots."""
         indices, positions, nodes, _ = torch.tensor(computed, device=table.device).T
         table[indices, positions] = nodes
         # One write a node, so that runs repeat.
@@ -255,7 +267,9 @@ class TreeSampler:
         by_node = buckets.round == 1
         for decoding in live:
             request = decoding.request
-            place = self.trie.add(decoding.node, request.reply.ids[-1]) if by_node else decoding.index
+            place = decoding.index
+            if by_node:  # its node is made now, so that the step can write there; `_decode` finds it again
+                place = self.trie.add(decoding.node, request.reply.ids[-1])
             if place not in row_at:
                 row_at[place] = len(rows)
                 rows.append(decoding.row())
@@ -279,7 +293,7 @@ class TreeSampler:
                 self._drop_steps()
             self._steps[shape] = Step(self.model, self.pool, shape, self._kernels)
         step = self._steps[shape]
-        step.load(rows, table[indices, :width], draws, nodes=list(row_at) if by_node else [])
+        step.load(rows, table[indices, :width], draws, nodes=list(row_at) if by_node else None)
         if is_new and self._graphs:
             self._graphs.capture(step)
         return step, [each.row for each in draws]

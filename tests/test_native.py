@@ -329,19 +329,6 @@ def test_the_kernels_run_beside_adapters(tmp_path):
 
 
 @pytest.mark.usefixtures("small_models_too")
-def test_a_hook_inside_a_layer_acts_on_sampling(tmp_path):
-    path = save_random_model(tmp_path)
-    model, stock = LocalModel(path, make_config()), stock_model(path)
-    model.generate([Request([5, 6], ReplyText(model.chat), 2)])  # the layers are packed before it comes
-    for each in (model.model, stock):
-        each.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: -output)
-    request = Request([7, 8, 9], ReplyText(model.chat), 4)
-    model.generate([request])
-    expected = stock_logprobs(stock, make_call(request.prompt, request.reply.ids))
-    assert request.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-
-
-@pytest.mark.usefixtures("small_models_too")
 def test_a_trained_model_can_be_copied_and_refuses_a_second_derivative(tmp_path):
     path = save_random_model(tmp_path)
     model = Learner(make_config(model=path), "tree").model

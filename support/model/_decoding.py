@@ -97,7 +97,7 @@ class Draw(NamedTuple):
 
 
 class Step:
-    """One token for each row. New keys and values go to scratch: the pool's last B x K slots."""
+    """One token for each row. Keys and values that have no node yet go to the pool's last B x K slots."""
 
     def __init__(self, model: Any, pool: dict[int, Tensor], shape: Shape, kernels: CpuKernels | None) -> None:
         self.model = model
@@ -112,9 +112,9 @@ class Step:
 
         end = pool[0].shape[1]
         scratch = torch.arange(end - shape.rows * shape.round, end).view(shape.rows, shape.round)
-        self._scratch: list[list[int]] = scratch.tolist()
-        self.slots = self._scratch  # [B][K]: where the loaded round writes
-        self._slots = buffer(shape.rows, shape.round)
+        self._scratch_slots: list[list[int]] = scratch.tolist()
+        self.slots = self._scratch_slots  # [B][K]: where the loaded round writes
+        self._slots_on_device = buffer(shape.rows, shape.round)
         self._end_ids = torch.tensor(shape.end_ids, dtype=torch.long, device=model.device)
         self._rows = buffer(len(Row._fields), shape.rows)
         self._paths = buffer(shape.rows, shape.width)
@@ -126,13 +126,16 @@ class Step:
         self._drawn = buffer(shape.draws, shape.round)
         self._logprobs = buffer(shape.draws, shape.round, dtype=torch.float32)
 
-    def load(self, rows: Sequence[Row], paths: Tensor, draws: Sequence[Draw], nodes: Sequence[int]) -> None:
+    def load(
+        self, rows: Sequence[Row], paths: Tensor, draws: Sequence[Draw], nodes: Sequence[int] | None
+    ) -> None:
         """Start a round. `paths` [rows, L] holds each row's ancestors. The last row fills the bucket.
 
         A round of a single token may be given each row's node, and then writes there in place of scratch.
         """
-        self.slots = [[node] for node in nodes] + self._scratch[len(nodes) :]
-        self._slots.copy_(torch.tensor(self.slots))
+        own_slots = [[node] for node in nodes or []]
+        self.slots = own_slots + self._scratch_slots[len(own_slots) :]
+        self._slots_on_device.copy_(torch.tensor(self.slots))
         rows = _filled(rows, self.shape.rows)
         row_of, temperature, uniforms = zip(*_filled(draws, self.shape.draws))
         self._depths = [min(row.position + self.shape.round, row.last_position + 1) for row in rows]
@@ -147,7 +150,7 @@ class Step:
 
     def advance(self) -> None:
         tokens, positions, last_positions = self._rows  # [B] each
-        slots = self._slots.index_select(1, self._cursor)  # [B, 1]
+        slots = self._slots_on_device.index_select(1, self._cursor)  # [B, 1]
         self._paths.scatter_(1, positions[:, None], slots)
         layout = Rectangle(self._paths, positions, slots[:, 0], self.pool, self._depths)
         output = self.model(tokens[None], position_ids=positions[None], layout=layout, use_cache=False)

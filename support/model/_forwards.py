@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from support.model import _gradients
+from support.model._customised import is_plain_silu
 from support.model._native import Angles, CpuKernels
 
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -111,10 +112,14 @@ def _attend_in_c(module: Any, kernels: CpuKernels, qkv: Tensor, angles: Angles, 
 
 def _mlp(module: Any, gate_up: Projection, kernels: CpuKernels | None, x: Tensor) -> Tensor:
     gate, up = gate_up(x).chunk(2, dim=-1)
-    return module.down_proj(kernels.swiglu(gate, up) if kernels else module.act_fn(gate) * up)
+    if kernels and is_plain_silu(module.act_fn):
+        return module.down_proj(kernels.swiglu(gate, up))
+    return module.down_proj(module.act_fn(gate) * up)
 
 
 def _mlp_apart(module: Any, kernels: CpuKernels, x: Tensor) -> Tensor:
+    if not is_plain_silu(module.act_fn):
+        return type(module).forward(module, x)
     x = for_matmuls(x)
     return module.down_proj(_gradients.SwiGlu.apply(kernels, module.gate_proj(x), module.up_proj(x)))
 

@@ -127,6 +127,7 @@ class CpuKernels:
     def draw(self, logits: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """As `_decoding.draw`."""
         self.check(logits)
+        logits = logits.contiguous()
         rows, vocab = logits.shape
         tokens = torch.empty(rows, 1, dtype=torch.long)
         logprobs = torch.empty(rows, 1, dtype=torch.float32)

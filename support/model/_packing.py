@@ -3,7 +3,7 @@
 Each holds a packed copy of its weights, so it is good until they change, and gives no gradient.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int64, c_void_p
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from support.model._customised import is_customised, is_plain_silu
 from support.model._native import CpuKernels
 
 
@@ -65,44 +66,34 @@ class PackedDecoder:
 
     @staticmethod
     def suits(kernels: CpuKernels, decoder: Any) -> bool:
-        """Only stock layers do, and not Qwen3's, which also have norms of their queries and keys."""
-        for module in _inside_layers(decoder):
-            kind = type(module)
-            if kind not in (nn.Linear, nn.SiLU) and not kind.__module__.startswith("transformers."):
-                return False  # such as an adapter
-            if kind is nn.Linear and not PackedLinear.suits(kernels, module):
+        """Only a stock one does, and not Qwen3's, which also has norms of its queries and keys."""
+        if any(map(is_customised, decoder.modules())):
+            return False
+        for layer in decoder.layers:
+            if hasattr(layer.self_attn, "q_norm") or not is_plain_silu(layer.mlp.act_fn):
                 return False
-        return not hasattr(decoder.layers[0].self_attn, "q_norm")
+        linears = [module for module in decoder.modules() if isinstance(module, nn.Linear)]
+        return all(PackedLinear.suits(kernels, linear) for linear in linears)
 
     def __init__(self, kernels: CpuKernels, decoder: Any) -> None:
         self.decoder = decoder
         self.kernels = kernels
-        self.layers = [_PackedLayer(kernels, layer) for layer in decoder.layers]
-        self.scale = decoder.layers[0].self_attn.scaling
+        in_use = decoder.layers[: decoder.config.num_hidden_layers]  # as the stock forward has it
+        self.layers = [_PackedLayer(kernels, layer) for layer in in_use]
         self.scratch_width = max(kernels.call("scratch_width", layer.record) for layer in self.layers)
 
-    def is_overridden(self) -> bool:
-        """Whether a hook, or a forward of the user's own, would be skipped."""
-        for module in _inside_layers(self.decoder):
-            if "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks:
-                return True
-        return "forward" in vars(self.decoder)
-
     def __call__(self, input_ids: Tensor, position_ids: Tensor, layout: Any, **_: Any) -> Any:
-        x = self.decoder.embed_tokens(input_ids).clone()  # [1, N, hidden]; each layer adds to it in place
-        self.layers[0].linears[0].check(x)
+        x = self.decoder.embed_tokens(input_ids)  # [1, N, hidden]; each layer adds to it in place
+        first = self.layers[0]
+        first.linears[0].check(x)  # C would misread another dtype or width
         angles = self.decoder.rotary_emb(x, position_ids)
-        context = self.kernels.context(angles, layout.pool[0], layout, self.scale)
+        context = self.kernels.context(angles, layout.pool[0], layout, first.scale)
         scratch = x.new_empty(x.shape[1], self.scratch_width, dtype=torch.float32)
         for index, layer in enumerate(self.layers):
             self.kernels.point_at(context, layout.pool[index])
+            context.scale = layer.scale
             self.kernels.call("decoder_layer", x, scratch, layer.record, context)
         return BaseModelOutputWithPast(last_hidden_state=self.decoder.norm(x))
-
-
-def _inside_layers(decoder: Any) -> Iterator[nn.Module]:
-    for layer in decoder.layers:
-        yield from layer.modules()
 
 
 class _PackedLayer:
@@ -110,6 +101,7 @@ class _PackedLayer:
 
     def __init__(self, kernels: CpuKernels, layer: Any) -> None:
         self.linears = [PackedLinear(kernels, group) for group in _projections(layer)]
+        self.scale = layer.self_attn.scaling
         self.norms = [layer.input_layernorm.weight.clone(), layer.post_attention_layernorm.weight.clone()]
         self.record = _Layer(
             tuple(linear.record for linear in self.linears),

@@ -1,7 +1,6 @@
 """Whether tree attention gives an architecture's own results: tried on a small random model of its kind."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -114,7 +113,6 @@ def _branching_pack() -> Any:
     return tree.Layout([trunk, branch], torch.device("cpu"))
 
 
-@functools.cache
 def same_gradients(kernels: CpuKernels, exact: CpuKernels) -> bool:
     """Whether the bf16 build gives the gradients of the fp32 one.
 

@@ -1,9 +1,10 @@
-"""Which faster forwards a model gets: those of _forwards.py, and the packed layers of _packing.py.
+"""Which faster forwards a model gets: those of _forwards.py, and the packed decoder of _packing.py.
 
 The weights and their names stay as they are. A family that is not listed here, or that fails the parity
 check, is left alone.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from support.errors import warn
 from support.model import _native, cpu
+from support.model._customised import is_customised, is_rewritten
 from support.model._forwards import Forwards, Projection, module_forwards, never_join, side_by_side
 from support.model._native import CpuKernels
 from support.model._packing import PackedDecoder
@@ -23,34 +25,34 @@ _verdicts: dict[tuple[str, CpuKernels | None], bool] = {}  # of the parity check
 
 
 def for_sampling(model: Any, kernels: CpuKernels | None) -> Forwards:
-    """Forwards that are good until the weights change. On a CPU they hold a packed copy of the weights."""
+    """Forwards that are good until weights or hooks change. On a CPU they hold the weights, packed."""
     whole_decoder = _whole_decoder(model, kernels)
     already_packed = {module for decoder in whole_decoder for module in decoder.modules()}
 
     def join(*projections: nn.Module) -> Projection | None:
-        if projections[0] in already_packed:
+        if projections[0] in already_packed or any(map(is_customised, projections)):
             return None
         if product := cpu._packed_together(projections, kernels):
             already_packed.update(projections)
         return product
 
-    by_module = module_forwards(model, join, kernels) if _suits(model) else {}
+    by_module = module_forwards(model, join, kernels) if _suits(model) and _is_replaceable(model) else {}
     other_linears = cpu.packed_linears(model, kernels, skip=already_packed)
     return whole_decoder | by_module | other_linears
 
 
-def without_overridden(forwards: Forwards) -> Forwards:
-    """A hook may be added at any time. The decoder then goes module by module."""
-    kept = {}
-    for module, forward in forwards.items():
-        if not (isinstance(forward, PackedDecoder) and forward.is_overridden()):
-            kept[module] = forward
-    return kept
-
-
 def for_training(model: Any, kernels: CpuKernels | None = None) -> Forwards:
     """Forwards that give gradients. Each projection is still called, so hooks and adapters act."""
-    return module_forwards(model, never_join, kernels) if _suits(model) else {}
+    return module_forwards(model, never_join, kernels) if _suits(model) and _is_replaceable(model) else {}
+
+
+def _is_replaceable(model: Any) -> bool:
+    """It is all of these or none, since our attention reads the angles in a form of its own."""
+    decoder = model.base_model
+    replaced = [decoder.rotary_emb, decoder.norm]
+    for layer in decoder.layers:
+        replaced += layer.children()
+    return not any(map(is_rewritten, replaced))
 
 
 def _suits(model: Any) -> bool:
@@ -82,10 +84,15 @@ def training_kernels(model: Any, dtype: torch.dtype) -> CpuKernels | None:
     """Training in bf16 needs the fp32 build too: for its norms, and to check its gradients against."""
     exact = cpu_kernels(model, torch.float32)
     kernels = exact and cpu_kernels(model, dtype)
-    if exact and kernels and kernels is not exact and not same_gradients(kernels, exact):
-        warn(f"training {model.config.model_type} without the CPU kernels, which failed their parity check")
-        return None
-    return kernels
+    return kernels if exact and kernels and _gradients_pass_parity(kernels, exact) else None
+
+
+@functools.cache
+def _gradients_pass_parity(kernels: CpuKernels, exact: CpuKernels) -> bool:
+    if kernels is exact or same_gradients(kernels, exact):
+        return True
+    warn("training in bf16 without the CPU kernels, which failed their parity check")
+    return False
 
 
 def _passes_parity(shape: Any, kernels: CpuKernels | None) -> bool:

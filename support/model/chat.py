@@ -25,6 +25,7 @@ _PROBE_TOOL = {
 }
 _CALL_ENDS = ("<|call|>", "<|tool_response>", "<|eom_id|>")  # of templates that end a call unlike a turn
 _WRAPPER = re.compile(r"(<information>)(.*)(</information>)", re.DOTALL)  # that a harness puts around results
+_KEPT_WINDOWS = 2**14
 
 
 class ChatFormat:
@@ -37,6 +38,7 @@ class ChatFormat:
             raise UserError(f"{tokenizer.name_or_path} has no chat template; use an instruction-tuned model")
         self.tokenizer = tokenizer
         self.template = template or {}
+        self._windows: dict[tuple[int, ...], str] = {}  # a few ids -> their text
         self.end_ids = {*end_ids, tokenizer.eos_token_id} - {None}
 
         added = tokenizer.added_tokens_decoder
@@ -149,6 +151,15 @@ class ChatFormat:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _decode_window(self, ids: Sequence[int]) -> str:
+        """The same few ids come again and again, and the device waits while the host decodes them."""
+        text = self._windows.get(tuple(ids))
+        if text is None:
+            if len(self._windows) >= _KEPT_WINDOWS:
+                self._windows.clear()
+            text = self._windows[tuple(ids)] = self.decode(ids)
+        return text
 
     @functools.cached_property
     def vocabulary(self) -> str:
@@ -274,12 +285,6 @@ def _describe(tool: dict[str, Any]) -> str:
     return f"{function['name']}({', '.join(arguments)}): {function.get('description') or ''}"
 
 
-@functools.lru_cache(maxsize=2**14)
-def _window_text(chat: ChatFormat, *ids: int) -> str:
-    """The same few ids come again and again, and the device waits while the host decodes them."""
-    return chat.decode(list(ids))
-
-
 class ReplyText:
     """A reply's text, grown one sampled id at a time, and the characters that each id covers.
 
@@ -307,8 +312,8 @@ class ReplyText:
         if token in self.chat.end_ids:
             self.spans.append((len(self.text), len(self.text)))
             return
-        known = _window_text(self.chat, *self.ids[self._window : self._open])
-        self._pending = _window_text(self.chat, *self.ids[self._window :])[len(known) :]
+        known = self.chat._decode_window(self.ids[self._window : self._open])
+        self._pending = self.chat._decode_window(self.ids[self._window :])[len(known) :]
         self.spans.append((min(start, len(self.text)), len(self.text)))
         whole = self._pending and not self._pending.endswith("\ufffd")
         if whole or len(self.ids) - self._open > 32:  # bytes that never make a character must not pile up

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from support.model._customised import is_rewritten
 from support.model._native import CpuKernels
 from support.model._packing import PackedLinear
 
@@ -58,8 +59,9 @@ def _packed_together(layers: Sequence[Any], kernels: CpuKernels | None) -> Calla
 
     oneDNN reorders the weights for every product, which is half the time of a small one. This does it once.
     """
-    if not all(type(layer) is nn.Linear and layer.weight.is_cpu for layer in layers):
-        return None
+    for layer in layers:
+        if type(layer) is not nn.Linear or is_rewritten(layer) or not layer.weight.is_cpu:
+            return None
     weight = layers[0].weight
     if weight.numel() < _SMALLEST_PACKED:
         return None
