@@ -30,3 +30,11 @@ def one_chart(request, monkeypatch):
     """Drawing every chart takes longer than a tiny run does, so only the report's own tests pay for it."""
     if request.path.name != "test_report.py" and (report := sys.modules.get("support.run.report")):
         monkeypatch.setattr(report, "_CHARTS", report._CHARTS[:1])
+
+
+@pytest.fixture
+def small_models_too(monkeypatch):
+    from support.model import _swaps, cpu
+
+    monkeypatch.setattr(cpu, "_SMALLEST_PACKED", 0)
+    monkeypatch.setattr(_swaps, "_NARROWEST_FOR_KERNELS", 0)

@@ -12,15 +12,11 @@ from torch import nn
 from learner import Learner
 from runtime import LocalModel
 from sampler import Request
-from support.model import _decoding, _swaps, cpu
+from support.model import _decoding
 from support.model.chat import ReplyText
 from tree import pack_calls, token_logprobs
 
-
-@pytest.fixture(autouse=True)
-def as_for_a_large_model(monkeypatch):
-    monkeypatch.setattr(cpu, "_SMALLEST_PACKED", 0)
-    monkeypatch.setattr(_swaps, "_NARROWEST_FOR_KERNELS", 0)
+pytestmark = pytest.mark.usefixtures("small_models_too")
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3"])  # as one kernel a layer, and module by module

@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 from learner import Learner
 from runtime import LocalModel
 from sampler import Request
-from support.model import _decoding, _gradients, _native, _swaps, cpu, footprint, loading
+from support.model import _decoding, _gradients, _native, _swaps, footprint, loading
 from support.model._kernels import Rectangle
 from support.model._packing import PackedDecoder, PackedLinear
 from support.model.chat import ReplyText
@@ -242,12 +242,6 @@ def test_draw_at_the_end_of_the_cdf_and_from_a_model_that_has_diverged(kernels):
 def test_a_tensor_of_another_dtype_is_refused(kernels):
     with pytest.raises(TypeError, match=r"was given torch\.float64"):
         kernels.swiglu(*torch.ones(2, 1, 2, 4, dtype=torch.float64))
-
-
-@pytest.fixture
-def small_models_too(monkeypatch):
-    monkeypatch.setattr(cpu, "_SMALLEST_PACKED", 0)
-    monkeypatch.setattr(_swaps, "_NARROWEST_FOR_KERNELS", 0)
 
 
 def two_turns(path, **settings):

@@ -36,18 +36,20 @@ def for_sampling(model: Any, kernels: CpuKernels | None) -> Forwards:
             already_packed.update(projections)
         return product
 
-    by_module = module_forwards(model, join, kernels) if _suits(model) and _is_replaceable(model) else {}
+    by_module = module_forwards(model, join, kernels) if _is_replaceable(model) else {}
     other_linears = cpu.packed_linears(model, kernels, skip=already_packed)
     return whole_decoder | by_module | other_linears
 
 
 def for_training(model: Any, kernels: CpuKernels | None = None) -> Forwards:
     """Forwards that give gradients. Each projection is still called, so hooks and adapters act."""
-    return module_forwards(model, never_join, kernels) if _suits(model) and _is_replaceable(model) else {}
+    return module_forwards(model, never_join, kernels) if _is_replaceable(model) else {}
 
 
 def _is_replaceable(model: Any) -> bool:
-    """It is all of these or none, since our attention reads the angles in a form of its own."""
+    """All its modules are or none is, since our attention reads the angles in a form of its own."""
+    if not _suits(model):
+        return False
     decoder = model.base_model
     replaced = [decoder.rotary_emb, decoder.norm]
     for layer in decoder.layers:

@@ -89,7 +89,7 @@ static __attribute__((noinline)) void multiply_tile(float sums[ROWS][COLUMNS], c
     store_tile(sums[0], COLUMNS, tile);
 }
 
-// Where a block's product with a strip goes: out = product + earlier + bias. Either of those may be NULL.
+// Where a block's product with a strip goes: out = product + earlier + bias. `earlier` may be NULL.
 typedef struct {
     number *out;
     const number *earlier;
@@ -98,12 +98,11 @@ typedef struct {
     int height, width;
 } Target;
 
-// Zeros to add in their place. A test inside the loop would become a masked load, which is slow with AVX2.
+// Zeros to add for either. A test inside the loop would become a masked load, which is slow with AVX2.
 static const number nothing_earlier[COLUMNS];
 static const float no_bias[COLUMNS];
 
 static void multiply_block(Target to, const float *packed, Strip strip, Strip next) {
-    const float *bias = to.bias ? to.bias : no_bias;
     Fetch fetch = plan_fetch(next, pieces(to.height, ROWS));
     for (int first = 0; first < to.height; first += ROWS) {
         int end = smaller(first + ROWS, to.height);
@@ -117,7 +116,7 @@ static void multiply_block(Target to, const float *packed, Strip strip, Strip ne
             const number *earlier = to.earlier ? to.earlier + i * to.pitch : nothing_earlier;
 #pragma omp simd
             for (int j = 0; j < to.width; j++) {
-                to.out[i * to.pitch + j] = narrow(sums[i - first][j] + widen(earlier[j]) + bias[j]);
+                to.out[i * to.pitch + j] = narrow(sums[i - first][j] + widen(earlier[j]) + to.bias[j]);
             }
         }
     }
@@ -143,7 +142,7 @@ void linear(number *out, const number *x, const Linear *layer, const number *res
             Target to = {
                 .out = out + corner,
                 .earlier = earlier ? earlier + corner : NULL,
-                .bias = k ? NULL : layer->bias + column,
+                .bias = k ? no_bias : layer->bias + column,
                 .pitch = outputs,
                 .height = smaller(BLOCK, rows - row),
                 .width = smaller(COLUMNS, outputs - column),
