@@ -38,7 +38,7 @@ from support.errors import UserError, run_command
 from support.model import _unit_gradients, loading
 from support.model._hooks import after_each
 from support.model._probing import with_every_role
-from support.model._shards import all_dot, local_rows
+from support.model._shards import all_dot, local_rows, trained_parameters
 from support.plugins import load_plug
 from support.records import ACTION, ARGS, Action, Call, Episode
 from support.storage import read_json, write_json
@@ -75,7 +75,7 @@ class RouteGradients:
         self._model = model
         self._routing = routing
         self._measure = measure
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._parameters = trained_parameters(model)
         # For each route, parameter name -> its gradient, summed over the packs so far.
         self._sums: list[dict[str, Any]] = [{} for _ in routing.routes]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from capo import RouteGradients, Routing
 from support.config import Config
 from support.model import _unit_gradients, loading, ranks
+from support.model._shards import trained_parameters
 
 
 class Learner:
@@ -30,7 +31,7 @@ class Learner:
         if routing and routing.units and config.capo.measure_every > 1:
             _unit_gradients.swap_projections(self.model)
         loading.prepare_for_training(self.model, config)
-        self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.parameters = trained_parameters(self.model)
 
         optim = config.optim
         self.optimizer = torch.optim.AdamW(

@@ -37,6 +37,7 @@ UNMEASURED = UNITS | {"capo": {"mode": "units", "measure_every": 2}}
 CASES = {
     "units": UNITS | {"loss": {"name": "clipped", "kl": 0.1, "entropy": 0.01}},
     "layers, checkpointed": UNITS | {"capo": {"mode": "layers"}, "optim": {"activation_checkpointing": True}},
+    "layers, after a pass without gradients": UNITS | {"capo": {"mode": "layers"}, "optim": {"epochs": 2}},
     "lora": UNITS | {"lora": {"rank": 3}, "loss": {"name": "clipped", "kl": 0.1}},
     "ppo": {"memory": {"pack_nodes": 20}, "critic": {"kl": 0.1}},
     "hf": UNITS | {"engine": "hf"},

@@ -3,10 +3,18 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from support.model import ranks
 from support.model.loading import local
+
+
+def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By name, those that get a gradient: under FSDP, this rank's rows."""
+    if isinstance(model, FSDPModule):
+        model.reshard()  # a pass without gradients leaves gathered copies of the embeddings and the head
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def local_rows(weight: Tensor) -> Tensor:
