@@ -18,6 +18,7 @@ class Graphs:
     def __init__(self) -> None:
         self.failed = False
         self._memory: Any = None  # the handle of a graph pool
+        self._stream: torch.cuda.Stream | None = None
 
     def clear(self) -> None:
         """The steps captured so far are gone, and with them the memory that they shared."""
@@ -43,10 +44,14 @@ class Graphs:
 
     def _record(self, step: Step) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
+        # Graphs captured on one stream share cuBLAS's workspace, which lies in the memory of the first. On
+        # torch's own stream, another sampler would free it under ours (pytorch issue 193402).
+        if self._stream is None:
+            self._stream = torch.cuda.Stream()
         with (
             torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture would leave us on its stream
             # Graphs can share memory, as no result lives in it. NCCL's threads may use CUDA meanwhile.
-            torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"),
         ):
             step.advance()
         self._memory = graph.pool()
