@@ -191,8 +191,8 @@ def whole_run(device: str, out: Path) -> str:
         f"--nproc-per-node={count}",
     ]
     script = [str(HOME / "train.py"), "--config=smoke", f"out={out}", f"device={device}", "precision=bf16"]
-    done = subprocess.run([sys.executable, *torchrun, *script], capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr[-4000:]
+    # Its errors and warnings are shown as they come, so that a run that hangs has said why.
+    subprocess.run([sys.executable, *torchrun, *script], stdout=subprocess.DEVNULL, timeout=240, check=True)
     gap = max(row.get("sampler_gap", 0.0) for row in read_rows(out / "metrics.jsonl"))
     assert gap < 0.05, f"sampler gap {gap:.1e}"
     return f"{count} ranks, sampler gap {gap:.1e}"
