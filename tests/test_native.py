@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import platform
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +27,25 @@ pytestmark = pytest.mark.skipif(not _native._compiler(), reason="the kernels nee
 HEAD_DIM, HEADS, KV_HEADS = 24, 6, 2  # a head is no whole number of vectors
 # Sums are in fp32, so a result is off by the rounding to its dtype.
 TOLERANCES = {torch.float32: {"rtol": 1e-5, "atol": 1e-5}, torch.bfloat16: {"rtol": 2**-8, "atol": 1e-5}}
+
+# The tiles and paired products of AVX-512 bf16, from instructions that any x86 CPU has.
+EMULATION = ["-march=x86-64", "-O1", "-D__AVX512F__", "-D__AVX512BF16__"]
+EMULATION += [f"-I{Path(__file__).with_name('avx512_bf16')}"]
+build_emulated = functools.cache(_native.build.__wrapped__)
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    if platform.machine() != "x86_64":
+        pytest.skip("the kernels for AVX-512 hold a pragma that only a compiler for x86 knows")
+    monkeypatch.setattr(_native, "_FLAGS", [*_native._FLAGS, *EMULATION])
+    monkeypatch.setattr(_native, "build", build_emulated)
+
+
+@pytest.fixture(params=["this CPU", "emulated"])
+def either_cpu(request):
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
 
 
 @pytest.fixture(params=TOLERANCES, ids=str)
@@ -67,12 +88,13 @@ def attend_one(query, keys, values, scale):
 
 
 def attention_tolerance(kernels, scale):
-    """Paired products round queries and weights too, and a score's error grows with the scale."""
+    """A score's rounding error grows with the scale. Paired products round queries and weights too."""
     if kernels.dtype == torch.bfloat16 and kernels.call("has_linear"):
         return {"rtol": 1e-5, "atol": 2**-6 * max(scale, 1)}
-    return TOLERANCES[kernels.dtype]
+    return TOLERANCES[kernels.dtype] | {"atol": 1e-5 * max(scale, 1)}
 
 
+@pytest.mark.usefixtures("either_cpu")
 @pytest.mark.parametrize("scale", [0.2, 8.0])  # with the second, one key takes nearly all the weight
 @pytest.mark.parametrize("shared", [0, 40, 70])
 def test_decode_rotates_stores_and_attends_along_each_path(kernels, scale, shared):
@@ -143,7 +165,7 @@ def test_the_gradients_of_rms_norm_and_swiglu(kernels):
     )
 
 
-@pytest.mark.usefixtures("threads")
+@pytest.mark.usefixtures("threads", "either_cpu")
 @pytest.mark.parametrize(
     ("dtype", "scale", "tolerance"),
     [(torch.float32, 0.2, 1e-5), (torch.float32, 4.0, 1e-3), (torch.bfloat16, 0.2, 2**-6)],
@@ -185,7 +207,7 @@ def test_a_path_that_leaves_the_pool_is_refused(fp32):
         _gradients.Attention.apply(fp32, qkv, random_angles(1, torch.float32)[0], layout, 1.0)
 
 
-@pytest.mark.usefixtures("threads")
+@pytest.mark.usefixtures("threads", "either_cpu")
 @pytest.mark.parametrize("rows", [1, 8, 65, 139])
 @pytest.mark.parametrize("inputs", [5, 64, 1547])  # the last is summed in three parts
 def test_packed_linear_layers(fp32, rows, inputs):
@@ -197,7 +219,7 @@ def test_packed_linear_layers(fp32, rows, inputs):
         assert_close(found, torch.cat([layer.double()(x.double()) for layer in layers], dim=-1))
 
 
-@pytest.mark.usefixtures("threads")
+@pytest.mark.usefixtures("threads", "either_cpu")
 @pytest.mark.parametrize("rows", [1, 65])
 @pytest.mark.parametrize(("inputs", "rounding"), [(6, 1e-5), (64, 1e-5), (3094, 2**-6)])  # of partial sums
 def test_packed_linear_layers_in_bf16(rows, inputs, rounding):
@@ -418,6 +440,12 @@ def test_training_in_bf16_is_as_near_the_fp32_gradient_as_the_hf_engine_is(
     assert torch.equal(ours, gradient("tree", "bf16"))  # this one has no parity check before it
     assert called >= {"attend_backward", "swiglu_backward", "rms_norm_backward"}
     assert (ours - exact).norm() < 1.5 * (stock - exact).norm() < 0.3 * exact.norm()
+
+
+@pytest.mark.usefixtures("small_models_too", "emulated")
+def test_paired_products_pass_the_parity_checks(tmp_path):
+    model = loading.load_model(save_random_model(tmp_path), "tree", torch.float32)
+    assert _swaps.training_kernels(model, torch.bfloat16).call("has_linear")
 
 
 @pytest.fixture
