@@ -292,3 +292,19 @@ def test_a_gpu_config_is_estimated_to_fit_the_cards_that_it_names(
     monkeypatch.setattr(ranks, "pick_device", lambda setting: torch.device("cuda"))
     for config in load_stages(name, ["precision=bf16"]).values():
         assert sum(footprint.estimate_memory(config, str(tmp_path), cards).values()) < 0.95 * gigabytes
+
+
+@pytest.mark.parametrize(("flash_attn_2", "heads"), [(False, 6), (True, 2)])
+def test_the_estimate_for_a_gpu_counts_each_gathered_key(flash_attn_2, heads, tmp_path, monkeypatch):
+    transformers.Qwen2Config(
+        num_hidden_layers=3, hidden_size=60, num_attention_heads=6, num_key_value_heads=2
+    ).save_pretrained(tmp_path)
+    monkeypatch.setattr(ranks, "pick_device", lambda setting: torch.device("cuda"))
+    monkeypatch.setattr(footprint, "flash_attn_2", lambda: flash_attn_2)
+
+    def activations(keys):
+        config = make_config(precision="bf16", memory={"pack_keys": keys})
+        return footprint.estimate_memory(config, str(tmp_path), 1)["activations or KV pool"] * 1e9
+
+    # In each of 3 layers, a key and a value of 10 numbers a head, at 2 bytes a number.
+    assert activations(90_000) - activations(80_000) == pytest.approx(10_000 * 3 * 2 * 10 * heads * 2)

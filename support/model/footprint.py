@@ -8,6 +8,7 @@ import transformers
 
 from support.config import Config
 from support.model import loading, ranks
+from support.model._kernels import flash_attn_2
 from support.model._swaps import kernels_suit
 
 GB = 1e9
@@ -33,17 +34,15 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
     own_reference = loss_needs(config).reference and (config.reference or not config.lora)
     copies = total * compute * (2 if own_reference else 1)
 
-    # A CPU samples from a packed copy of the weights. In bf16 without the kernels, it keeps attention scores.
     on_cpu = ranks.pick_device(config.device).type == "cpu"
     shape = model.config.get_text_config()
     in_c = on_cpu and config.engine != "hf" and kernels_suit(model.config)
-    keeps_scores = on_cpu and compute == 2 and not in_c
-    update = _activation_bytes(shape, config, compute, keeps_scores, in_c)
+    update = _activation_bytes(shape, config, compute, on_cpu, in_c)
     if compute == 2 and world == 1:  # autocast's copy of the trained weights
         update += trained * compute
     keys = shape.num_hidden_layers * config.memory.pool_tokens + config.memory.decode_keys
     rollout = keys * _kv_width(shape) * compute
-    if on_cpu:
+    if on_cpu:  # it samples from a packed copy of the weights
         rollout += total * compute
 
     # The pool is freed before each update. But a CPU's allocator is set to keep what is freed, and finds
@@ -70,7 +69,7 @@ def _trained_weights(model: Any, config: Config) -> int:
     return count
 
 
-def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bool, in_c: bool) -> int:
+def _activation_bytes(shape: Any, config: Config, compute: int, on_cpu: bool, in_c: bool) -> int:
     """What the largest pack keeps for its backward pass."""
     memory = config.memory
     nodes = max(memory.pack_nodes, config.budget.context)
@@ -81,9 +80,7 @@ def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bo
         numbers = nodes * (3 * wide + narrow + in_fp32 * 4 // compute)
     else:
         numbers = nodes * (4 * wide + 12 * shape.hidden_size)  # four wide tensors, and a dozen narrow ones
-        numbers += min(memory.pack_keys, 4 * nodes) * _kv_width(shape)  # the gathered keys and values
-    if keeps_scores:
-        numbers += nodes * shape.num_attention_heads * min(config.budget.context // 2, 512)
+        numbers += _attention_numbers(shape, config, nodes, compute, on_cpu)
     layer = numbers * compute
 
     kept = shape.num_hidden_layers * layer
@@ -91,6 +88,19 @@ def _activation_bytes(shape: Any, config: Config, compute: int, keeps_scores: bo
         kept = shape.num_hidden_layers * nodes * shape.hidden_size * 4 + layer
     positions = max(memory.pack_positions, config.budget.reply)
     return kept + positions * shape.vocab_size * 16  # four fp32 rows of the vocabulary for each
+
+
+def _attention_numbers(shape: Any, config: Config, nodes: int, compute: int, on_cpu: bool) -> int:
+    """What PyTorch's attention keeps of one layer: the keys and values gathered along each run's path."""
+    keys = config.memory.pack_keys
+    if on_cpu:
+        gathered = min(keys, 4 * nodes) * _kv_width(shape)
+        scores = nodes * shape.num_attention_heads * min(config.budget.context // 2, 512)
+        return gathered + scores if compute == 2 else gathered
+    kv_heads, _ = loading.kv_shape(shape)
+    has_gqa = compute == 2 and flash_attn_2()  # the other kernels take a copy for each query head
+    copies = 1 if has_gqa else shape.num_attention_heads // kv_heads
+    return keys * copies * _kv_width(shape)
 
 
 def frozen_role_memory(config: Config, path: str) -> float:
