@@ -48,6 +48,7 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None =
     if folder:
         rows = ranks.broadcast_from_main(lambda: _earlier_predictions(folder, config))
     todo = [task for task in tasks if task.id not in rows or rows[task.id]["status"] == "void"]
+    runtime.outages.retried = {task.id for task in todo if task.id in rows}
 
     size = config.memory.episodes * ranks.world_size()
     hidden = None if ranks.is_main() else True

@@ -36,10 +36,12 @@ class Outages:
         self.limit = limit
         self.recent: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=WINDOW))
         self.bad_rollouts = Counter[str]()
+        self.retried: set[str] = set()  # tasks that were lost before: they may fail with every service up
 
     def check(self, episodes: Sequence[Episode]) -> None:
         """Stop the run if a service seems to be down."""
-        for service, errors in _errors_by_service(episodes).items():
+        first_tries = [episode for episode in episodes if episode.task_id not in self.retried]
+        for service, errors in _errors_by_service(first_tries).items():
             self.recent[service].extend(errors)
             if not _too_many(errors, self.limit):
                 self.bad_rollouts[service] = 0
