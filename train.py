@@ -261,6 +261,7 @@ class Stage:
         )
         self.demonstrations = Demonstrations(self.runtime, self.draw, self.folder, self.task_env.folder)
         ranks.broadcast_from_main(lambda: preflight.describe_stage(self.runtime, self.folder, data))
+        saving.record_start(self.folder, config, self.runtime.policy.model)
 
         # The learner freezes what the routing does not let move: see `Routing.restrict`.
         self.learner = Learner(config, self.runtime.policy.engine, self.routing())

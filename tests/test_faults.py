@@ -126,6 +126,58 @@ def test_a_resume_inside_or_between_epochs_changes_nothing(rl, tmp_path, first):
     assert metrics(tmp_path / "broken") == metrics(tmp_path / "straight")
 
 
+def test_more_steps_for_a_stage_without_checkpoints_set_the_old_one_aside(smoke_run, tmp_path, capsys):
+    run = shutil.copytree(smoke_run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    train("smoke", f"out={run}", "stages.rl.steps=5", "--resume")
+    assert "starts again from step 0" in capsys.readouterr().err
+    assert [row["step"] for row in metrics(run, "rl")] == [1, 2, 3, 4, 5]
+    assert_same_run(run / "replaced.1", smoke_run)
+
+
+def test_more_steps_for_an_sft_stage_warn_that_its_demonstrations_stay(tmp_path, capsys):
+    arguments = ["smoke", f"out={tmp_path}", "stages.rl=null", "data.test=null"]
+    train(*arguments, "steps=1")
+    train(*arguments, "steps=2", "--resume")
+    assert "keeps the demonstrations that it wrote for 1 steps" in capsys.readouterr().err
+
+
+@pytest.fixture
+def own_start(smoke_run, tmp_path):
+    """Settings for a starting model of the test's own, and a function that rewrites its weights."""
+    start = shutil.copytree(smoke_run / "warm/model", tmp_path / "start")
+
+    def rewrite(stage="rl"):
+        shutil.copy(smoke_run / stage / "model/model.safetensors", start)
+
+    return [f"model={start}", "capo.mode=off"], rewrite
+
+
+def test_adapters_do_not_resume_on_other_weights(rl, own_start):
+    settings, rewrite = own_start
+    rl("run", *settings, "lora.rank=2", "steps=1")
+    rewrite()
+    with pytest.raises(UserError, match="no longer holds the weights"):
+        rl("run", *settings, "lora.rank=2", "steps=2", "--resume")
+    rewrite("warm")
+    rl("run", *settings, "lora.rank=2", "steps=2", "--resume")
+
+
+def test_adapters_are_not_merged_into_other_weights(rl, own_start, tmp_path, monkeypatch):
+    settings, rewrite = own_start
+    monkeypatch.setattr(Monitor, "close", lambda self: rewrite())  # after the last step
+    with pytest.raises(UserError, match="no longer holds the weights"):
+        rl("run", *settings, "lora.rank=2", "steps=1")
+    assert not (tmp_path / "run/rl/model").exists()
+
+
+def test_a_whole_model_resumes_with_a_warning_if_its_start_has_changed(rl, own_start, capsys):
+    settings, rewrite = own_start
+    rl("run", *settings, "steps=1")
+    rewrite()
+    rl("run", *settings, "steps=2", "--resume")
+    assert "no longer holds the weights" in capsys.readouterr().err
+
+
 def test_a_full_disk_leaves_the_last_checkpoint(rl, tmp_path, monkeypatch):
     rl("straight", "steps=2")
     rl("run", "steps=1")
@@ -229,6 +281,21 @@ def test_a_resume_retries_the_final_evaluations_voids_and_rewrites_the_report(rl
         (tmp_path / "run/report.html").write_text("stale")
         rl("run", *arguments, "--resume")
     assert "test questions" in (tmp_path / "run/report.html").read_text()
+
+
+def test_test_questions_that_always_fail_do_not_stop_a_resume(rl, tmp_path):
+    (tmp_path / "test.csv").write_text("question,answer\n" + "".join(f"{n}?,{n}\n" for n in range(10, 50)))
+    (tmp_path / "h.py").write_text(
+        "from support.errors import ServiceError\n"
+        "async def h(question, env):\n"
+        "    if question.startswith('1'):\n"
+        "        raise ServiceError('too long')\n"
+        "    return (await env.chat([{'role': 'user', 'content': question}], max_tokens=2)).text\n"
+    )
+    arguments = ["steps=1", f"harness={tmp_path}/h.py:h", f"data.test={tmp_path}/test.csv"]
+    rl("run", *arguments)
+    rl("run", *arguments, "--resume")
+    assert "10 unscored (void)" in (tmp_path / "run/report.html").read_text()
 
 
 def test_a_full_disk_during_the_export_is_one_line_and_loses_nothing(rl, tmp_path, monkeypatch):

@@ -154,3 +154,6 @@ def test_a_stage_done_again_sets_the_old_one_aside_and_resumes(smoke_run, tmp_pa
     assert same_weights(run / "replaced.1/rl/model", smoke_run / "rl/model")
     assert same_weights(run / "replaced.1/warm/model", smoke_run / "warm/model")
     assert (run / "replaced.1/report.html").read_bytes() == (smoke_run / "report.html").read_bytes()
+
+    train("smoke", *changes, "stages.rl=null", "steps=1", "--from-stage=warm")
+    assert same_weights(run / "replaced.1/warm/model", smoke_run / "warm/model")

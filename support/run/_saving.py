@@ -9,14 +9,42 @@ from typing import Any
 from safetensors import SafetensorError
 
 from support.config import Config
-from support.errors import UserError
+from support.errors import UserError, warn
 from support.model import loading, ranks
 from support.records import Episode, write_episodes
 from support.run import folders
 from support.run.monitor import Monitor, Row
 from support.run.report import write_report
 from support.stages import save_settings
-from support.storage import remove, replacing
+from support.storage import read_json, remove, replacing, write_json
+
+_START = "start.json"
+
+
+def record_start(folder: Path, config: Config, model: Any) -> None:
+    """Note which weights a stage starts from. One that has a checkpoint must find the same ones again."""
+
+    def record() -> None:
+        if folders.checkpoint_steps(folder) and (folder / _START).exists():
+            _check_start(folder, config, model)
+        else:
+            write_json(folder / _START, {"fingerprint": loading.fingerprint(model)})
+
+    ranks.broadcast_from_main(record)
+
+
+def _check_start(folder: Path, config: Config, model: Any) -> None:
+    if read_json(folder / _START)["fingerprint"] == loading.fingerprint(model):
+        return
+    changed = f"{config.model} no longer holds the weights that stage {folder.name} started from"
+    if _trains_a_part(config):
+        raise UserError(f"{changed}; put them back, or pass --from-stage {folder.name} to train it again")
+    warn(f"{changed}; a KL reference or a frozen role now has the new ones")
+
+
+def _trains_a_part(config: Config) -> bool:
+    """The other weights are in no checkpoint, and are read from the starting model again."""
+    return bool(config.lora) or config.capo.mode in ("units", "random")
 
 
 def restore(folder: Path, state: dict[str, Any]) -> int:
@@ -72,6 +100,9 @@ def logging_and_saving(
 
 def export_model(folder: Path, weights: dict[str, Any], config: Config) -> None:
     """On the main rank only."""
+    if _trains_a_part(config):  # another run may have rewritten the starting model meanwhile
+        start = loading.locate(config.model, config)
+        _check_start(folder, config, loading.load_model(start, "hf", loading.compute_dtype(config)))
     remove(folder / "eval")  # a stage that was given more steps has scores of an older model
     try:
         with replacing(folder / "model") as partial:

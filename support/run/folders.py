@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from support import formats
 from support.config import Config
-from support.errors import UserError
+from support.errors import UserError, warn
 from support.model import ranks
 from support.stages import SAVED_SETTINGS, Stages, dump_stages, load_settings, load_stages, read_settings
 from support.storage import (
@@ -74,7 +74,8 @@ def start(run: Path, stages: Stages) -> Stages:
     if _never_stepped(run):  # it failed early, and may simply be started again
         saved = _saved_stages(run, stages)
         if saved != stages and any(has_trained(run, name) for name in saved):
-            _set_aside(run, list(saved), reused=[])  # demonstrations that other settings wrote
+            _set_aside(run, list(saved), kept=[])  # demonstrations that other settings wrote
+            write_json(run / "reused.json", {"stages": []})
     else:
         _require_empty(run)
     write_text(run / "config.yaml", dump_stages(stages))
@@ -118,8 +119,24 @@ def resume(run: Path, stages: Stages) -> Stages:
         if old["steps"] != new["steps"] and (name != begun[-1] or new["steps"] < done):
             raise UserError(f"stage {name} is past that number of steps; pass --from-stage {name} to redo it")
     _rename_task_caches(run, saved)
+    if begun and stages[begun[-1]].steps != saved[begun[-1]].steps:
+        _prepare_other_steps(run, saved, begun[-1])
     write_text(run / "config.yaml", dump_stages(stages))
     return stages
+
+
+def _prepare_other_steps(run: Path, saved: Stages, name: str) -> None:
+    """Say how the stage will differ from one that simply goes on."""
+    if (run / name / "model").exists() and not checkpoint_steps(run / name):
+        aside = _set_aside(run, list(saved), kept=list(saved)[: list(saved).index(name)])
+        warn(
+            f"stage {name} has no checkpoint left, so it starts again from step 0; the old one is in {aside}"
+        )
+    elif saved[name].kind == "sft":
+        warn(
+            f"stage {name} keeps the demonstrations that it wrote for {saved[name].steps} steps; "
+            f"for new ones, pass --from-stage {name}"
+        )
 
 
 def task_cache(folder: Path, config: Config) -> Path:
@@ -165,6 +182,7 @@ def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
 
     if source.resolve() == run.resolve() and saved:
         _set_aside(run, list(saved), reused)
+        write_json(run / "reused.json", {"stages": reused})
     else:
         _copy_stages(source, run, reused)
     write_rows(run / "metrics.jsonl", rows, formats.METRICS)
@@ -172,7 +190,7 @@ def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
     return stages
 
 
-def _set_aside(run: Path, names: list[str], reused: list[str]) -> None:
+def _set_aside(run: Path, names: list[str], kept: list[str]) -> Path:
     """Later stages move first, so that a kill at any point leaves a run that can go on."""
     aside = next(path for n in itertools.count(1) if not (path := run / f"replaced.{n}").exists())
     aside.mkdir()
@@ -180,11 +198,20 @@ def _set_aside(run: Path, names: list[str], reused: list[str]) -> None:
         if (run / name).exists():
             shutil.copy(run / name, aside)
     for name in reversed(names):
-        if name in reused:  # a frozen role of what is set aside may be served by it
+        if name in kept:  # a frozen role of what is set aside may be served by it
             (aside / name).symlink_to(Path("..", name))
         elif (run / name).exists():
-            (run / name).rename(aside / name)
-    write_json(run / "reused.json", {"stages": reused})
+            _move_stage(run, name, aside)
+    return aside
+
+
+def _move_stage(run: Path, name: str, aside: Path) -> None:
+    """What was set aside earlier must not come to link to the stage that takes this one's place."""
+    for link in run.glob(f"replaced.*/{name}"):
+        if link.is_symlink() and link.readlink() == Path("..", name):
+            link.unlink()
+            link.symlink_to(Path("..", aside.name, name))
+    (run / name).rename(aside / name)
 
 
 def _copy_stages(source: Path, run: Path, reused: list[str]) -> None:
