@@ -163,11 +163,13 @@ class Runtime:
         return open_retriever(self.config.retriever, data.model_copy(update={"corpus": corpus_of(data)}))
 
     def search(self, queries: list[Query]) -> None:
-        """One request for a whole batch. A group's members often ask the same thing."""
-        texts = list(dict.fromkeys(query.text for query in queries))
-        hits = dict(zip(texts, self.retriever.search(texts, max(query.k for query in queries))))
-        for query in queries:
-            query.passages = hits[query.text][: query.k]
+        """One request for each k, since a reranker's first hits change when it is asked for more."""
+        for k in sorted({query.k for query in queries}):
+            asking = [query for query in queries if query.k == k]
+            texts = list(dict.fromkeys(query.text for query in asking))  # a group often asks the same thing
+            hits = dict(zip(texts, self.retriever.search(texts, k)))
+            for query in asking:
+                query.passages = hits[query.text][:k]
 
     def clear_caches(self) -> None:
         for model in [*self._frozen.values(), *([self.policy] if self.has_policy else [])]:

@@ -8,7 +8,8 @@ from unittest.mock import patch
 import pytest
 
 from retriever import BM25, open_retriever
-from support.config import Data, Retrieval
+from runtime import Query, Runtime
+from support.config import Config, Data, Retrieval
 from support.records import Passage
 from support.search._titles import find_links
 
@@ -49,6 +50,12 @@ def data(tmp_path):
 def test_a_page_that_the_query_names_comes_first(data, depth, query, expected):
     [hits] = open_retriever(Retrieval(title_depth=depth), data).search([query], 2)
     assert [hit.title for hit in hits] == expected
+
+
+def test_a_search_does_not_depend_on_the_others_in_its_batch(data):
+    queries = [Query("[[Ines Varga]]", 1), Query("band", 9)]
+    Runtime(Config(model="tiny", data=data, retriever={"title_depth": 1})).search(queries)
+    assert [hit.title for hit in queries[0].passages] == [FILM]
 
 
 def test_results_cached_without_titles_are_not_reused_with_them(data):
