@@ -42,7 +42,8 @@ async def reward(
         fetched += search.passages
         ranking = list(search.passages)
         if rank and not complete and len(ranking) < depth:
-            ranking += await env.search(search.query, depth - len(ranking), skip=[p.id for p in fetched])
+            ranked_or_skipped = [passage.id for passage in ranking] + search.skipped
+            ranking += await env.search(search.query, depth - len(ranking), skip=ranked_or_skipped)
         for piece, place in enumerate(_ranks(task, ranking)):
             discounts[piece] = max(discounts[piece], 1 / math.log2(2 + place))
 

@@ -246,7 +246,8 @@ class EpisodeEnv:
         await self._use("retriever", self.batcher.submit(self.runtime.search, request, SEARCH, self.job))
         wanted = [passage for passage in request.passages if passage.id not in unwanted]
         calls = self.episode.calls
-        self.episode.searches.append(Search(query, wanted[:k], len(calls), _parent(calls, session=None)))
+        caller = _parent(calls, session=None)
+        self.episode.searches.append(Search(query, wanted[:k], len(calls), caller, skipped=sorted(skip)))
         return wanted[:k]
 
     async def _use(self, service: str, request: Awaitable[T]) -> T:

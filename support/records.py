@@ -115,6 +115,7 @@ class Search:
     passages: list[Passage]
     after: int = 0  # how many calls the episode had begun by then
     call: int | None = None  # index of the call whose reply led to it
+    skipped: list[str] = field(default_factory=list)  # ids that the harness asked not to get
 
 
 @dataclass

@@ -45,6 +45,20 @@ def test_rank_and_answer_join_by_their_weights_and_deeper_searches_fetch_nothing
     assert [len(search.passages) for search in episode.searches] == [1, 1]
 
 
+def test_repeating_a_query_earns_no_better_rank():
+    episode = play(["xyb", "y", "xyb"], recall=0, rank=1)
+    assert [call.process_reward for call in episode.calls] == approx([0.25, 0, 0, None])
+
+
+def test_a_passage_that_the_harness_skipped_takes_no_rank():
+    async def harness(question, env):
+        await env.search("wxyb", 1, skip=["x"])
+        return ""
+
+    config = make_config(reward={"name": "evidence", "recall": 0, "rank": 1})
+    assert play_script(config, [], TASK, retriever=LETTERS, harness=harness).reward == approx(0.25)  # w, y, b
+
+
 def test_without_ids_the_evidence_is_a_title_or_a_hit_that_holds_the_answer():
     assert play(["a"], Task("q", "Who?", ["Ozma"], supporting_titles=["A", "B", "C"])).reward == approx(1 / 3)
     texts = FixedRetriever(lambda query: [Passage(query, "", f"{query} rules.")])
