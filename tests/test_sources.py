@@ -23,6 +23,16 @@ def test_each_epoch_has_every_task_once_in_an_order_of_its_own(source):
     assert first != second and drawn(source, range(1, 7)) == first + second
 
 
+def test_a_saved_result_serves_only_the_same_questions(tmp_path):
+    def saved(tasks, value):
+        return TaskEnv(tasks, size=1, steps=1, seed="0", folder=tmp_path, map=None).once("n", lambda: value)
+
+    edited = [Task("0", "Another?", ["a"]), *TASKS[1:]]
+    assert [saved(TASKS, 1), saved(TASKS, 2), saved(edited, 3)] == [1, 1, 3]
+    (tmp_path / "n.json").write_text('{"version": 1, "value": 4}')  # as the first release saved it
+    assert saved(TASKS, 5) == 4
+
+
 def test_grouped_can_leave_out_evidence_with_few_questions():
     env = TaskEnv(TASKS[:10], size=6, steps=1, seed="0", folder=None, map=None)  # groups of 3, 3, 2 and 2
     assert sorted(int(task.id) for task in grouped(1, env, min_size=3)) == [0, 1, 4, 5, 8, 9]

@@ -13,7 +13,7 @@ from support import formats
 from support._plumbing import deal
 from support.errors import UserError
 from support.records import Env, Task
-from support.storage import read_json, write_json
+from support.storage import digest, read_json, write_json
 
 
 @dataclass
@@ -42,17 +42,17 @@ class TaskEnv:
         return [tasks[index] for index in deal(order, len(tasks), first, self.size)]
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        """The JSON value that `compute` gives, saved so that a resumed run does not pay for it again."""
+        """The JSON value that `compute` gives, saved for a resumed run with the same tasks."""
         from support.model import ranks  # it needs torch, which importing a task source should not
 
         path = self.folder / f"{name}.json"
-        if saved := ranks.broadcast_from_main(lambda: path.exists() and read_json(path, formats.TASK_CACHE)):
+        tasks = digest([(task.id, task.question, task.answers) for task in self.tasks])
+        saved = ranks.broadcast_from_main(lambda: path.exists() and read_json(path, formats.TASK_CACHE))
+        if saved and saved.get("tasks", tasks) == tasks:  # an earlier release did not record them
             return saved["value"]
-        value = compute()
-        ranks.broadcast_from_main(
-            lambda: write_json(path, {"value": value}, indent=None, format=formats.TASK_CACHE)
-        )
-        return value
+        saved = {"value": compute(), "tasks": tasks}
+        ranks.broadcast_from_main(lambda: write_json(path, saved, indent=None, format=formats.TASK_CACHE))
+        return saved["value"]
 
 
 @functools.lru_cache(maxsize=8)
