@@ -40,7 +40,8 @@ def score_predictions(
     rows = [_score(task, by_id[str(task.id)]) for task in tasks]
     if judge:
         run_async(_add_verdicts(rows, judge))
-        _leave_out_empties(rows)
+        for dataset in {row["dataset"] for row in rows}:
+            _leave_out_empties([row for row in rows if row["dataset"] == dataset])
     judged_by = {"model": judge.model, "prompt": JUDGE_PROMPT_HASH} if judge else None
     summary: Summary = summarize(rows) | {"judged_by": judged_by, "setup": setup or {}}
 

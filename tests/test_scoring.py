@@ -82,6 +82,19 @@ def test_void_episodes_are_counted_and_not_scored():
     assert "2 void" in format_table({"run": summary})
 
 
+def test_a_lost_data_set_gives_no_macro_average():
+    summary = score_predictions(TASKS, predictions("New York", "New York", "New York", None), None)
+    assert summary["em"] == 1 and summary["macro"]["em"] is None
+
+
+def test_a_judge_that_fails_on_one_data_set_leaves_the_others_alone():
+    tasks = [Task(str(number), f"Question {number}?", ["Oz"], "ab"[number // 2]) for number in range(4)]
+    with openai_mock("correct", 500) as mock:
+        judge = Role(url=mock.url, model="m", retries=0, concurrency=1)
+        summary = score_predictions(tasks, predictions("", "Oz", "Oz", "Oz"), None, judge)
+    assert summary["datasets"]["a"]["judge"] == 0.5
+
+
 def test_bootstrap_agrees_with_the_normal_interval():
     values = [1.0] * 300 + [0.0] * 700
     half = 1.96 * math.sqrt(0.3 * 0.7 / 1000)

@@ -61,8 +61,7 @@ def _averages(groups: list[list[Row]], measures: list[str]) -> Summary:
         for group in groups:
             if values := [row[name] for row in group if row.get(name) is not None]:
                 scored.append(values)
-        lost = unscored["void"] + (unscored["judge"] if name == "judge" else 0)
-        if scored and 2 * lost <= len(rows):  # past that, the outage would have chosen the questions
+        if scored and not any(_mostly_lost(group, name) for group in groups):
             means[name] = float(np.mean([np.mean(values) for values in scored]))
             intervals[name] = bootstrap(*scored)
     return {
@@ -72,6 +71,12 @@ def _averages(groups: list[list[Row]], measures: list[str]) -> Summary:
         "statuses": dict(sorted(statuses.items())),
         "unscored": unscored,
     }
+
+
+def _mostly_lost(rows: list[Row], measure: str) -> bool:
+    """Past a half, an outage would have chosen the questions."""
+    lost = [row for row in rows if row["status"] == "void" or (measure == "judge" and "judge_error" in row)]
+    return 2 * len(lost) > len(rows)
 
 
 def format_table(summaries: dict[str, Summary]) -> str:
