@@ -27,6 +27,7 @@ from support.errors import ServiceError, UserError, run_command
 from support.model import cpu
 from support.records import Episode, Task, write_episodes
 from support.run import summaries
+from support.run._staleness import Inputs
 from support.stages import SAVED_SETTINGS, load_settings, load_stages, with_defaults
 from support.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
 
@@ -44,9 +45,11 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None =
 
     config = runtime.config
     folder = Path(out) if out else None
+    inputs = Inputs(runtime)
     rows = {}  # by task id
     if folder:
         rows = ranks.broadcast_from_main(lambda: _earlier_predictions(folder, config))
+        rows = ranks.broadcast_from_main(lambda: inputs.without_stale(rows, tasks, folder))
     todo = [task for task in tasks if task.id not in rows or rows[task.id]["status"] == "void"]
     runtime.outages.retried = {task.id for task in todo if task.id in rows}
 
@@ -57,12 +60,13 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None =
             batch = todo[start : start + size]
             episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=True, score=False)
             new_rows = list(map(prediction_row, batch, episodes))
-            for row in new_rows:
-                rows[row["id"]] = row
             if folder and ranks.is_main():
+                new_rows = list(map(inputs.marked, batch, new_rows))
                 name = digest([task.id for task in batch])
                 write_episodes(folder / "episodes" / f"batch-{name}.jsonl", episodes)
                 append_rows(folder / "predictions.jsonl", new_rows, formats.EVALUATION)
+            for row in new_rows:
+                rows[row["id"]] = row
             progress.update(len(batch))
 
     def score() -> dict[str, Any]:
@@ -104,7 +108,7 @@ def score_stage(folder: Path, config: Config) -> None:
         return summary.exists() and not any(read_json(summary, formats.EVALUATION)["unscored"].values())
 
     cpu.release_memory()
-    if not ranks.broadcast_from_main(is_scored) and (tasks := load_data(config.data).test):
+    if not ranks.broadcast_from_main(is_scored) and (tasks := load_data(config.data, config.retriever).test):
         present = {key: getattr(config, key) for key in MAY_CHANGE}
         saved = load_settings(folder / "model").model_copy(update=present)
         evaluate(Runtime(saved), tasks, folder / "eval")
@@ -202,7 +206,7 @@ def generate(args: argparse.Namespace) -> None:
 
     cpu.tune_memory()  # first, since a plug-in may make a tensor as it is imported
     config, folder = resolve(args.config, args.overrides, args.stage)
-    tasks = load_data(config.data).test
+    tasks = load_data(config.data, config.retriever).test
     if not tasks:
         raise UserError("there are no test questions; set data.test")
     out = args.out or _default_folder(folder, config)

@@ -51,7 +51,7 @@ def dry_run(stages: Stages) -> None:
     for name, config in stages.items():
         print(f"# stage {name}: {config.kind}, {config.steps} steps, harness {config.harness.name}")
         if not any(path.startswith("hf://") for path in _paths(config)):
-            print(f"#   {_counts(load_data(config.data))}")
+            print(f"#   {_counts(load_data(config.data, config.retriever))}")
         start = config
         while (earlier := stage_named(start.model)) and earlier in stages:
             start = stages[earlier]

@@ -350,7 +350,7 @@ def run_stages(stages: Stages, run: Path | str) -> None:
     for name, config in stages.items():
         folder = Path(run, name)
         if not saving.is_trained(folder, config):
-            Stage(config, folder, load_data(config.data)).train()
+            Stage(config, folder, load_data(config.data, config.retriever)).train()
         score_stage(folder, config)
 
 

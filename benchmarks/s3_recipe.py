@@ -165,7 +165,7 @@ def main() -> None:
     stages = load_stages(args.config, overrides)
     if list(stages) != ["warm", "rl"]:
         raise UserError(f"{args.config} needs the stages warm and rl, and no others")
-    tasks = load_data(stages["rl"].data).test
+    tasks = load_data(stages["rl"].data, stages["rl"].retriever).test
     if not all(task.supporting_ids for task in tasks):
         raise UserError(
             f"{files['test']} does not give each question's supporting_ids; the ceiling needs them"

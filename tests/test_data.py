@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.config import Data
+from support.config import Data, Retrieval
 from support.corpus.splits import load_data
 from support.errors import UserError
 
@@ -71,6 +71,9 @@ def test_the_corpus_defaults_to_the_files_that_carry_paragraphs(save):
     other = load_data(Data(train=carrier, corpus="wiki.jsonl"))
     assert other.corpus == ["wiki.jsonl"] and not other.train[0].supporting_ids
     assert load_data(Data(test=plain)).corpus == []
+    remote = Retrieval(kind="remote", url="http://127.0.0.1/retrieve")
+    assert not load_data(Data(train=carrier), remote).train[0].supporting_ids
+    assert load_data(Data(train=carrier, corpus=carrier), remote).train[0].supporting_ids
 
 
 def test_test_questions_that_are_in_train_are_reported(save, capsys):

@@ -128,6 +128,31 @@ def test_evaluation_of_an_endpoint_goes_on_where_it_failed(tmp_path):
     assert [row["prediction"] for row in read_rows(tmp_path / "predictions.jsonl")] == ["Ozma"] * 8
 
 
+def test_evaluating_again_follows_edits_to_the_questions_the_corpus_and_the_harness(tmp_path, capsys):
+    files = {
+        "test.csv": "question,answer\nFrance?,Paris\nItaly?,Rome\n",
+        "corpus.csv": "title,text\nParis,In France.\nRome,In Italy.\n",
+        "h.py": "async def h(question, env):\n    return (await env.search(question, 1))[0].title\n",
+    }
+    config = f"model: tiny\nout: {tmp_path}\nharness: {tmp_path}/h.py:h\n"
+    (tmp_path / "c.yaml").write_text(
+        config + f"data: {{test: {tmp_path}/test.csv, corpus: {tmp_path}/corpus.csv}}"
+    )
+
+    def score_after(edits):
+        for name, text in edits.items():
+            (tmp_path / name).write_text(text)
+        call_main(eval_script, "--config", tmp_path / "c.yaml", "--out", tmp_path / "scores")
+        assert len(read_episodes(tmp_path / "scores/episodes")) == 2
+        return read_json(tmp_path / "scores/summary.json")["em"], "made again" in capsys.readouterr().err
+
+    assert score_after(files) == (1, False)
+    assert score_after({}) == (1, False)
+    assert score_after({"test.csv": "question,answer\nFrance?,Paris\nIn France?,Paris\n"}) == (1, True)
+    assert score_after({"corpus.csv": "title,text\nLyon,In France.\nRome,In Italy.\n"}) == (0, True)
+    assert score_after({"h.py": files["h.py"] + "# edited\n"}) == (0, True)
+
+
 def test_question_files_that_carry_paragraphs_supply_the_corpus(tmp_path):
     row = {"_id": "1", "question": "Who governs Oz?", "answer": "Ozma", "supporting_facts": [["Oz", 0]]}
     row["context"] = [["Ev", ["Ev is dry."]], ["Oz", ["Ozma governs Oz."]]]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import parse_qsl
 
-from support.config import Data, Plug
+from support.config import Data, Plug, Retrieval
 from support.corpus.layouts import carries_paragraphs, read_passages, read_tasks, stem, tasks_from_rows
 from support.errors import UserError, warn
 from support.plugins import load_plug
@@ -36,10 +36,11 @@ def corpus_of(config: Data) -> list[str]:
     return listed(config.corpus) or _carriers(config)
 
 
-def load_data(config: Data) -> Splits:
+def load_data(config: Data, retriever: Retrieval | None = None) -> Splits:
     _refuse_toy_with_real(_question_files(config) + listed(config.corpus))
     corpus = corpus_of(config)
-    unindexed = set(_carriers(config)) - set(corpus) if config.corpus else set()
+    searches_elsewhere = config.corpus or (retriever and retriever.kind == "remote")
+    unindexed = set(_carriers(config)) - set(listed(config.corpus)) if searches_elsewhere else set()
 
     train = _joined(_read_sets(config.train, config, corpus, unindexed))
     valid_sets = _read_sets(config.valid, config, corpus, unindexed)

@@ -1,0 +1,65 @@
+"""Whether a stored prediction still holds. Settings name files, and a file can be edited under its name."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from support.errors import warn
+from support.plugins import find_function
+from support.records import Task, read_episodes, write_episodes
+from support.storage import digest
+
+if TYPE_CHECKING:
+    from runtime import Runtime
+
+_Row = dict[str, Any]
+
+
+class Inputs:
+    """Marks each prediction with a hash of what it was made from. On the main rank only."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+
+    def marked(self, task: Task, row: _Row) -> _Row:
+        return row | {"inputs": self._hash(task, row)}
+
+    def without_stale(self, rows: dict[str, _Row], tasks: Sequence[Task], folder: Path) -> dict[str, _Row]:
+        """The rows, by task id, that still hold. The others' episodes are removed from the folder."""
+        stale = set()
+        for task in tasks:
+            row = rows.get(task.id, {})
+            if "inputs" in row and row["inputs"] != self._hash(task, row):  # an earlier release marked none
+                stale.add(task.id)
+        if stale:
+            warn(
+                f"{len(stale)} predictions in {folder} are made again, "
+                "as their questions, the corpus or the harness's files have changed"
+            )
+            _remove_episodes(folder, stale)
+        return {id: row for id, row in rows.items() if id not in stale}
+
+    def _hash(self, task: Task, row: _Row) -> str:
+        labels = task.answers, task.supporting_ids, task.supporting_titles  # a row holds recalls of them
+        corpus = self._runtime.retriever.identity.get("corpus") if row["searches"] else None
+        return digest(task.question, labels, corpus, self._harness_files)
+
+    @functools.cached_property
+    def _harness_files(self) -> str:
+        """A hash of the plug-in's own file, and of any that its settings name, such as s3's `wording`."""
+        harness = self._runtime.config.harness
+        files = [find_function(harness.name)[0]] if ":" in harness.name else []
+        for value in (harness.model_extra or {}).values():
+            if isinstance(value, str) and os.path.isfile(value):
+                files.append(Path(value))
+        return digest([file.read_bytes() for file in files])
+
+
+def _remove_episodes(folder: Path, task_ids: set[str]) -> None:
+    for file in folder.glob("episodes/batch-*.jsonl"):
+        if kept := [episode for episode in read_episodes(file) if episode.task_id not in task_ids]:
+            write_episodes(file, kept)
+        else:
+            file.unlink()
