@@ -23,11 +23,11 @@ from support import formats
 from support.config import Config, Role, stage_named
 from support.corpus.layouts import read_tasks
 from support.corpus.splits import load_data
-from support.errors import ServiceError, UserError, run_command
+from support.errors import ServiceError, UserError, run_command, warn
 from support.model import cpu
 from support.records import Episode, Task, write_episodes
 from support.run import summaries
-from support.run._staleness import Inputs
+from support.run._staleness import Inputs, warn_of_a_moved_split
 from support.stages import SAVED_SETTINGS, load_settings, load_stages, with_defaults
 from support.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
 
@@ -76,6 +76,7 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None =
         searched = any(row["searches"] for row in predictions)
         setup = config.model_dump(mode="json", include={"harness", "budget"})
         setup["retriever"] = runtime.retriever.identity if searched else None
+        setup["harness_files"] = inputs.harness_files
         judge = config.roles["judge"] if config.eval.judge else None
         return score_predictions(list(tasks), predictions, folder, judge, setup)
 
@@ -107,6 +108,8 @@ def score_stage(folder: Path, config: Config) -> None:
     def is_scored() -> bool:
         return summary.exists() and not any(read_json(summary, formats.EVALUATION)["unscored"].values())
 
+    if config.data.split.test and ranks.is_main():  # even if it is scored: a later stage builds on it
+        warn_of_a_moved_split(folder, load_data(config.data))
     cpu.release_memory()
     if not ranks.broadcast_from_main(is_scored) and (tasks := load_data(config.data, config.retriever).test):
         present = {key: getattr(config, key) for key in MAY_CHANGE}
@@ -194,6 +197,11 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
 
     plain = [override.removeprefix(f"stages.{name}.") for override in overrides]
     saved = load_settings(model, [override for override in plain if not override.startswith("stages.")])
+    for key in ("harness", "budget", "template"):
+        if getattr(saved, key) != getattr(config, key):
+            warn(
+                f"using the {key} that was saved with {model}, not the config's; for another, pass {key}=..."
+            )
     update = {key: getattr(saved, key) for key in ("model", "out", "harness", "budget", "template", "roles")}
     if "judge" in config.roles:
         update["roles"]["judge"] = config.roles["judge"]
@@ -206,12 +214,14 @@ def generate(args: argparse.Namespace) -> None:
 
     cpu.tune_memory()  # first, since a plug-in may make a tensor as it is imported
     config, folder = resolve(args.config, args.overrides, args.stage)
-    tasks = load_data(config.data, config.retriever).test
-    if not tasks:
+    data = load_data(config.data, config.retriever)
+    if not data.test:
         raise UserError("there are no test questions; set data.test")
+    if config.data.split.test:
+        warn_of_a_moved_split(folder, data)
     out = args.out or _default_folder(folder, config)
     with ranks.joined(config.device):
-        summary = evaluate(Runtime(config), tasks, out)
+        summary = evaluate(Runtime(config), data.test, out)
         if ranks.is_main():
             print(f"model: {config.model}")
             _print_summary(summary, out)
@@ -230,6 +240,9 @@ def score_file(args: argparse.Namespace) -> None:
         raise UserError("--predictions needs --questions and --out")
     if bool(args.judge_url) != bool(args.judge_model):
         raise UserError("a judge needs both --judge-url and --judge-model")
+    own_predictions = Path(args.predictions).resolve().parent == args.out.resolve()
+    if (args.out / "generation.json").exists() and not own_predictions:
+        raise UserError(f"{args.out} holds the scores of other predictions; choose another --out")
     judge = args.judge_url and Role(
         url=args.judge_url, model=args.judge_model, api_key_env=args.judge_key_env
     )

@@ -15,8 +15,9 @@ from support.errors import UserError, require
 from support.model import loading
 from support.model.footprint import estimate_memory, frozen_role_memory
 from support.plugins import load_plug
+from support.run._staleness import record_questions
+from support.run.folders import checkpoint_steps
 from support.stages import Stages, dump_stages
-from support.storage import write_json
 from teacher import load_teacher
 
 
@@ -79,8 +80,7 @@ def describe_stage(runtime: Runtime, folder: Path, data: Splits) -> None:
         f"engine {policy.engine} ({policy.why}); {policy.chat.syntax.name} tool calls",
     )
     print(_counts(data))
-    held_out = {"valid": [task.id for task in data.valid], "test": [task.id for task in data.test]}
-    write_json(folder / "questions.json", held_out, indent=None)
+    record_questions(folder, data, resuming=bool(checkpoint_steps(folder)))
 
     searches = data.corpus or config.retriever.kind == "remote"
     if searches and getattr(runtime.harness, "func", None) is not harness.direct:

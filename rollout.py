@@ -18,7 +18,7 @@ from capo import label_routes
 from losses import overlong_penalty
 from runtime import LocalModel, Query, Runtime
 from sampler import Request
-from support._checks import checked_reward, checked_routes
+from support._checks import checked_answer, checked_reward, checked_routes
 from support._scheduling import all_run
 from support.api.endpoint import Endpoint
 from support.batching import Batcher
@@ -73,7 +73,7 @@ async def play(task: Task, env: "EpisodeEnv", teacher: Teacher | None = None, sc
         env.teach = lambda turn: teacher(task, episode, turn, env.aside(f"teacher {len(episode.calls)}"))
     try:
         answer = await env.runtime.harness(task.question, env)
-        episode.answer = "" if answer is None else str(answer)
+        episode.answer = checked_answer(answer, env.runtime.config.harness.name)
     except PolicyFailure as failure:
         episode.status = failure.status
     except ServiceError as error:

@@ -35,6 +35,7 @@ from learner import Learner
 from minibatch import Minibatch, Sample, add_metrics, update_metrics
 from rollout import map_tasks, rollout
 from runtime import LocalModel, Runtime, load_advantage, load_loss, loss_needs
+from support._checks import checked_loss
 from support.config import Config
 from support.corpus.sources import SOURCES, TaskEnv
 from support.corpus.splits import Splits, load_data
@@ -203,9 +204,8 @@ class Updater:
             return [logprob.sum()] * routes
 
         tokens = batch.tokens(pack, logprob, entropy)  # a losses.Tokens, from the samples' columns
-        terms, metrics = self.loss(tokens)  # by default, losses.clipped
-        if terms.shape != logprob.shape:
-            raise UserError(f"loss {self.config.loss.name} must return one term a token; do not reduce them")
+        result = self.loss(tokens)  # by default, losses.clipped
+        terms, metrics = checked_loss(result, logprob, self.config.loss.name)
         terms = terms * batch.column("weight", pack, terms.device)
         if self.config.kind == "rl" and not self.needs_reference:
             metrics.pop("kl", None)  # with no reference it was not measured

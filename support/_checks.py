@@ -7,7 +7,22 @@ from typing import Any
 import torch
 
 from support.errors import UserError
-from support.records import Episode
+from support.records import Episode, Reply
+
+
+def checked_answer(result: Any, name: str) -> str:
+    if isinstance(result, Reply):
+        raise UserError(f"harness {name} returned a Reply; return its .text")
+    return "" if result is None else str(result)
+
+
+def checked_loss(result: Any, logprob: torch.Tensor, name: str) -> tuple[torch.Tensor, dict[str, Any]]:
+    if isinstance(result, torch.Tensor):
+        raise UserError(f"loss {name} must return its terms and a dict of metrics, which may be empty")
+    terms, metrics = result
+    if terms.shape != logprob.shape:
+        raise UserError(f"loss {name} must return one term a token; do not reduce them")
+    return terms, metrics
 
 
 def checked_reward(result: Any, name: str) -> dict[str, float]:
@@ -34,6 +49,10 @@ def checked_advantages(result: Any, group: Sequence[Episode]) -> list[Any]:
         raise UserError(
             f"the advantage function must return {len(group)} numbers, one an episode, "
             f"or as many lists with one a trained call (here {calls})"
+        )
+    if not all(row.isfinite().all() for row in rows):
+        raise UserError(
+            "the advantage function returned NaN or inf; give 0 where a group's rewards are equal"
         )
     return [row.tolist() for row in rows]
 

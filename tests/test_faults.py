@@ -12,10 +12,11 @@ import time
 
 import pytest
 import torch.distributed.checkpoint.filesystem as checkpoint_files
-from common import command, make_config, metrics, same_weights, train
+from common import call_main, command, make_config, metrics, same_weights, train
 from safetensors import SafetensorError
 from servers import openai_mock
 
+import eval as eval_script
 from runtime import Runtime
 from support._secrets import with_keys
 from support.errors import ServiceError, UserError
@@ -176,6 +177,51 @@ def test_a_whole_model_resumes_with_a_warning_if_its_start_has_changed(rl, own_s
     rewrite()
     rl("run", *settings, "steps=2", "--resume")
     assert "no longer holds the weights" in capsys.readouterr().err
+
+
+def test_questions_added_under_a_split_are_warned_of(rl, tmp_path, capsys):
+    settings = ["data.split.test=0.3", "harness=direct", "capo.mode=off"]
+    rl("run", *settings, "steps=1")
+    record = (tmp_path / "run/rl/questions.json").read_text()
+    rl("run", *settings, "steps=2", "--resume")
+    assert "no longer divides" not in capsys.readouterr().err
+
+    with (tmp_path / "q.csv").open("a") as file:
+        file.write("Who is 7?,7\nWho is 8?,8\n")
+    call_main(eval_script, "--config", tmp_path / "run/config.yaml")
+    assert "no longer divides" in capsys.readouterr().err
+    rl("run", *settings, "steps=3", "--resume")
+    said = capsys.readouterr().err
+    assert "goes on with other training questions" in said and "no longer divides" in said
+    assert (tmp_path / "run/rl/questions.json").read_text() == record
+
+
+SLIPS = """
+async def harness(question, env): return await env.chat([{"role": "user", "content": question}])
+def advantage(rewards): return (rewards - rewards.mean()) / rewards.std()
+def loss(tokens): return -tokens.logprob
+def tasks(step, env): return []
+"""
+
+
+@pytest.mark.parametrize(
+    ("door", "message"),
+    [
+        ("harness", "return its .text"),
+        ("advantage", "NaN or inf"),
+        ("loss", "dict of metrics"),
+        ("tasks", "no task"),
+    ],
+)
+def test_a_slip_in_a_plug_in_is_one_line(rl, tmp_path, door, message):
+    (tmp_path / "slips.py").write_text(SLIPS)
+    with pytest.raises(UserError, match=message):
+        rl("run", "steps=1", "group_size=2", f"{door}={tmp_path}/slips.py:{door}")
+
+
+def test_a_skipped_non_finite_step_is_warned_of():
+    assert collapses([{"nonfinite_steps": 0.0}]) == []
+    assert "NaN or inf" in collapses([{"nonfinite_steps": 1.0}])[0]
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(rl, tmp_path, monkeypatch):

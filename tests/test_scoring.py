@@ -197,6 +197,13 @@ def test_seeds_are_averaged_and_questions_paired(tmp_path):
     assert compare(theirs, theirs)["measures"]["em"]["interval"] == [0, 0]
 
 
+@pytest.mark.parametrize(("harness", "flagged"), [("h.py:h", True), ("other.py:h", False)])
+def test_a_harness_that_was_edited_between_runs_is_flagged(harness, flagged, tmp_path):
+    before = evaluation(tmp_path / "a", "1100", setup={"harness": "h.py:h", "harness_files": "1"})
+    after = evaluation(tmp_path / "b", "1110", setup={"harness": harness, "harness_files": "2"})
+    assert ("were edited" in format_comparison(compare([after], [before]))) == flagged
+
+
 def test_different_questions_are_refused(tmp_path):
     ours = evaluation(tmp_path / "a", "1111")
     reworded = [Task(task.id, "Another?", task.answers) for task in TASKS]

@@ -153,6 +153,22 @@ def test_evaluating_again_follows_edits_to_the_questions_the_corpus_and_the_harn
     assert score_after({"h.py": files["h.py"] + "# edited\n"}) == (0, True)
 
 
+def test_other_predictions_do_not_replace_a_runs_scores(smoke_run, tmp_path):
+    scores = shutil.copytree(smoke_run / "rl/eval", tmp_path / "eval")
+    shutil.copy(scores / "predictions.jsonl", tmp_path)
+    arguments = ["--questions", "toy:test", "--predictions", tmp_path / "predictions.jsonl", "--out", scores]
+    with pytest.raises(UserError, match="holds the scores of other predictions"):
+        call_main(eval_script, *arguments)
+
+
+def test_an_evaluation_says_when_saved_settings_overrule_the_config(smoke_run, tmp_path, capsys):
+    eval_script.resolve("smoke", [f"out={smoke_run}", "budget.reply=5"], None)
+    assert not capsys.readouterr().err
+    (tmp_path / "c.yaml").write_text("extends: smoke\nbudget: {reply: 5}")
+    config, _ = eval_script.resolve(str(tmp_path / "c.yaml"), [f"out={smoke_run}"], None)
+    assert config.budget.reply == 24 and "using the budget that was saved" in capsys.readouterr().err
+
+
 def test_question_files_that_carry_paragraphs_supply_the_corpus(tmp_path):
     row = {"_id": "1", "question": "Who governs Oz?", "answer": "Ozma", "supporting_facts": [["Oz", 0]]}
     row["context"] = [["Ev", ["Ev is dry."]], ["Oz", ["Ozma governs Oz."]]]

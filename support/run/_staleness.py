@@ -1,4 +1,4 @@
-"""Whether a stored prediction still holds. Settings name files, and a file can be edited under its name."""
+"""Whether what a run stored still holds. Settings name files, and a file can be edited under its name."""
 
 import functools
 import os
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from support.corpus.splits import Splits
 from support.errors import warn
 from support.plugins import find_function
 from support.records import Task, read_episodes, write_episodes
-from support.storage import digest
+from support.storage import digest, read_json, write_json
 
 if TYPE_CHECKING:
     from runtime import Runtime
@@ -44,10 +45,10 @@ class Inputs:
     def _hash(self, task: Task, row: _Row) -> str:
         labels = task.answers, task.supporting_ids, task.supporting_titles  # a row holds recalls of them
         corpus = self._runtime.retriever.identity.get("corpus") if row["searches"] else None
-        return digest(task.question, labels, corpus, self._harness_files)
+        return digest(task.question, labels, corpus, self.harness_files)
 
     @functools.cached_property
-    def _harness_files(self) -> str:
+    def harness_files(self) -> str:
         """A hash of the plug-in's own file, and of any that its settings name, such as s3's `wording`."""
         harness = self._runtime.config.harness
         files = [find_function(harness.name)[0]] if ":" in harness.name else []
@@ -63,3 +64,31 @@ def _remove_episodes(folder: Path, task_ids: set[str]) -> None:
             write_episodes(file, kept)
         else:
             file.unlink()
+
+
+def record_questions(folder: Path, data: Splits, resuming: bool) -> None:
+    """Save which questions a stage holds out, and a hash of those that it trains on."""
+    if resuming and _has_other_questions(folder, data):
+        warn(f"stage {folder.name} goes on with other training questions than it began with")
+        return
+    held_out = {"valid": [task.id for task in data.valid], "test": [task.id for task in data.test]}
+    write_json(folder / "questions.json", held_out | {"train_hash": _train_hash(data)}, indent=None)
+
+
+def warn_of_a_moved_split(folder: Path, data: Splits) -> None:
+    """`data.split` holds out a share of the file as it is now."""
+    if _has_other_questions(folder, data):
+        warn(
+            f"data.split no longer divides the questions as it did for stage {folder.name}, which may have "
+            "trained on some that are now held out; restore the file and the seed, or train again"
+        )
+
+
+def _has_other_questions(folder: Path, data: Splits) -> bool:
+    file = folder / "questions.json"
+    recorded = read_json(file).get("train_hash") if file.exists() else None
+    return recorded not in (None, _train_hash(data))
+
+
+def _train_hash(data: Splits) -> str:
+    return digest(sorted(task.question for task in data.train))

@@ -65,6 +65,8 @@ def episode_metrics(episodes: Sequence[Episode]) -> Row:
 def rollout_metrics(
     episodes: Sequence[Episode], informative_groups: int, refills: int, config: Config
 ) -> Row:
+    if not episodes:
+        raise UserError(f"the task source {config.tasks.name} gave no task; return env.size of them")
     finished = any(episode.status == "ok" for episode in episodes)
     if finished and not any(episode.trained_calls for episode in episodes):
         raise UserError("the harness made no call to a role that the policy serves; check roles")
@@ -90,6 +92,8 @@ def collapses(rows: Sequence[Row]) -> list[str]:
         found.append("too many episodes were lost to a failing service, so the update is skipped")
     elif rows and "skipped" in rows[-1]:  # nothing at all was learned, so do not wait for a trend
         found.append(COLLAPSES["groups_with_variance"][1])
+    if rows and rows[-1].get("nonfinite_steps"):
+        found.append("a gradient is NaN or inf, so its update is skipped; check the loss, or lower optim.lr")
     for metric, (collapsed, message) in COLLAPSES.items():
         # An action that was never taken has no column; any other metric is absent only from a skipped step.
         values = [row.get(metric, 0.0) for row in rows if metric in row or metric.startswith("action/")]

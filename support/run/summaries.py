@@ -146,6 +146,11 @@ def find_evaluations(folder: Path | str) -> dict[str, Path]:
     return {str(folder / name): folder / name / "eval" for name in stages}
 
 
+def _harness_was_edited(setups: list[Summary]) -> bool:
+    versions = {(digest(s["harness"]), s["harness_files"]) for s in setups if "harness_files" in s}
+    return len(versions) > len({harness for harness, _ in versions})
+
+
 def _stage_names(run: Path) -> list[str]:
     config = run / "config.yaml"
     try:
@@ -175,6 +180,8 @@ def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
     for key in ("retriever", "budget"):
         if len({digest(summary["setup"].get(key)) for summary in summaries}) > 1:
             warnings.append(f"the runs differ in {key}, so the difference is not the policy's alone")
+    if _harness_was_edited([summary["setup"] for summary in summaries]):
+        warnings.append("the harness's files were edited between the runs")
     if len({summary["judged_by"] is None for summary in summaries}) > 1:
         warnings.append("only some runs were judged, so the judge's scores are left out")
     for side in (folders[: len(dirs)], folders[len(dirs) :]):
