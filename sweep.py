@@ -40,10 +40,15 @@ def _arms(args: argparse.Namespace) -> dict[str, list[str]]:
         name = ", ".join(named + choices)
         if name in arms:
             raise UserError(f"the arm {name} is given twice; give it once")
-        arms[name] = [config, *args.overrides, *choices]
+        arms[name] = [config, *sorted([*args.overrides, *choices], key=_specificity)]
         if len(arms) * args.seeds > _MAX_RUNS:
             raise UserError(f"that is over {_MAX_RUNS} runs; vary less, or use fewer seeds")
     return arms
+
+
+def _specificity(override: str) -> int:
+    """General ones go first, or `harness=search` would undo `harness.k=5`."""
+    return override.partition("=")[0].count(".")
 
 
 def _choices(text: str) -> list[str]:

@@ -48,7 +48,7 @@ async def scripted(
     the episodes in which the answer is nowhere in the agent's own prompt.
     """
     tools = turn.tool_parameters
-    if turn.role == "reporter" or (turn.role == "researcher" and tools):
+    if turn.role in ("reporter", "researcher"):
         if "search" in tools and len(turn.messages) == 2:
             return tool_call("search", query=turn.messages[1]["content"].removeprefix("Task: "))
         return _report(task, turn.messages[-1]["content"])
@@ -126,7 +126,8 @@ def _bare(title: str) -> str:
 
 def _report(task: Task, sources: str) -> str:
     """The sentences that hold the answer or name other evidence."""
-    sentences = re.split(r"(?<=[.!?])\s+|\n+", sources.partition("\nTask: ")[0])
+    evidence, *_ = re.split(r"\nTask: |\n\nQuestion: ", sources)
+    sentences = re.split(r"(?<=[.!?])\s+|\n+", evidence)
     wanted = [*task.answers, *task.supporting_titles[1:]]
     return " ".join([s for s in sentences if span_match(s, wanted)][:2]) or "The sources do not say."
 

@@ -137,6 +137,11 @@ def load_settings(model_folder: Path | str, overrides: Sequence[str] = ()) -> Co
     """The settings saved beside a model, wherever its run folder now is."""
     model_folder = Path(model_folder)
     [config] = load_stages(model_folder / SAVED_SETTINGS, overrides).values()
+    for role in config.roles.values():
+        if (
+            role.served_by == "frozen" and not role.model
+        ):  # an override's: it must not get the trained weights
+            role.model = read_settings(model_folder / SAVED_SETTINGS)["model"]
     return config.model_copy(
         update={"model": str(model_folder), "out": str(model_folder.resolve().parents[1])}
     )

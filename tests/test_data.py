@@ -74,6 +74,8 @@ def test_the_corpus_defaults_to_the_files_that_carry_paragraphs(save):
     remote = Retrieval(kind="remote", url="http://127.0.0.1/retrieve")
     assert not load_data(Data(train=carrier), remote).train[0].supporting_ids
     assert load_data(Data(train=carrier, corpus=carrier), remote).train[0].supporting_ids
+    labelled = save("c.jsonl", "c", context="Some text.", supporting_ids=["w7"])
+    assert load_data(Data(train=labelled), remote).train[0].supporting_ids == ["w7"]
 
 
 def test_test_questions_that_are_in_train_are_reported(save, capsys):

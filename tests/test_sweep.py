@@ -23,6 +23,7 @@ from support.errors import UserError
 from support.records import Task
 from support.run import _jobs, _sweep_report, report, summaries
 from support.run._intervals import over_seeds_and_questions
+from support.stages import load_stages
 
 
 def arms(*vary, config=("smoke",), overrides=()):
@@ -37,6 +38,14 @@ def test_a_grid_has_every_combination_and_values_may_hold_commas():
         "optim.betas=[0.5,0.9]",
         'wandb="a,b"',
     ]
+
+
+def test_an_override_reaches_every_arm():
+    fixed = ["harness.k=5", "stages.warm.optim.lr=0.5"]
+    vary = ["harness=central,search", "optim.lr=0.1,0.2"]
+    for config, *overrides in arms(*vary, overrides=fixed).values():
+        warm, rl = load_stages(config, overrides).values()
+        assert rl.harness.k == 5 and warm.optim.lr == 0.5 and rl.optim.lr in (0.1, 0.2)
 
 
 @pytest.mark.parametrize(

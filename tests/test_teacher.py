@@ -34,6 +34,16 @@ def test_scripted_demonstrations_follow_the_evidence_through_the_real_harness(ha
         assert episode.reward == 1
 
 
+@pytest.mark.parametrize("mode", ["agent", "read"])
+def test_a_scripted_researcher_reports_only_what_it_was_shown(mode):
+    harness = {"name": "central", "researcher": mode, "k": 1}
+    _, episodes = demonstrate(harness=harness, roles={"researcher": "policy"})
+    reports = [call for e in episodes for call in e.calls if call.role == "researcher" and not call.actions]
+    assert len(reports) > len(episodes)
+    for call in reports:
+        assert all(word in call.messages[-1]["content"] for word in call.text.split())
+
+
 def test_an_imperfect_teacher_stops_early_on_multi_hop_questions_only():
     teacher = {"name": "scripted", "stop_early": 1}
     tasks, episodes = demonstrate(teacher=teacher, harness={"name": "search", "k": 1})

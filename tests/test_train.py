@@ -11,6 +11,7 @@ import capo
 import eval as eval_script
 from support.errors import UserError
 from support.records import read_episodes
+from support.run._staleness import _named_files
 from support.storage import read_json, read_rows
 
 
@@ -167,6 +168,21 @@ def test_an_evaluation_says_when_saved_settings_overrule_the_config(smoke_run, t
     (tmp_path / "c.yaml").write_text("extends: smoke\nbudget: {reply: 5}")
     config, _ = eval_script.resolve(str(tmp_path / "c.yaml"), [f"out={smoke_run}"], None)
     assert config.budget.reply == 24 and "using the budget that was saved" in capsys.readouterr().err
+
+
+def test_a_role_that_an_override_freezes_keeps_the_starting_weights(smoke_run):
+    config, _ = eval_script.resolve("smoke", [f"out={smoke_run}", "roles.researcher=frozen"], None)
+    assert config.roles["researcher"].model == "stage:warm"
+
+
+@pytest.mark.parametrize(
+    "setting", ["agent.py:answer", "agent.py", "python agent.py", ["python", "agent.py"]]
+)
+def test_a_file_is_found_however_a_setting_names_it(setting, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "agent.py").touch()
+    found = _named_files([setting, "A prompt: " * 99, "x" * 999 + ":y", 3, None])
+    assert [file.resolve() for file in found] == [tmp_path / "agent.py"]
 
 
 def test_question_files_that_carry_paragraphs_supply_the_corpus(tmp_path):

@@ -30,13 +30,18 @@ from support.storage import digest
 
 
 def read_tasks(
-    path: str, columns: dict[str, str] | None = None, dataset: str = "", own_ids: bool = False
+    path: str,
+    columns: dict[str, str] | None = None,
+    dataset: str = "",
+    own_ids: bool = False,
+    indexed: bool = True,
 ) -> list[Task]:
     """The questions of one file. Rows that name no data set get `dataset`, or else the file's stem.
 
     Where ids are empty or repeated the rows are numbered instead; with `own_ids`, that is an error.
+    Unless its paragraphs are `indexed`, no search will return their ids, so only their titles are evidence.
     """
-    return tasks_from_rows(_question_rows(path), path, columns, dataset or stem(path), own_ids)
+    return tasks_from_rows(_question_rows(path), path, columns, dataset or stem(path), own_ids, indexed)
 
 
 def tasks_from_rows(
@@ -45,6 +50,7 @@ def tasks_from_rows(
     columns: dict[str, str] | None,
     dataset: str,
     own_ids: bool = False,
+    indexed: bool = True,
 ) -> list[Task]:
     """Each row comes with its place, for messages."""
     names = column_names(columns)
@@ -58,7 +64,7 @@ def tasks_from_rows(
         if row.get("is_impossible") is True or row.get("answerable") is False:
             unanswerable += 1
             continue
-        task = tasks[number] = _task(row, names, where, str(number), dataset)
+        task = tasks[number] = _task(row, names, where, str(number), dataset, indexed)
         if not task.id:
             bad_id = bad_id or f"{where} has an empty id"
         elif earlier := places.get((task.dataset, task.id)):
@@ -162,7 +168,7 @@ def _question_rows(path: str) -> Iterator[tuple[str, Row]]:
                 yield where, row
 
 
-def _task(row: Row, names: Columns, where: str, number: str, dataset: str) -> Task:
+def _task(row: Row, names: Columns, where: str, number: str, dataset: str, indexed: bool) -> Task:
     question = _take_question(row, names, where)
     provenance = _provenance(row.get("output"))
     if "masks" in row and not find(row, names["answers"]):  # a cloze task: see Task.answer_parts
@@ -181,7 +187,8 @@ def _task(row: Row, names: Columns, where: str, number: str, dataset: str) -> Ta
         take(row, find(row, names["paragraphs"]))
         gold = [passage for passage, marked in paragraphs if marked]
         gold = gold or [passage for title in titles for passage, _ in paragraphs if passage.title == title]
-        ids = ids or list(dict.fromkeys(passage.id for passage in gold))
+        if indexed and not ids:
+            ids = list(dict.fromkeys(passage.id for passage in gold))
         titles = titles or [passage.title for passage in gold if passage.title]
     return Task(
         id=take_id(row, names, where, number),

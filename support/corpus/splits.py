@@ -97,14 +97,13 @@ def _refuse_toy_with_real(paths: list[str]) -> None:
 def _read_sets(paths: _Paths, config: Data, corpus: list[str], unindexed: set[str]) -> _Sets:
     sets = {}
     for name, path in (paths if isinstance(paths, dict) else _named(listed(paths))).items():
-        sets[name] = (
-            _made(path, config, corpus) if is_function(path) else read_tasks(path, config.columns, name)
-        )
-        for task in sets[name]:
-            if isinstance(paths, dict):
+        if is_function(path):
+            sets[name] = _made(path, config, corpus)
+        else:
+            sets[name] = read_tasks(path, config.columns, name, indexed=path not in unindexed)
+        if isinstance(paths, dict):
+            for task in sets[name]:
                 task.dataset = name
-            if path in unindexed:  # its ids name its own paragraphs, which no search will return
-                task.supporting_ids = []
     return sets
 
 

@@ -1,13 +1,16 @@
 """Whether what a run stored still holds. Settings name files, and a file can be edited under its name."""
 
+import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from support.corpus.splits import Splits
-from support.errors import warn
+from support.errors import UserError, warn
 from support.plugins import find_function
 from support.records import Task, read_episodes, write_episodes
 from support.storage import digest, read_json, write_json
@@ -49,13 +52,29 @@ class Inputs:
 
     @functools.cached_property
     def harness_files(self) -> str:
-        """A hash of the plug-in's own file, and of any that its settings name, such as s3's `wording`."""
-        harness = self._runtime.config.harness
-        files = [find_function(harness.name)[0]] if ":" in harness.name else []
-        for value in (harness.model_extra or {}).values():
-            if isinstance(value, str) and os.path.isfile(value):
-                files.append(Path(value))
-        return digest([file.read_bytes() for file in files])
+        """A hash of the files that the harness and the roles' tools name: code, or s3's `wording`."""
+        config = self._runtime.config
+        files = []
+        for plug in [config.harness, *chain(*(role.tools for role in config.roles.values()))]:
+            files += _named_files(list(plug.model_dump().values()))
+        return digest([_file_hash(file) for file in files])
+
+
+def _file_hash(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _named_files(setting: Any) -> list[Path]:
+    """As `file.py:function`, as a path, or as a word of a command."""
+    if isinstance(setting, list):
+        return list(chain(*map(_named_files, setting)))
+    if not isinstance(setting, str):
+        return []
+    with contextlib.suppress(UserError, OSError):  # a prompt may be too long for a file's name
+        return [find_function(setting)[0]]
+    words = [setting] if os.path.isfile(setting) else setting.split()
+    return [Path(word) for word in words if os.path.isfile(word)]
 
 
 def _remove_episodes(folder: Path, task_ids: set[str]) -> None:
