@@ -35,8 +35,8 @@ def test_a_grid_has_every_combination_and_values_may_hold_commas():
     assert len(found) == 8
     assert found['smoke, optim.betas=[0.5,0.9], wandb="a,b"'] == [
         "smoke",
-        "optim.betas=[0.5,0.9]",
         'wandb="a,b"',
+        "optim.betas=[0.5,0.9]",
     ]
 
 
