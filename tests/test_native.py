@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import platform
 import random
 import shutil
 from pathlib import Path
@@ -28,16 +27,17 @@ HEAD_DIM, HEADS, KV_HEADS = 24, 6, 2  # a head is no whole number of vectors
 # Sums are in fp32, so a result is off by the rounding to its dtype.
 TOLERANCES = {torch.float32: {"rtol": 1e-5, "atol": 1e-5}, torch.bfloat16: {"rtol": 2**-8, "atol": 1e-5}}
 
-# The tiles and paired products of AVX-512 bf16, from instructions that any x86 CPU has.
+# The tiles and paired products of AVX-512 bf16, from instructions that any CPU with AVX2 has.
 EMULATION = ["-march=x86-64", "-O1", "-D__AVX512F__", "-D__AVX512BF16__"]
+EMULATION += ["-mfma", "-fexpensive-optimizations"]  # multiply-adds round once, as in the real build
 EMULATION += [f"-I{Path(__file__).with_name('avx512_bf16')}"]
 build_emulated = functools.cache(_native.build.__wrapped__)
 
 
 @pytest.fixture
 def emulated(monkeypatch):
-    if platform.machine() != "x86_64":
-        pytest.skip("the kernels for AVX-512 hold a pragma that only a compiler for x86 knows")
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("the emulation needs an x86 CPU with fused multiply-adds")
     monkeypatch.setattr(_native, "_FLAGS", [*_native._FLAGS, *EMULATION])
     monkeypatch.setattr(_native, "build", build_emulated)
 
@@ -88,10 +88,10 @@ def attend_one(query, keys, values, scale):
 
 
 def attention_tolerance(kernels, scale):
-    """A score's rounding error grows with the scale. Paired products round queries and weights too."""
+    """Paired products round queries and weights too, and a score's error grows with the scale."""
     if kernels.dtype == torch.bfloat16 and kernels.call("has_linear"):
         return {"rtol": 1e-5, "atol": 2**-6 * max(scale, 1)}
-    return TOLERANCES[kernels.dtype] | {"atol": 1e-5 * max(scale, 1)}
+    return TOLERANCES[kernels.dtype]
 
 
 @pytest.mark.usefixtures("either_cpu")
