@@ -104,7 +104,8 @@ def main() -> None:
     if args.seeds < 1:
         raise UserError("--seeds must be 1 or more")
 
-    folder, data = Path(stages["rl"].out), load_data(stages["rl"].data)
+    folder = Path(stages["rl"].out)
+    data = load_data(stages["rl"].data, stages["rl"].retriever)
     results = run_arms(args, folder, data)
 
     print("\n| arm | rate | test EM | against GRPO | 95% interval |\n|---|---|---|---|---|")
