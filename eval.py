@@ -9,6 +9,7 @@ Generation is greedy, and goes on where it stopped. The metrics are in rewards.p
 """
 
 import argparse
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,8 +49,9 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None =
     inputs = Inputs(runtime)
     rows = {}  # by task id
     if folder:
-        rows = ranks.broadcast_from_main(lambda: _earlier_predictions(folder, config))
-        rows = ranks.broadcast_from_main(lambda: inputs.without_stale(rows, tasks, folder))
+        rows = ranks.broadcast_from_main(
+            lambda: inputs.without_stale(_earlier_predictions(folder, config), tasks, folder)
+        )
     todo = [task for task in tasks if task.id not in rows or rows[task.id]["status"] == "void"]
     runtime.outages.retried = {task.id for task in todo if task.id in rows}
 
@@ -108,10 +110,11 @@ def score_stage(folder: Path, config: Config) -> None:
     def is_scored() -> bool:
         return summary.exists() and not any(read_json(summary, formats.EVALUATION)["unscored"].values())
 
-    if config.data.split.test and ranks.is_main():  # even if it is scored: a later stage builds on it
-        warn_of_a_moved_split(folder, load_data(config.data))
     cpu.release_memory()
-    if not ranks.broadcast_from_main(is_scored) and (tasks := load_data(config.data, config.retriever).test):
+    data = functools.cache(lambda: load_data(config.data, config.retriever))  # a scored stage may need none
+    if config.data.split.test and ranks.is_main():  # even if it is scored: a later stage builds on it
+        warn_of_a_moved_split(folder, data())
+    if not ranks.broadcast_from_main(is_scored) and (tasks := data().test):
         present = {key: getattr(config, key) for key in MAY_CHANGE}
         saved = load_settings(folder / "model").model_copy(update=present)
         evaluate(Runtime(saved), tasks, folder / "eval")

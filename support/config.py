@@ -172,6 +172,11 @@ class Capo(Section):
     routes: list[str] = ["args", "action"]  # their names, by number
     labels: Plug | None = None  # (text, token spans, routes) -> routes, to put tokens on further routes
 
+    @property
+    def _by_units(self) -> bool:
+        """W chooses among the MLPs' units, and all else is frozen."""
+        return self.mode in ("units", "random")
+
     @field_validator("routes")
     @classmethod
     def _ours_first(cls, routes: list[str]) -> list[str]:
@@ -300,7 +305,7 @@ class Config(Section):
     def _consistent(self) -> Self:
         if self.kind == "rl" and self.sampling.temperature == 0:
             raise ValueError("RL needs sampling.temperature above 0")
-        if self.capo.mode in ("units", "random") and self.optim.weight_decay:
+        if self.capo._by_units and self.optim.weight_decay:
             raise ValueError("weight decay would move units outside the partitions; set optim.weight_decay=0")
         if self.budget.context > self.memory.pool_tokens:
             raise ValueError("one context must fit in the KV pool; raise memory.pool_tokens")

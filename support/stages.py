@@ -137,10 +137,9 @@ def load_settings(model_folder: Path | str, overrides: Sequence[str] = ()) -> Co
     """The settings saved beside a model, wherever its run folder now is."""
     model_folder = Path(model_folder)
     [config] = load_stages(model_folder / SAVED_SETTINGS, overrides).values()
+    # An override may leave a frozen role without a model. It gets the starting weights, not the trained ones.
     for role in config.roles.values():
-        if (
-            role.served_by == "frozen" and not role.model
-        ):  # an override's: it must not get the trained weights
+        if role.served_by == "frozen" and not role.model:
             role.model = read_settings(model_folder / SAVED_SETTINGS)["model"]
     return config.model_copy(
         update={"model": str(model_folder), "out": str(model_folder.resolve().parents[1])}

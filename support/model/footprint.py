@@ -58,7 +58,7 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
 
 
 def _trained_weights(model: Any, config: Config) -> int:
-    mlp_only = config.capo.mode in ("units", "random")
+    mlp_only = config.capo._by_units
     if not (mlp_only or config.lora):
         return model.num_parameters()
     count = 0

@@ -170,8 +170,7 @@ def kv_shape(shape: Any) -> tuple[int, int]:
 def add_adapters(model: Any, lora: Lora, config: Config) -> Any:
     """Put LoRA adapters into `model`, in place, and return peft's wrapper around it."""
     peft = require("peft", "lora")
-    units = config.capo.mode in ("units", "random")
-    targets = ["gate_proj", "up_proj", "down_proj"] if units else "all-linear"
+    targets = ["gate_proj", "up_proj", "down_proj"] if config.capo._by_units else "all-linear"
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)  # every rank must start from the same A
         return peft.get_peft_model(

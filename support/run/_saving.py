@@ -44,7 +44,7 @@ def _check_start(folder: Path, config: Config, model: Any) -> None:
 
 def _trains_a_part(config: Config) -> bool:
     """The other weights are in no checkpoint, and are read from the starting model again."""
-    return bool(config.lora) or config.capo.mode in ("units", "random")
+    return bool(config.lora) or config.capo._by_units
 
 
 def restore(folder: Path, state: dict[str, Any]) -> int:
