@@ -246,6 +246,8 @@ def score_file(args: argparse.Namespace) -> None:
     own_predictions = Path(args.predictions).resolve().parent == args.out.resolve()
     if (args.out / "generation.json").exists() and not own_predictions:
         raise UserError(f"{args.out} holds the scores of other predictions; choose another --out")
+    if summaries._holds_stage_scores(args.out):  # new scores beside them would be read in their place
+        raise UserError(f"{args.out} is a run or a stage, with scores of its own; choose another --out")
     judge = args.judge_url and Role(
         url=args.judge_url, model=args.judge_model, api_key_env=args.judge_key_env
     )

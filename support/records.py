@@ -201,7 +201,10 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
 
 
 def write_episodes(path: Path | str, episodes: Iterable[Episode]) -> None:
-    write_rows(Path(path), map(asdict, episodes), formats.EPISODES)
+    try:
+        write_rows(Path(path), map(asdict, episodes), formats.EPISODES)
+    except TypeError as error:
+        raise UserError(f"an episode cannot be saved ({error}); keep only JSON values in env.notes") from None
 
 
 def read_episodes(path: Path | str) -> list[Episode]:

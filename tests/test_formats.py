@@ -78,3 +78,9 @@ def test_one_format_moves_on_alone(tmp_path, monkeypatch):
     monkeypatch.undo()
     with pytest.raises(UserError, match="format version 2, not 1; upgrade nanocapo"):
         read_episodes(tmp_path / "new.jsonl")
+
+
+def test_notes_that_json_cannot_hold_are_named_as_the_cause(tmp_path):
+    episode = Episode("q", "who?", notes={"seen": {"a", "b"}})
+    with pytest.raises(UserError, match="type set .* env.notes"):
+        write_episodes(tmp_path / "episodes.jsonl", [episode])

@@ -162,6 +162,15 @@ def test_other_predictions_do_not_replace_a_runs_scores(smoke_run, tmp_path):
         call_main(eval_script, *arguments)
 
 
+@pytest.mark.parametrize("place", [".", "rl"])
+def test_other_predictions_do_not_hide_a_runs_scores(smoke_run, tmp_path, place):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    arguments = ["--questions", "toy:test", "--predictions", run / "rl/eval/predictions.jsonl"]
+    with pytest.raises(UserError, match="is a run or a stage"):
+        call_main(eval_script, *arguments, "--out", run / place)
+    assert not (run / place / "summary.json").exists()
+
+
 def test_an_evaluation_says_when_saved_settings_overrule_the_config(smoke_run, tmp_path, capsys):
     eval_script.resolve("smoke", [f"out={smoke_run}", "budget.reply=5"], None)
     assert not capsys.readouterr().err

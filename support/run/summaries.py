@@ -146,6 +146,13 @@ def find_evaluations(folder: Path | str) -> dict[str, Path]:
     return {str(folder / name): folder / name / "eval" for name in stages}
 
 
+def _holds_stage_scores(folder: Path) -> bool:
+    """Whether it is a scored stage, or a run that has one."""
+    if (folder / "eval/generation.json").is_file():
+        return (folder / "model").is_dir()
+    return (folder / "metrics.jsonl").is_file() and any(folder.glob("*/eval/generation.json"))
+
+
 def _harness_was_edited(setups: list[Summary]) -> bool:
     versions = {(digest(s["harness"]), s["harness_files"]) for s in setups if "harness_files" in s}
     return len(versions) > len({harness for harness, _ in versions})
