@@ -9,6 +9,7 @@ The rules that find spans are in support/corpus/spans.py. To mask in another way
 
 import argparse
 import asyncio
+import functools
 import heapq
 import math
 import random
@@ -27,7 +28,7 @@ from rewards import exact_match, judged, normalize, token_recall
 from support import formats
 from support._plumbing import run_async
 from support.api.endpoint import Endpoint
-from support.config import Config, Role
+from support.config import Config, Data, Role
 from support.corpus.layouts import read_passages
 from support.corpus.sources import TaskEnv
 from support.corpus.spans import MASK, find_spans, mask_passage, masked_task, usable_spans
@@ -50,6 +51,7 @@ EXTRACT_PROMPT = (
     "Copy each exactly, one a line, and write nothing else."
 )
 CLOZE_PROMPT = f"Write the words that {MASK} stands for."
+_CHUNK_WORDS = Data().chunk_words
 
 
 # Training: the harness, the curriculum and the reward.
@@ -215,11 +217,11 @@ def model_surprise(name: str) -> Surprise:
     return surprise
 
 
-def _shuffled(corpus: str, seed: int, chunk: int = 250_000) -> Iterator[Passage]:
+def _shuffled(read: Callable[[], Iterable[Passage]], seed: int, chunk: int = 250_000) -> Iterator[Passage]:
     """Every passage once. The corpus is read again for each chunk, since it may not fit in memory."""
     done = (-1, -1)
     while True:
-        lots = (((seed_of(seed, p.id), position), p) for position, p in enumerate(read_passages(corpus)))
+        lots = (((seed_of(seed, p.id), position), p) for position, p in enumerate(read()))
         drawn = heapq.nsmallest(chunk, (entry for entry in lots if entry[0] > done))
         yield from (passage for _, passage in drawn)
         if len(drawn) < chunk:
@@ -229,12 +231,16 @@ def _shuffled(corpus: str, seed: int, chunk: int = 250_000) -> Iterator[Passage]
 
 def write_tasks(args: argparse.Namespace) -> int:
     """Stream the corpus. Each row says where it came from, so a rerun resumes from the file itself."""
-    options = (args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target)
+    options = [args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target]
+    chunk_words = getattr(args, "chunk_words", _CHUNK_WORDS)  # a caller's own namespace may lack it
+    if chunk_words != _CHUNK_WORDS:
+        options.append(chunk_words)
+    read = functools.partial(read_passages, args.corpus, chunk_words=chunk_words)
     last = last_row(args.out, formats.RAMP_TASKS)
     # With a limit, passages come in a random order, so that the tasks are a sample. A file keeps its order.
     shuffled = last.get("recipe") != digest(*options) if last else bool(args.limit)
     recipe = digest(*options, "shuffled") if shuffled else digest(*options)
-    passages = enumerate(_shuffled(args.corpus, args.seed) if shuffled else read_passages(args.corpus))
+    passages = enumerate(_shuffled(read, args.seed) if shuffled else read())
     count = 0
     if last:
         found = last.get("recipe") == recipe and next(islice(passages, last["position"], None), None)
@@ -270,6 +276,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, help="stop at this many tasks, from passages drawn at random")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-masks", type=int, default=4)
+    parser.add_argument("--chunk-words", type=int, default=_CHUNK_WORDS, help="as data.chunk_words will be")
     parser.add_argument("--llm-url", help="find spans with the model at this endpoint, not by rules")
     parser.add_argument("--llm-model")
     parser.add_argument("--llm-key-env", metavar="VARIABLE", help="the variable that holds its key")
@@ -279,8 +286,8 @@ def main() -> None:
     )
     parser.add_argument("--target", choices=list(ANSWER_FORMS), default="spans", help="what an answer holds")
     args = parser.parse_args()
-    if args.max_masks < 1 or (args.limit is not None and args.limit < 1):
-        raise UserError("--limit and --max-masks must be 1 or more")
+    if min(args.max_masks, args.chunk_words) < 1 or (args.limit is not None and args.limit < 1):
+        raise UserError("--chunk-words, --limit and --max-masks must be 1 or more")
     if bool(args.llm_url) != bool(args.llm_model):
         raise UserError("finding spans with an LLM needs both --llm-url and --llm-model")
     if not (count := write_tasks(args)):

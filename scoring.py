@@ -127,7 +127,10 @@ def _score(task: Task, given: dict[str, Any]) -> Row:
     }
     if row["status"] == "void":
         return row | dict.fromkeys(METRICS)
-    row |= {name: metric(row["prediction"], task.answers) for name, metric in METRICS.items()}
+    said = row["prediction"]
+    if task.answers == ["; ".join(task.extra.get("masks", []))]:
+        said = said.replace(";", "; ")  # the metrics drop punctuation, which would join two spans in a word
+    row |= {name: metric(said, task.answers) for name, metric in METRICS.items()}
     return row | {name: _number(given, name) for name in DIAGNOSTICS if name in given}
 
 

@@ -82,5 +82,5 @@ def test_one_format_moves_on_alone(tmp_path, monkeypatch):
 
 def test_notes_that_json_cannot_hold_are_named_as_the_cause(tmp_path):
     episode = Episode("q", "who?", notes={"seen": {"a", "b"}})
-    with pytest.raises(UserError, match="type set .* env.notes"):
+    with pytest.raises(UserError, match=r"type set .* env\.notes"):
         write_episodes(tmp_path / "episodes.jsonl", [episode])

@@ -23,6 +23,7 @@ from servers import openai_mock
 import ramp
 from harness import conversation
 from runtime import LocalModel
+from scoring import score_predictions
 from support.errors import UserError
 from support.records import Episode, Passage, Task, read_episodes
 from support.storage import read_rows
@@ -177,6 +178,12 @@ def test_a_list_of_guesses_is_penalised(joiner):
     assert ramp.length_penalty(guesses, ["b"], slack=8) == 0
 
 
+def test_an_evaluation_parts_spans_at_a_semicolon_with_no_space():
+    task = Task("t", "?", ["Paris; 1990"], extra={"masks": ["Paris", "1990"]})
+    summary = score_predictions([task], [{"id": "t", "prediction": "Paris;1990"}], None)
+    assert summary["em"] == summary["f1"] == 1
+
+
 def test_a_limit_takes_a_sample_of_the_corpus(tmp_path):
     text = "The old mill was built by Edwin Carrow and it still grinds corn."
     passages = [Passage(str(number), "Mill", text) for number in range(400)]
@@ -185,6 +192,16 @@ def test_a_limit_takes_a_sample_of_the_corpus(tmp_path):
     for rows in (list(ramp.from_corpus(passages, limit=40)), read_rows(tmp_path / "out.jsonl")):
         numbers = {int(row["passage_id"]) for row in rows}
         assert len(numbers) == 40 and 10 < sum(number >= 200 for number in numbers) < 30
-    assert sorted(int(p.id) for p in ramp._shuffled(str(tmp_path / "c.jsonl"), 0, chunk=100)) == list(
-        range(400)
+    assert sorted(int(p.id) for p in ramp._shuffled(lambda: passages, 0, chunk=100)) == list(range(400))
+
+
+def test_a_task_names_its_passage_as_a_run_with_the_same_chunks_will(tmp_path):
+    (tmp_path / "mill.txt").write_text(
+        "It grinds corn. " * 4 + "The mill was built by Edwin Carrow long ago."
     )
+    arguments = ["--corpus", tmp_path / "mill.txt", "--out", tmp_path / "out.jsonl", "--hide-source"]
+    call_main(ramp, *arguments, "--chunk-words", 12)
+    [task] = read_rows(tmp_path / "out.jsonl")
+    assert task["hidden_ids"] == ["mill.txt#1"]
+    with pytest.raises(UserError, match="another corpus or options"):
+        call_main(ramp, *arguments)
