@@ -68,11 +68,11 @@ def best_plan(rules: Sequence[str], turns: int, recall: Callable[[Plan], float])
 
 def best_rules(config: Config, tasks: list[Task], turns: int, folder: Path) -> list[str]:
     """Each plan's recall is kept in `folder`, so that a stopped search goes on."""
-    setting = config.model_dump(include={"data", "retriever", "harness"})
-    file = folder / f"rules-{digest(setting)[:8]}.json"
-    recalls = read_json(file)["recall"] if file.exists() else {}
     tasks = random.Random(0).sample(tasks, min(len(tasks), RULE_QUESTIONS))
     retriever = CachedSearch(Runtime(config).retriever)
+    setting = config.model_dump(include={"data", "retriever", "harness"})
+    file = folder / f"rules-{digest(setting, retriever.identity, tasks)[:8]}.json"
+    recalls = read_json(file)["recall"] if file.exists() else {}
 
     def recall(plan: Plan) -> float:
         name = " ".join(plan)

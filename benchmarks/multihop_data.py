@@ -10,11 +10,13 @@ from typing import Any
 from support.corpus.layouts import carries_paragraphs, read_passages, read_tasks
 from support.errors import UserError, warn
 from support.records import Task
+from support.run._staleness import _file_hash
 from support.storage import digest, read_json, replacing, write_json
 
 MAX_TRAIN = 5000  # more than the recipe's steps can use
 MAX_TEST = 400
 TEST_SHARE = 0.2
+_COMPRESSED = ("", ".bz2", ".gz", ".tar", ".tar.gz", ".tgz", ".xz")
 
 
 def data_files(source: str, folder: Path) -> dict[str, Path]:
@@ -23,15 +25,25 @@ def data_files(source: str, folder: Path) -> dict[str, Path]:
         return ready
     if not folder.exists():
         _prepare(source, folder)
-    elif (earlier := read_json(folder / "source.json")["source"]) != source:
-        raise UserError(f"{folder} was made from {earlier}; choose another OUT for {source}")
+        return _ready_made(folder)
+    earlier = read_json(folder / "source.json")
+    if earlier["source"] != source:
+        raise UserError(f"{folder} was made from {earlier['source']}; choose another OUT for {source}")
+    present = _local_hash(source)  # the download may have been deleted since
+    if present and earlier.get("hash") not in (None, present):
+        raise UserError(f"{source} has changed since {folder} was made from it; choose another OUT")
     return _ready_made(folder)
+
+
+def _local_hash(source: str) -> str | None:
+    return _file_hash(Path(source)) if Path(source).is_file() else None
 
 
 def _ready_made(folder: Path) -> dict[str, Path]:
     files = {}
     for part in ("train", "test", "corpus"):
-        if not (found := sorted(folder.glob(f"{part}.jsonl*"))):
+        candidates = [folder / f"{part}.jsonl{suffix}" for suffix in _COMPRESSED]
+        if not (found := [file for file in candidates if file.exists()]):
             return {}
         files[part] = found[0]
     return files
@@ -57,7 +69,7 @@ def _prepare(source: str, folder: Path) -> None:
         _write(partial / "train.jsonl", map(_row, train))
         _write(partial / "test.jsonl", map(_row, test))
         _write(partial / "corpus.jsonl", map(asdict, read_passages(source)))
-        write_json(partial / "source.json", {"source": source})
+        write_json(partial / "source.json", {"source": source, "hash": _local_hash(source)})
 
 
 def split(tasks: list[Task]) -> tuple[list[Task], list[Task]]:

@@ -27,7 +27,7 @@ from scoring import score_predictions
 from support import formats
 from support.config import Config
 from support.corpus.splits import load_data
-from support.errors import UserError, printable, run_command
+from support.errors import UserError, printable, run_command, warn
 from support.model import cpu
 from support.records import Task, read_episodes
 from support.run import summaries
@@ -57,6 +57,19 @@ def shared_config(overrides: list[str]) -> Config:
                 f"the stages differ in {section}, so their scores would not compare; set it for both"
             )
     return stages["warm"]
+
+
+def _check_alike(evaluations: dict[str, Path]) -> None:
+    """A trained arm is scored once, and a baseline again whenever what it was played with is edited."""
+    setups = {}
+    for name, folder in evaluations.items():
+        setups[name] = read_json(folder / "summary.json", formats.EVALUATION)["setup"]
+    for name, setup in setups.items():
+        again = f"delete {evaluations[name]} to score it again, or choose another OUT"
+        if setup["retriever"] not in (None, setups[ONE_SHOT]["retriever"]):
+            raise UserError(f"the corpus has changed since '{name}' was scored; {again}")
+        if setup.get("harness_files") not in (None, setups[ONE_SHOT]["harness_files"]):
+            warn(f"'{name}' was scored with other code than the baselines' harness; {again}")
 
 
 def read_and_score(evaluation: Path, tasks: list[Task], reader: Reader) -> Path:
@@ -160,6 +173,7 @@ def main() -> None:
         trained[f"RL, seed {seed}"] = run / "rl/eval"
     cpu.release_memory()
     baselines, rules = score_baselines(config, data, args.out / "baselines")
+    _check_alike(baselines | trained)
     reader = Reader(args.reader, args.out / "answers.jsonl", config)
     arms = {}
     for name, evaluation in (baselines | trained).items():

@@ -93,3 +93,10 @@ def test_mistakes_are_refused(save):
     ]:
         with pytest.raises(UserError, match=message):
             load_data(config)
+
+
+@pytest.mark.parametrize("corpus", ["./d/q.jsonl", "d", "d/../d/q.jsonl"])
+def test_a_file_is_part_of_the_corpus_however_its_path_is_spelled(save, tmp_path, monkeypatch, corpus):
+    save("d/q.jsonl", "a", context="Some text.")
+    monkeypatch.chdir(tmp_path)
+    assert load_data(Data(train="d/q.jsonl", corpus=corpus)).train[0].supporting_ids

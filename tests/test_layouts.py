@@ -1,6 +1,7 @@
 """Rows to tasks and passages, on small files in each of the field's layouts."""
 
 import contextlib
+import csv
 import json
 from dataclasses import asdict
 
@@ -201,3 +202,49 @@ def test_arbitrary_rows_give_records_or_a_user_error(tmp_path_factory, valid, ch
             json.dumps(asdict(task), allow_nan=False)
     with contextlib.suppress(UserError):
         assert all(isinstance(passage.text, str) for passage in read_passages(str(path)))
+
+
+def test_structures_and_flags_printed_into_cells_are_read_as_they_were(tmp_path):
+    rows = [
+        ["question", "answers", "supporting_facts", "answerable"],
+        ["Who?", {"text": ["Ann O'Dea", "Ann"], "answer_start": [4, 4]}, [["Mill", 0], ["Varn", 1]], True],
+        ["How?", '{"a": 1}', json.dumps({"title": ["Mill", "Mill"], "sent_id": [0, 1]}), True],
+        ["Why?", "[[1, 2], [3, 4]]", "", True],
+        ["When?", "never", "", False],
+    ]
+    with (tmp_path / "q.csv").open("w") as file:
+        csv.writer(file).writerows(rows)
+    assert [(task.answers, task.supporting_titles) for task in read_tasks(str(tmp_path / "q.csv"))] == [
+        (["Ann O'Dea", "Ann"], ["Mill", "Varn"]),
+        (['{"a": 1}'], ["Mill"]),
+        (["[[1, 2], [3, 4]]"], []),
+    ]
+
+
+def test_a_structure_printed_by_numpy_is_refused(tmp_path):
+    cell = "{'text': array(['Ann'], dtype=object), 'answer_start': array([4], dtype=int32)}"
+    (tmp_path / "q.csv").write_text(f'question,answers\nWho?,"{cell}"\n')
+    with pytest.raises(UserError, match="answers holds a printed structure"):
+        read_tasks(str(tmp_path / "q.csv"))
+
+
+def test_passages_are_not_lost_in_a_folder_of_questions(tmp_path):
+    (tmp_path / "hotpot.jsonl").write_text(json.dumps(CARRIERS["hotpotqa"]))
+    (tmp_path / "wiki.jsonl").write_text(json.dumps({"title": "Otter", "text": "It swims."}))
+    with pytest.raises(UserError, match=r"wiki\.jsonl:1 is a passage among questions"):
+        list(read_passages(str(tmp_path)))
+
+
+def test_a_linked_folder_is_named_once(tmp_path, capsys):
+    for name in ("notes", "more"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.md").write_text("It swims.")
+    (tmp_path / "notes/team").symlink_to(tmp_path / "more")
+    assert len(list(read_passages(str(tmp_path / "notes")))) == 1
+    assert capsys.readouterr().err.count("team is not followed") == 1
+
+
+def test_a_table_saved_as_txt_is_known_by_its_mapped_columns(tmp_path):
+    (tmp_path / "c.txt").write_text("id\tname\tpage\n1\tOtter\tIt swims.\n")
+    passages = read_passages(str(tmp_path / "c.txt"), {"text": "page", "title": "name"})
+    assert list(passages) == [Passage("1", "Otter", "It swims.")]

@@ -21,7 +21,7 @@ from support.errors import UserError
 from support.records import Passage, Task, read_episodes
 from support.sockets import base_url, listen
 from support.stages import load_stages
-from support.storage import append_rows
+from support.storage import append_rows, write_json
 
 FILM = Passage("f", "Grey Harbour", "Grey Harbour is a film by Ines Varga, shot in Tollin.")
 PAGES = [FILM, *(Passage(str(n), f"Page {n}", "Text.") for n in range(5))]
@@ -249,6 +249,27 @@ def write_questions_and_reader(tmp_path):
     words = tokenizer()
     words.pad_token = words.eos_token
     words.save_pretrained(tmp_path / "reader")
+
+
+def test_prepared_files_are_not_taken_for_those_of_a_changed_source(tmp_path):
+    write_questions_and_reader(tmp_path)
+    source = tmp_path / "hotpot.json"
+    files = multihop_data.data_files(str(source), tmp_path / "data")
+    files["corpus"].rename(tmp_path / "data/corpus.jsonl.gz")
+    (tmp_path / "data/corpus.jsonl.bak").touch()
+    assert multihop_data.data_files(str(source), tmp_path / "data")["corpus"].suffix == ".gz"
+    source.write_text(json.dumps(json.loads(source.read_text())[:4]))
+    with pytest.raises(UserError, match="has changed since"):
+        multihop_data.data_files(str(source), tmp_path / "data")
+
+
+def test_arms_that_searched_different_corpora_are_not_compared(tmp_path):
+    arms = {multihop_baselines.ONE_SHOT: tmp_path / "new", "RL": tmp_path / "old"}
+    for folder in arms.values():
+        setup = {"retriever": {"corpus": folder.name}, "harness_files": "same"}
+        write_json(folder / "summary.json", {"setup": setup}, format=formats.EVALUATION)
+    with pytest.raises(UserError, match="the corpus has changed since 'RL' was scored"):
+        multihop_recipe._check_alike(arms)
 
 
 def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path):

@@ -172,3 +172,18 @@ def test_a_wrong_flag_is_named(data, monkeypatch, flag):
     monkeypatch.setattr(sys, "argv", ["", "index", "--corpus", data.corpus, flag])
     with pytest.raises(UserError, match=flag.partition("=")[0]):
         retriever.main()
+
+
+def test_repeated_ids_are_reported(tmp_path, capsys):
+    (tmp_path / "c.csv").write_text("doc_id,text\nd1,Otters swim.\nd1,Otters dive.\nd2,Herons stand.\n")
+    open_retriever(Retrieval(), Data(corpus=str(tmp_path / "c.csv")))
+    assert "1 passages repeat an earlier one's id" in capsys.readouterr().err
+
+
+def test_a_link_to_a_folder_of_text_gives_the_ids_that_reading_it_does(tmp_path):
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "v1/a.md").write_text("Otters swim.")
+    (tmp_path / "current").symlink_to(tmp_path / "v1")
+    for name in ("v1", "current"):
+        engine = open_retriever(Retrieval(), Data(corpus=str(tmp_path / name)))
+        assert ids(engine, "otters") == [f"{name}/a.md#0"]

@@ -5,6 +5,7 @@ Everything but a whole-file JSON document is streamed.
 """
 
 import bz2
+import functools
 import glob
 import gzip
 import io
@@ -21,7 +22,7 @@ from typing import Any
 
 from support._plumbing import well_formed
 from support.corpus._tables import table_rows
-from support.errors import UserError, require
+from support.errors import UserError, require, warn
 
 Row = dict[str, Any]
 _Numbered = Iterator[tuple[int, str]]  # lines, with their numbers
@@ -65,8 +66,20 @@ def resolve(path: str) -> Path:
 
 def list_files(folder: Path) -> list[Path]:
     """Every file under `folder` that is not hidden, in the same order on every system."""
-    files = (file for file in folder.rglob("*") if file.is_file())
-    return sorted(f for f in files if not any(part.startswith(".") for part in f.relative_to(folder).parts))
+    files = []
+    for path in sorted(folder.rglob("*")):
+        if any(part.startswith(".") for part in path.relative_to(folder).parts):
+            continue
+        if path.is_file():
+            files.append(path)
+        elif path.is_symlink():
+            _warn_of_link(path)
+    return files
+
+
+@functools.cache  # a folder is listed several times
+def _warn_of_link(path: Path) -> None:
+    warn(f"the link {path} is not followed; to read what it leads to, list that too")
 
 
 def read_table(path: str, verbatim: bool = False) -> Iterator[tuple[str, Row]]:

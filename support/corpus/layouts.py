@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from support.corpus import _printed
 from support.corpus.columns import (
     Columns,
     as_text,
@@ -61,7 +62,7 @@ def tasks_from_rows(
     for number, (where, row) in enumerate(rows):
         if number == 0:
             warn_of_unused(columns, ["question", "answers", "dataset"], row, where)
-        if row.get("is_impossible") is True or row.get("answerable") is False:
+        if _is_unanswerable(row):
             unanswerable += 1
             continue
         task = tasks[number] = _task(row, names, where, str(number), dataset, indexed)
@@ -103,7 +104,7 @@ def read_passages(
     names, numbers = column_names(columns), count()
     seen: set[str] = set()
     for path in [paths] if isinstance(paths, str) else paths:
-        if is_prose(local := resolve(path)):
+        if is_prose(local := resolve(path), names["text"]):
             yield from prose_passages(local, chunk_words)
         elif carries_paragraphs(path, columns):
             for passage in _carried_passages(path, names):
@@ -168,6 +169,13 @@ def _question_rows(path: str) -> Iterator[tuple[str, Row]]:
                 yield where, row
 
 
+def _is_unanswerable(row: Row) -> bool:
+    """In a CSV, a flag is the text True, TRUE or true."""
+    impossible = str(row.get("is_impossible")).strip().lower()
+    answerable = str(row.get("answerable")).strip().lower()
+    return impossible == "true" or answerable == "false"
+
+
 def _task(row: Row, names: Columns, where: str, number: str, dataset: str, indexed: bool) -> Task:
     question = _take_question(row, names, where)
     provenance = _provenance(row.get("output"))
@@ -176,7 +184,8 @@ def _task(row: Row, names: Columns, where: str, number: str, dataset: str, index
         answers = ["; ".join(row["masks"])]
     else:
         column = find_required(row, names, "answers", where)
-        answers = as_texts(take(row, column), where, column)
+        given = _printed.restored(take(row, column), _printed.ANSWERS, where, column)
+        answers = as_texts(given, where, column)
     answers += as_texts(row.pop("answer_aliases", None), where, "answer_aliases")
     if not question or not any(answers):
         raise UserError(f"{where} has no {'answer' if question else 'question'}; fill it or remove the row")
@@ -220,6 +229,7 @@ def _provenance(outputs: Any) -> list[str]:
 
 
 def _supporting_titles(value: Any, where: str) -> list[str]:
+    value = _printed.restored(value, _printed.FACTS, where, "supporting_titles")
     match value:
         case {"title": titles}:  # HotpotQA on the hub
             pass
@@ -273,6 +283,8 @@ def _carried_passages(path: str, names: Columns) -> Iterator[Passage]:
     for where, row in read_table(path):
         if (paragraphs := _paragraphs(row, names, where)) is None:
             raise UserError(f"{where} holds its paragraphs in an unknown shape; make it like the other rows")
+        if not paragraphs and not find(row, names["question"]) and get(row, find(row, names["text"])):
+            raise UserError(f"{where} is a passage among questions; list each kind of file in data.corpus")
         yield from (passage for passage, _ in paragraphs)
 
 

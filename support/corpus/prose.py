@@ -15,7 +15,7 @@ _MARKDOWN = TEXT_SUFFIXES[:3]
 _HEADING = re.compile(r"^(```|~~~)(?s:.*?)(?:^\1|\Z)|^ {0,3}#{1,6}[ \t]+(?P<heading>[^\r\n]*)", re.MULTILINE)
 
 
-def is_prose(local: Path) -> bool:
+def is_prose(local: Path, text_columns: list[str] | None = None) -> bool:
     if local.is_dir():
         return any(file.suffix.lower() in TEXT_SUFFIXES for file in list_files(local))
     if local.suffix.lower() != ".txt":
@@ -24,7 +24,7 @@ def is_prose(local: Path) -> bool:
         _, row = next(read_table(str(local)))
     except UserError:
         return True
-    return len(row) < 2 or not find(row, COLUMNS["text"])
+    return len(row) < 2 or not find(row, text_columns or COLUMNS["text"])
 
 
 def prose_passages(local: Path, chunk_words: int) -> Iterator[Passage]:

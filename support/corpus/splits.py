@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl
 
 from support.config import Data, Plug, Retrieval
 from support.corpus.layouts import carries_paragraphs, read_passages, read_tasks, stem, tasks_from_rows
+from support.corpus.prose import is_prose
 from support.errors import UserError, warn
 from support.plugins import load_plug
 from support.records import Passage, Task
@@ -40,7 +41,9 @@ def load_data(config: Data, retriever: Retrieval | None = None) -> Splits:
     _refuse_toy_with_real(_question_files(config) + listed(config.corpus))
     corpus = corpus_of(config)
     searches_elsewhere = config.corpus or (retriever and retriever.kind == "remote")
-    unindexed = set(_carriers(config)) - set(listed(config.corpus)) if searches_elsewhere else set()
+    unindexed = set()
+    if searches_elsewhere:
+        unindexed = {path for path in _carriers(config) if not _is_read_with(path, listed(config.corpus))}
 
     train = _joined(_read_sets(config.train, config, corpus, unindexed))
     valid_sets = _read_sets(config.valid, config, corpus, unindexed)
@@ -75,6 +78,16 @@ def _question_files(config: Data) -> list[str]:
 
 def _carriers(config: Data) -> list[str]:
     return [path for path in _question_files(config) if carries_paragraphs(path, config.columns)]
+
+
+def _is_read_with(path: str, corpus: list[str]) -> bool:
+    """Whether a file is part of the corpus, however the paths are spelled."""
+    file = Path(path).expanduser().resolve()
+    for name in corpus:
+        part = Path(name).expanduser().resolve()
+        if file == part or (file.is_relative_to(part) and not is_prose(part)):
+            return True
+    return False
 
 
 def listed(paths: _Paths) -> list[str]:

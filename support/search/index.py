@@ -25,7 +25,8 @@ from support import formats
 from support.config import Data
 from support.corpus.files import resolve
 from support.corpus.layouts import read_passages
-from support.errors import UserError
+from support.corpus.prose import is_prose
+from support.errors import UserError, warn
 from support.records import Passage
 from support.storage import cache_folder, digest, read_json, write_json
 
@@ -74,7 +75,8 @@ def open_index(data: Data, recipe: dict[str, Any], build: Build, location: str |
         raise UserError("there is no corpus to search; set data.corpus, or retriever.kind=remote")
     names = [data.corpus] if isinstance(data.corpus, str) else data.corpus
     paths = [resolve(name).resolve() for name in names]
-    cached = cache_folder() / "indexes" / digest(paths, data.columns, data.chunk_words, recipe)
+    key = digest(paths, data.columns, data.chunk_words, recipe, *_aliases(names))
+    cached = cache_folder() / "indexes" / key
     root = Path(location).expanduser() if location else cached
     _check_location(root, paths)
     stamp = digest([_file_stamps(path) for path in paths], data.columns, data.chunk_words)
@@ -115,6 +117,12 @@ def reading(path: Path) -> Iterator[None]:
 def last_line(error: Exception) -> str:
     """Its cause, without the C++ signature and source line that faiss puts first."""
     return re.split(r"\.(?:cpp|cu|h):\d+: |\n", str(error).strip())[-1]
+
+
+def _aliases(names: list[str]) -> list[str]:
+    """A text file's passages are named by its path as given, so a link to it needs an index of its own."""
+    paths = map(resolve, names)
+    return [path.name for path in paths if path.name != path.resolve().name and is_prose(path)]
 
 
 def _file_stamps(path: Path) -> list[tuple[str, int, int, int]]:
@@ -169,12 +177,19 @@ def _refresh(root: Path, passages: Iterator[Passage], build: Build, replace: boo
 
 def _write_passages(passages: Iterator[Passage], folder: Path) -> str:
     offsets, content = array("q", [0]), hashlib.sha256()
+    id_hashes = array("q")  # far smaller than a set of Wikipedia's ids
     with (folder / "passages.jsonl").open("wb") as file:
         for passage in tqdm(passages, "reading the corpus", unit=" passages", delay=2):
             line = json.dumps([passage.id, passage.title, passage.text]).encode() + b"\n"
             content.update(line)
+            id_hashes.append(hash(passage.id))
             offsets.append(offsets[-1] + file.write(line))
     if len(offsets) == 1:
         raise UserError("the corpus has no passages; check data.corpus")
+    if repeats := len(id_hashes) - len(np.unique(id_hashes)):
+        warn(
+            f"{repeats} passages repeat an earlier one's id, and count as that one in recall and when it is "
+            "skipped; set data.columns.id, or give folders of text different names"
+        )
     np.save(folder / "offsets.npy", offsets)
     return content.hexdigest()[:16]
