@@ -258,6 +258,7 @@ class Stage:
             seed=f"{config.seed} {self.folder.name}",
             folder=folders.task_cache(self.folder, config),
             map=functools.partial(map_tasks, self.runtime, label="tasks"),
+            _corpus_hash=lambda: self.runtime.retriever.identity.get("corpus") if data.corpus else None,
         )
         self.demonstrations = Demonstrations(self.runtime, self.draw, self.folder, self.task_env.folder)
         ranks.broadcast_from_main(lambda: preflight.describe_stage(self.runtime, self.folder, data))

@@ -33,6 +33,14 @@ def test_a_saved_result_serves_only_the_same_questions(tmp_path):
     assert saved(TASKS, 5) == 4
 
 
+def test_a_saved_result_serves_only_the_same_corpus(tmp_path):
+    def saved(corpus, value):
+        env = TaskEnv(TASKS, 1, 1, "0", tmp_path, map=None, _corpus_hash=lambda: corpus)
+        return env.once("n", lambda: value)
+
+    assert [saved("a", 1), saved("a", 2), saved("b", 3)] == [1, 1, 3]
+
+
 def test_grouped_can_leave_out_evidence_with_few_questions():
     env = TaskEnv(TASKS[:10], size=6, steps=1, seed="0", folder=None, map=None)  # groups of 3, 3, 2 and 2
     assert sorted(int(task.id) for task in grouped(1, env, min_size=3)) == [0, 1, 4, 5, 8, 9]

@@ -29,6 +29,7 @@ class TaskEnv:
     map: Callable[[Callable[[Task, Env], Awaitable[Any]], Sequence[Task]], list[Any]]
     attempt: int = 0  # above 0 for a further draw within a step
     cache: dict[Any, Any] = field(default_factory=dict)  # lasts from step to step, but not over a resume
+    _corpus_hash: Callable[[], str | None] = lambda: None  # asked on the main rank only
 
     def draw(self, tasks: Sequence[Task], step: int) -> list[Task]:
         """This step's part of an endless series of shuffles of `tasks`."""
@@ -42,15 +43,17 @@ class TaskEnv:
         return [tasks[index] for index in deal(order, len(tasks), first, self.size)]
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        """The JSON value that `compute` gives, saved for a resumed run with the same tasks."""
+        """The JSON value that `compute` gives, saved for a resumed run with the same tasks and corpus."""
         from support.model import ranks  # it needs torch, which importing a task source should not
 
         path = self.folder / f"{name}.json"
         tasks = digest([(task.id, task.question, task.answers) for task in self.tasks])
+        inputs = {"tasks": tasks, "corpus": ranks.broadcast_from_main(self._corpus_hash)}
         saved = ranks.broadcast_from_main(lambda: path.exists() and read_json(path, formats.TASK_CACHE))
-        if saved and saved.get("tasks", tasks) == tasks:  # an earlier release did not record them
+        # An earlier release did not record the inputs.
+        if saved and all(saved.get(key, now) == now for key, now in inputs.items()):
             return saved["value"]
-        saved = {"value": compute(), "tasks": tasks}
+        saved = {"value": compute()} | inputs
         ranks.broadcast_from_main(lambda: write_json(path, saved, indent=None, format=formats.TASK_CACHE))
         return saved["value"]
 
