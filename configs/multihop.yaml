@@ -2,13 +2,14 @@
 # For files of your own, set data.train, data.test and data.corpus.
 # The score is retrieval_recall. The searcher gives no answer, so em and f1 are 0 until a reader gives one.
 out: runs/multihop
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 data: {train: "toy:train?hops=2", test: "toy:test?hops=2", corpus: toy:corpus}
 harness: {name: multihop.py:searcher, head_start: false, view: 90}
 retriever: {title_depth: 100}  # a search for a page's exact name finds that page
 reward: evidence
 budget: {context: 1024, reply: 20}
-memory: {pack_nodes: 1536, pack_positions: 768, pack_keys: 65536}
+memory: {pack_nodes: 1536, pack_positions: 384, pack_keys: 65536}
+optim: {activation_checkpointing: true}  # to stay within 10 GB
 
 stages:
   warm:
@@ -24,7 +25,7 @@ stages:
       min_reward: null
   rl:
     kind: rl
-    steps: 220
+    steps: 140
     batch_size: 8
     group_size: 16
     tasks: multihop.py:distinct

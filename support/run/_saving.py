@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from support.config import Config
 from support.errors import UserError, warn
-from support.model import loading, ranks
+from support.model import cpu, loading, ranks
 from support.records import Episode, write_episodes
 from support.run import folders
 from support.run.monitor import Monitor, Row
@@ -100,6 +100,7 @@ def logging_and_saving(
 
 def export_model(folder: Path, weights: dict[str, Any], config: Config) -> None:
     """On the main rank only."""
+    cpu.release_memory()  # a further copy of the model is about to be loaded
     if _trains_a_part(config):  # another run may have rewritten the starting model meanwhile
         start = loading.locate(config.model, config)
         _check_start(folder, config, loading.load_model(start, "hf", loading.compute_dtype(config)))
