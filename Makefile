@@ -16,7 +16,7 @@ quickstart: .venv/installed
 
 multihop: .venv/installed
 	$(if $(DATA),,$(error name a HotpotQA, 2WikiMultihopQA or MuSiQue file: make multihop DATA=FILE))
-	@$(BIN)/python benchmarks/multihop_recipe.py "$$DATA" --out "$(OUT_MULTIHOP)" --seeds $(SEEDS)
+	@$(BIN)/python benchmarks/multihop_recipe.py "$$DATA" $(ARGS) --out "$(OUT_MULTIHOP)" --seeds $(SEEDS)
 
 test-fast: .venv/installed-dev
 	$(BIN)/python -m pytest -q tests/test_losses.py tests/test_tree.py tests/test_update.py

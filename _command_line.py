@@ -16,15 +16,15 @@ from support.stages import Stages, load_stages
 
 
 def train_command(arguments: Sequence[str] | None, run_stages: Callable[[Stages, Path], None]) -> None:
-    cpu.tune_memory()  # first, since a plug-in may make a tensor as it is imported
     args = _train_arguments(arguments)
     stages = load_stages(args.config, args.overrides)
+    first = next(iter(stages.values()))
+    cpu.tune_memory(first.memory.huge_pages)  # now, since a plug-in may make a tensor as it is imported
     preflight.check(stages)
     if args.dry_run:
         preflight.dry_run(stages)
         return
 
-    first = next(iter(stages.values()))
     run = Path(first.out)
 
     def open_folder() -> Stages:

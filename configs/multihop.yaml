@@ -8,8 +8,9 @@ harness: {name: multihop.py:searcher, head_start: false, view: 90}
 retriever: {title_depth: 100}  # a search for a page's exact name finds that page
 reward: evidence
 budget: {context: 1024, reply: 20}
-memory: {pack_nodes: 1536, pack_positions: 384, pack_keys: 65536}
-optim: {activation_checkpointing: true}  # to stay within 10 GB
+# These two lines keep a run within 10 GB.
+memory: {pack_nodes: 1536, pack_positions: 384, pack_keys: 65536, huge_pages: false}
+optim: {activation_checkpointing: true}
 
 stages:
   warm:

@@ -231,6 +231,7 @@ class Memory(Section):
     pool_tokens: Count = 32768  # KV entries a sampler keeps
     decode_keys: Count = 65536  # gathered keys in one decode batch
     episodes: Count = 128  # running at once on a rank
+    huge_pages: bool = True  # on a Linux CPU; the first stage's holds for the run
 
 
 class Evaluation(Section):

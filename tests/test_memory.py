@@ -14,11 +14,11 @@ HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").is_dir() and cpu._g
 
 # Linux marks memory for which huge pages were asked with the flag `hg`.
 FLAGS_OF_A_LARGE_TENSOR = """
-import re, torch, train, eval, preflight, _command_line
+import re, sys, torch, train, eval, preflight, _command_line
 
 preflight.check = lambda stages: torch.ones(1)  # as it would on importing a plug-in that makes a tensor
 preflight.dry_run = lambda stages: None
-_command_line.train_command(["--config", "smoke", "--dry-run"], None)
+_command_line.train_command(["--config", "smoke", "--dry-run", *sys.argv[1:]], None)
 tensor = torch.empty(2**24)
 mappings = open("/proc/self/smaps").read()
 for start, end, flags in re.findall(r"(?ms)^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", mappings):
@@ -28,7 +28,9 @@ for start, end, flags in re.findall(r"(?ms)^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", m
 
 
 @pytest.mark.skipif(not HAS_HUGE_PAGES or torch.cuda.is_available(), reason="it is for a CPU under Linux")
-def test_no_import_allocates_a_tensor_before_huge_pages_are_asked_for(monkeypatch):
+@pytest.mark.parametrize(("overrides", "asked"), [([], True), (["memory.huge_pages=false"], False)])
+def test_no_import_allocates_a_tensor_before_huge_pages_are_chosen(monkeypatch, overrides, asked):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
-    flags = subprocess.check_output([sys.executable, "-c", FLAGS_OF_A_LARGE_TENSOR], cwd=HOME, text=True)
-    assert "hg" in flags.split()
+    command = [sys.executable, "-c", FLAGS_OF_A_LARGE_TENSOR, *overrides]
+    flags = subprocess.check_output(command, cwd=HOME, text=True).split()
+    assert "rd" in flags and ("hg" in flags) == asked

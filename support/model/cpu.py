@@ -109,11 +109,11 @@ def forwarding(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
                 module.forward = own
 
 
-def tune_memory() -> None:
+def tune_memory(huge_pages: bool = True) -> None:
     """Large tensors come and go, and on Linux each would be faulted in afresh, 4 kB at a time."""
     if not torch.cuda.is_available() and (libc := _glibc()):
-        # torch then asks for huge pages. It reads this once, as it allocates its first tensor.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        # torch reads this once, as it allocates its first tensor.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if huge_pages else "0")
         trim_threshold, mmap_max = -1, -4  # the numbers of two options in malloc.h
         libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed
         libc.mallopt(mmap_max, 0)
