@@ -232,6 +232,7 @@ class Memory(Section):
     decode_keys: Count = 65536  # gathered keys in one decode batch
     episodes: Count = 128  # running at once on a rank
     huge_pages: bool = True  # on a Linux CPU; the first stage's holds for the run
+    release_every: Natural = 0  # steps between returns of freed memory to the system; 0 is never
 
 
 class Evaluation(Section):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from common import HOME
+from common import HOME, train
 
 from support.model import cpu
 
@@ -34,3 +34,14 @@ def test_no_import_allocates_a_tensor_before_huge_pages_are_chosen(monkeypatch, 
     command = [sys.executable, "-c", FLAGS_OF_A_LARGE_TENSOR, *overrides]
     flags = subprocess.check_output(command, cwd=HOME, text=True).split()
     assert "rd" in flags and ("hg" in flags) == asked
+
+
+def test_memory_is_released_every_so_many_steps(tmp_path, monkeypatch):
+    def releases(every):
+        calls = []
+        monkeypatch.setattr(cpu, "release_memory", lambda: calls.append(None))
+        settings = ["stages.rl=null", "stages.warm.steps=5", f"memory.release_every={every}"]
+        train(tmp_path / str(every), *settings)
+        return len(calls)
+
+    assert releases(2) - releases(0) == 2

@@ -124,7 +124,7 @@ def tune_memory(huge_pages: bool = True) -> None:
 
 
 def release_memory() -> None:
-    """Between stages: drop the models that nothing uses, and return what the allocator has kept."""
+    """Drop the models that nothing uses, and return what the allocator has kept."""
     gc.collect()
     if libc := _glibc():
         libc.malloc_trim(0)

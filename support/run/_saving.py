@@ -81,6 +81,8 @@ def logging_and_saving(
 
     def record(step: int, row: Row) -> None:
         monitor.log(step, row)
+        if config.memory.release_every and step % config.memory.release_every == 0:
+            cpu.release_memory()
         signal = max(ranks.all_gather(max(signals, default=0)))
         # A step lost to an outage is not saved, so that a resume takes it again.
         due = step % config.checkpoints.every == 0 and "outage" not in row
