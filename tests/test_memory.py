@@ -41,7 +41,7 @@ def test_memory_is_released_every_so_many_steps(tmp_path, monkeypatch):
         calls = []
         monkeypatch.setattr(cpu, "release_memory", lambda: calls.append(None))
         settings = ["stages.rl=null", "stages.warm.steps=5", f"memory.release_every={every}"]
-        train(tmp_path / str(every), *settings)
+        train("smoke", f"out={tmp_path / str(every)}", *settings)
         return len(calls)
 
     assert releases(2) - releases(0) == 2
