@@ -46,8 +46,9 @@ def estimate_memory(config: Config, path: str, world: int) -> dict[str, float]:
         rollout += total * compute
 
     # The pool is freed before each update. But a CPU's allocator is set to keep what is freed, and finds
-    # little of it a fit for the next phase, or for the fp32 model that the export loads.
-    kept = min(update, rollout) + total * 4 if on_cpu else 0
+    # little of it a fit for the next phase. Over many steps it strands about another fp32 model's worth.
+    stranded = 0 if config.memory.release_every else total * 4
+    kept = min(update, rollout) + stranded if on_cpu else 0
     return {
         "trainer": trainer / world / GB,
         "sampler and reference": copies / GB,
