@@ -1,6 +1,6 @@
 """Train configs/multihop.yaml on a public file, and compare the searcher with what it has to beat.
 
-    make multihop DATA=hotpot_dev_distractor_v1.json [OUT=runs/multihop] [SEEDS="0 1"] [ARGS="key.sub=value ..."]
+    make multihop DATA=hotpot_dev_distractor_v1.json [OUT=runs/multihop] [SEEDS="0 1"] [ARGS="key=value ..."]
     python benchmarks/multihop_recipe.py DATA [--out DIR] [--seeds 0 1] [key.sub=value ...]
 
 DATA may also be a folder with train.jsonl, test.jsonl and corpus.jsonl. Run it again to go on after a stop.
