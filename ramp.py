@@ -86,7 +86,7 @@ async def reward(
 ) -> dict[str, float]:
     """(format + answer) / 2. On a downstream question, the answer is one span with several gold forms."""
     masks = task.extra.get("masks", [])
-    if task.answers == ["; ".join(masks)]:  # the i-th part of the reply answers the i-th mask
+    if task._is_cloze:  # the i-th part of the reply answers the i-th mask
         said = [*episode.answer.split(";"), *[""] * len(masks)]
         pairs = [(part, [mask]) for part, mask in zip(said, masks)]
     else:

@@ -128,7 +128,7 @@ def _score(task: Task, given: dict[str, Any]) -> Row:
     if row["status"] == "void":
         return row | dict.fromkeys(METRICS)
     said = row["prediction"]
-    if task.answers == ["; ".join(task.extra.get("masks", []))]:
+    if task._is_cloze:
         said = said.replace(";", "; ")  # the metrics drop punctuation, which would join two spans in a word
     row |= {name: metric(said, task.answers) for name, metric in METRICS.items()}
     return row | {name: _number(given, name) for name in DIAGNOSTICS if name in given}

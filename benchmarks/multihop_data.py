@@ -7,16 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from support.corpus.layouts import carries_paragraphs, read_passages, read_tasks
+from support.corpus.layouts import carries_paragraphs, read_passages, read_tasks, stem
 from support.errors import UserError, warn
 from support.records import Task
-from support.run._staleness import _file_hash
-from support.storage import digest, read_json, replacing, write_json
+from support.storage import _file_hash, digest, read_json, replacing, write_json
 
 MAX_TRAIN = 5000  # more than the recipe's steps can use
 MAX_TEST = 400
 TEST_SHARE = 0.2
-_COMPRESSED = ("", ".bz2", ".gz", ".tar", ".tar.gz", ".tgz", ".xz")
 
 
 def data_files(source: str, folder: Path) -> dict[str, Path]:
@@ -42,8 +40,8 @@ def _local_hash(source: str) -> str | None:
 def _ready_made(folder: Path) -> dict[str, Path]:
     files = {}
     for part in ("train", "test", "corpus"):
-        candidates = [folder / f"{part}.jsonl{suffix}" for suffix in _COMPRESSED]
-        if not (found := [file for file in candidates if file.exists()]):
+        candidates = sorted(folder.glob(f"{part}.jsonl*"))  # the plain file, then compressed ones
+        if not (found := [file for file in candidates if stem(file.name) == part]):
             return {}
         files[part] = found[0]
     return files

@@ -40,6 +40,11 @@ class Task:
         """The accepted forms of each part of the answer. Only a cloze task has several: its masks."""
         return [[mask] for mask in self.extra.get("masks", [])] or [self.answers]
 
+    @property
+    def _is_cloze(self) -> bool:
+        """Whether the answer is its masks, in order. A row may have masks and an answer of its own."""
+        return self.answers == ["; ".join(self.extra.get("masks", []))]
+
 
 @dataclass
 class Action:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 from collections.abc import Sequence
 from itertools import chain
@@ -13,7 +12,7 @@ from support.corpus.splits import Splits
 from support.errors import UserError, warn
 from support.plugins import find_function
 from support.records import Task, read_episodes, write_episodes
-from support.storage import digest, read_json, write_json
+from support.storage import _file_hash, digest, read_json, write_json
 
 if TYPE_CHECKING:
     from runtime import Runtime
@@ -58,11 +57,6 @@ class Inputs:
         for plug in [config.harness, *chain(*(role.tools for role in config.roles.values()))]:
             files += _named_files(list(plug.model_dump().values()))
         return digest([_file_hash(file) for file in files])
-
-
-def _file_hash(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _named_files(setting: Any) -> list[Path]:
