@@ -34,7 +34,8 @@ def one_chart(request, monkeypatch):
 
 @pytest.fixture
 def small_models_too(monkeypatch):
-    from support.model import _swaps, cpu
+    from support.model import _products, _swaps, cpu
 
+    monkeypatch.setattr(_products, "_SMALLEST", 0)
     monkeypatch.setattr(cpu, "_SMALLEST_PACKED", 0)
     monkeypatch.setattr(_swaps, "_NARROWEST_FOR_KERNELS", 0)

@@ -1,4 +1,4 @@
-"""Which faster forwards a model gets: those of _forwards.py, and the packed decoder of _packing.py.
+"""Which faster forwards a model gets: those of _forwards.py and _products.py, and _packing.py's decoder.
 
 The weights and their names stay as they are. A family that is not listed here, or that fails the parity
 check, is left alone.
@@ -17,6 +17,7 @@ from support.model._forwards import Forwards, Projection, module_forwards, never
 from support.model._native import CpuKernels
 from support.model._packing import PackedDecoder
 from support.model._parity import declared_obstacle, gradients, prefill_and_decode, same_gradients, same_with
+from support.model._products import linear_forwards
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _NARROWEST_FOR_KERNELS = 256  # hidden size; for a test's tiny model, building them costs more than they save
@@ -43,7 +44,9 @@ def for_sampling(model: Any, kernels: CpuKernels | None) -> Forwards:
 
 def for_training(model: Any, kernels: CpuKernels | None = None) -> Forwards:
     """Forwards that give gradients. Each projection is still called, so hooks and adapters act."""
-    return module_forwards(model, never_join, kernels) if _is_replaceable(model) else {}
+    by_module = module_forwards(model, never_join, kernels) if _is_replaceable(model) else {}
+    in_fp32_kernels = kernels and kernels.dtype == torch.float32
+    return by_module | (linear_forwards(model) if in_fp32_kernels else {})
 
 
 def _is_replaceable(model: Any) -> bool:
