@@ -9,6 +9,7 @@ See docs/agents.md. The endpoint and the process that hosts the agent are in sup
 
 import asyncio
 import atexit
+import contextlib
 import functools
 import json
 import os
@@ -19,12 +20,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
+from rollout import _latest_call
+from support._reasoning import conclusion
 from support.api.chat_protocol import ChatRequest, SearchRequest
 from support.api.chat_server import Account, ChatServer
 from support.errors import PolicyFailure, ServiceError, UserError, require, warn
@@ -55,7 +58,9 @@ async def agent(
     """`actions` are the tag names that CAPO routes; tool names always are. `timeout` counts only the seconds
     that the agent is not waiting for us. `on_error: score` blames the policy when the agent crashes or hangs.
     """
-    host, server, key = _host(_spec(function, command)), _server(), secrets.token_urlsafe(24)
+    host = _host(_spec(function, command))
+    server = _server()
+    key = secrets.token_urlsafe(24)
     relay = Relay(env, actions, max_calls)
     account = server.accounts[key] = Account(relay.chat, relay.search, env.roles)
     try:
@@ -65,8 +70,13 @@ async def agent(
         del server.accounts[key]
         for future in account.work:
             future.cancel()
+    # Frameworks catch a tool's errors, so an agent may answer though a part of it never ran.
+    if relay._mistake:
+        raise ServiceError(f"the agent's request failed: {relay._mistake}")
     if "answer" in outcome:
-        return outcome["answer"]
+        if account.refusal and not relay.failure:
+            _warn_refused(str(account.refusal))
+        return conclusion(outcome["answer"])
     if relay.failure:
         raise relay.failure
     error = "the agent failed: " + " ".join(outcome["error"].replace(key, "[key]").split())[:300]
@@ -87,25 +97,53 @@ class Relay:
     chats: list[tuple[str, str, list[Message]]] = field(default_factory=list)  # role, session, messages
     searches: int = 0
     failure: PolicyFailure | None = None  # a limit that the agent ran into
+    _mistake: UserError | None = None  # in the run's settings, such as a role's key that is not set
+    # For each session, its last call's index and reply.
+    _last_replies: dict[str, tuple[int | None, Reply]] = field(default_factory=dict)
 
     async def chat(self, request: ChatRequest) -> Reply:
         messages = request.chat
         session = self._session(request.model, messages)
         self.chats.append((request.model, session, messages))
-        try:
+        with self._noting_failures():
             if len(self.chats) > self.max_calls:
                 raise PolicyFailure("out_of_turns")
-            return await self.env.chat(messages, session=session, actions=self.actions, **request.options)
-        except PolicyFailure as failure:
-            self.failure = failure
-            raise
+            self._trace_to_author(messages[-1]["content"])
+            reply = await self.env.chat(messages, session=session, actions=self.actions, **request.options)
+        self._last_replies.pop(session, None)  # so that the newest is last
+        self._last_replies[session] = _latest_call.get(), reply
+        return reply
 
     async def search(self, request: SearchRequest) -> list[Passage]:
         self.searches += 1
-        if self.searches > 4 * self.max_calls:
-            self.failure = PolicyFailure("out_of_turns")
-            raise self.failure
-        return await search_for_agent(request, self.env)
+        with self._noting_failures():
+            if self.searches > 4 * self.max_calls:
+                raise PolicyFailure("out_of_turns")
+            self._trace_to_author(request.query)
+            return await search_for_agent(request, self.env)
+
+    @contextlib.contextmanager
+    def _noting_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except PolicyFailure as failure:
+            self.failure = failure
+            raise
+        except UserError as mistake:
+            self._mistake = mistake
+            raise
+
+    def _trace_to_author(self, text: str) -> None:
+        """A request does not say which call led to it, and with parallel sub-agents the newest may not have.
+
+        So it is put down to the call that wrote its very text in an action, if one did.
+        """
+        for index, reply in reversed(self._last_replies.values()):
+            for action in reply.actions:
+                written = [str(value).strip() for value in (action.text, *action.arguments.values())]
+                if text.strip() in filter(None, written):
+                    _latest_call.set(index)
+                    return
 
     def _session(self, role: str, messages: list[Message]) -> str:
         """That of the latest chat which this one goes on from; or a new one, as for a sub-agent."""
@@ -113,7 +151,8 @@ class Relay:
         for session, earlier in reversed(own):
             if len(earlier) < len(messages) and messages[: len(earlier)] == earlier:
                 return session
-        return f"{role}-{len(dict(own)) + 1}" if own else role
+        sessions = {session for session, _ in own}
+        return f"{role}-{len(sessions) + 1}" if sessions else role
 
 
 async def search_for_agent(request: SearchRequest, env: Env) -> list[Passage]:
@@ -126,12 +165,14 @@ async def _run(host: str, job: dict[str, str], account: Account, timeout: float)
     """{"answer": ...} or {"error": ...}, once every process of the episode is gone."""
     reader, writer = await asyncio.open_unix_connection(host)
     writer.write(json.dumps(job).encode() + b"\n")
-    reading, spent = asyncio.ensure_future(reader.read()), 0.0
+    reading = asyncio.ensure_future(reader.read())
+    spent = 0.0
     try:
         # Ticks are counted, not the clock: while a batch blocks this loop, the agent may be waiting on it.
         while not reading.done() and spent < timeout:
             await asyncio.wait([reading], timeout=TICK)
-            spent += TICK * all(future.done() for future in account.work)
+            if all(future.done() for future in account.work):
+                spent += TICK
         if reading.done():
             return json.loads(reading.result() or '{"error": "Died: its process ended with no answer"}')
         writer.write_eof()
@@ -186,3 +227,8 @@ def _host(spec: str) -> str:
 @functools.cache
 def _warn_once(kind: str) -> None:
     warn(f"the agent failed ({kind}); such episodes are scored, with status agent_error")
+
+
+@functools.cache
+def _warn_refused(message: str) -> None:
+    warn(f"the agent went on after a request was refused ({message}); its answer is scored")

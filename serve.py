@@ -37,6 +37,7 @@ async def serve(runtime: Runtime, server: ChatServer, key: str) -> None:
         return await env(request.seed, request.temperature).chat(request.chat, **request.options)
 
     async def search(request: SearchRequest) -> list[Passage]:
+        _ = runtime.retriever  # opened here, where a mistake fails this request and not the batcher
         return await search_for_agent(request, env())
 
     server.accounts[key] = Account(chat, search, env().roles, recording=False)

@@ -6,6 +6,7 @@ is held by this process alone.
 
 import os
 import re
+from urllib.parse import quote
 
 from support.errors import UserError, warn
 from support.storage import digest
@@ -51,6 +52,14 @@ def with_keys(url: str) -> str:
         return key
 
     return _VARIABLE.sub(value, url)
+
+
+def redacted(text: str, url: str) -> str:
+    """The text without any key that the url names."""
+    for variable in _VARIABLE.finditer(url):
+        key = with_keys(variable[0])
+        text = text.replace(key, "[key]").replace(quote(key, safe=""), "[key]")
+    return text
 
 
 def is_variable(name: str) -> bool:

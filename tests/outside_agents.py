@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from openai import AsyncOpenAI, OpenAI
+from openai import AsyncOpenAI, BadRequestError, OpenAI
 from openai.resources import chat  # noqa: F401  (imported once here, and not again in every episode)
 
 sys.path.append(str(Path(__file__).parent.parent))
@@ -35,6 +35,13 @@ async def parallel_calls(question, base_url, api_key):
         *(create(model="agent", messages=[{"role": "user", "content": p}]) for p in parts)
     )
     return json.dumps({part: reply.choices[0].message.content for part, reply in zip(parts, replies)})
+
+
+def does_without(question, base_url, api_key):
+    try:
+        OpenAI().chat.completions.create(model="agent", messages=[{"role": "user", "content": "Hi"}], n=2)
+    except BadRequestError:
+        return "Ozma"
 
 
 def misbehave(question, base_url, api_key):

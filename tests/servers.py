@@ -43,7 +43,7 @@ class _Mock(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = list(script)
-        self.requests, self.headers = [], []
+        self.requests, self.headers, self.paths = [], [], []
         self.lock, self.closing = threading.Lock(), threading.Event()
 
 
@@ -54,6 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
         with mock.lock:
             step = mock.script[min(len(mock.requests), len(mock.script) - 1)]
             mock.requests.append(request)
+            mock.paths.append(self.path)
             mock.headers.append({name.lower(): value for name, value in self.headers.items()})
         with suppress(ConnectionError):  # the client gave up
             self._play(step(request) if callable(step) else step)

@@ -65,6 +65,27 @@ def test_parallel_tool_calls_and_their_results(echo):
     assert tool_call("add", a=1) in prompt and prompt.count("<tool_response>2</tool_response>") == 2
 
 
+def test_tool_results_are_put_in_the_order_of_their_calls(echo):
+    client, _, seen = echo
+    asked = say(client, TWO_CALLS, tools=TOOLS).choices[0].message
+    first, second = (
+        {"role": "tool", "tool_call_id": call.id, "content": text}
+        for call, text in zip(asked.tool_calls, ("one", "two"))
+    )
+    say(client, messages=[*HI, asked, second, first, *HI], tools=TOOLS)
+    assert [message["content"] for message in seen[-1].chat] == ["Hi", "Let me see.", "one", "two", "Hi"]
+    assert "call_" not in json.dumps(seen[-1].chat)
+
+
+@pytest.mark.parametrize("continued", [True, False])
+def test_a_final_message_can_be_continued(echo, continued):
+    client, _, seen = echo
+    messages = [*HI, {"role": "assistant", "content": "<query>"}]
+    say(client, messages=messages, extra_body={"continue_final_message": continued})
+    chat = LocalModel("tiny", make_config()).chat
+    assert chat.decode(chat.prompt_ids(seen[-1].chat)).endswith("<query>") == continued
+
+
 def test_a_malformed_or_unoffered_tool_call_stays_text(echo):
     for text, options in [("<tool_call>{</tool_call>", {}), (TWO_CALLS, {"tool_choice": "none"})]:
         message = say(echo[0], text, tools=TOOLS, **options).choices[0].message
@@ -148,11 +169,13 @@ def test_a_served_checkpoint_says_what_it_said_in_evaluation(smoke_run):
     team = [getattr(Team, name) for name in ("delegate", "finish")]
     tools = [tool_schema(method.__get__(object())) for method in team]
     with subprocess.Popen(
-        command("serve.py", smoke_run, "--port", 0), stderr=subprocess.PIPE, text=True
+        command("serve.py", smoke_run, "--port", 0, "data.corpus=moved/"), stderr=subprocess.PIPE, text=True
     ) as server:
         try:
             url = next(line for line in server.stderr if line.startswith("serving")).split()[1]
             client = openai.OpenAI(base_url=url, api_key="any")
+            with pytest.raises(openai.BadRequestError, match="moved"):  # and the server lives on
+                client.post("/search", body={"query": "Oz"}, cast_to=str)
             reply = say(client, model="central", messages=call.messages, tools=tools)
             drawn = [say(client, temperature=1.5, seed=seed).choices[0].message.content for seed in (1, 1, 2)]
         finally:

@@ -25,6 +25,9 @@ FAULTS = {
     "html": Response(200, "<html>\nproxy\n</html>", {"content-type": "text/html"}),
     "no choices": Response(200, {"choices": []}),
     "content of another type": completion(7),
+    "aborted": completion("<answer>Par", "abort"),
+    "failed": completion("", "error"),
+    "filtered": completion("The", "content_filter"),
 }
 
 
@@ -252,3 +255,21 @@ def test_a_roles_extra_body_is_sent():
     with openai_mock("Hi") as mock:
         chat(mock, {"extra_body": extra})
     assert mock.requests[0].items() >= extra.items()
+
+
+@pytest.mark.parametrize(
+    ("login", "rest", "path", "authorization"),
+    [
+        ("", "/v1?key=${SOME_KEY}&v=2", "/v1/chat/completions?key=s3cret&v=2", None),
+        ("", "/${SOME_KEY}/v1", "/s3cret/v1/chat/completions", None),
+        ("me:${SOME_KEY}@", "/v1", "/v1/chat/completions", "Basic bWU6czNjcmV0"),
+    ],
+)
+def test_a_key_in_the_url_is_sent_and_never_shown(login, rest, path, authorization, monkeypatch):
+    monkeypatch.setenv("SOME_KEY", "s3cret")
+    with openai_mock(error(404, f"Cannot POST {path} as {authorization}")) as mock:
+        mock.url = f"http://{login}127.0.0.1:{mock.server_port}{rest}"
+        with pytest.raises(ServiceError, match=r"Cannot POST .*\[key\]") as raised:
+            chat(mock)
+    assert (mock.paths, mock.headers[0].get("authorization")) == ([path], authorization)
+    assert "s3cret" not in str(raised.value) and "bWU6" not in str(raised.value)

@@ -6,14 +6,19 @@ import sys
 import psutil
 import pytest
 from common import HOME, TASK, make_config, metrics, relative_error, train, update_gradient
+from servers import openai_mock
 
 from rollout import rollout
 from runtime import Runtime
 from support.api import chat_server
 from support.errors import ServiceError, UserError
+from support.model.actions import tool_call
 from support.records import ACTION, Task, read_episodes
 
 AGENTS = HOME / "tests" / "outside_agents.py"
+SDK_AGENT = {"name": "outside.py:agent", "function": f"{HOME}/examples/agents_sdk.py:answer"}
+TEAM = {"central": "policy", "researcher": "policy"}
+ROOMY = {"context": 2048, "reply": 200}
 
 
 def outside(function, **options):
@@ -76,6 +81,57 @@ def test_the_agents_sdk_and_its_sub_agent_complete_training_steps(tmp_path):
     ]
     assert [ACTION in call.routes for call in shown.calls] == [True, True, False, False]
     assert [row["grad_norm"] > 0 for row in metrics(tmp_path)] == [True] * 5
+
+
+def test_a_search_and_a_sub_agent_are_put_down_to_the_call_that_asked_for_them():
+    async def two_researchers(task, episode, turn, env):
+        last = turn.messages[-1]
+        if last["role"] == "tool":
+            return "Ozma"
+        if turn.role == "central":
+            return tool_call("research", input="Find Oz") + tool_call("research", input="Find Oz, too")
+        return tool_call("search", query=last["content"].removeprefix("Find "))
+
+    for episode in play(SDK_AGENT, ["a", "b", "c"], two_researchers, roles=TEAM, budget=ROOMY):
+        assert len(episode.searches) == 2
+        for search in episode.searches:
+            asking = episode.calls[search.call]
+            assert (asking.text, asking.parent) == (tool_call("search", query=search.query), 0)
+
+
+def test_a_thought_is_no_part_of_the_answer():
+    async def thinker(task, episode, turn, env):
+        return "<think>Not Dorothy.</think>\n\nOzma"
+
+    [episode] = play(SDK_AGENT, ["q"], thinker, roles=TEAM, budget=ROOMY, reward="em")
+    assert (episode.answer, episode.reward) == ("Ozma", 1.0)
+
+
+def test_a_mistake_in_the_settings_is_not_scored_though_the_agent_catches_it():
+    async def delegator(task, episode, turn, env):
+        return "Ozma" if turn.messages[-1]["role"] == "tool" else tool_call("research", input="Oz")
+
+    with openai_mock("Hi") as mock:
+        roles = TEAM | {"researcher": {"url": mock.url, "model": "m", "api_key_env": "UNSET_KEY"}}
+        [episode] = play(SDK_AGENT, ["q"], delegator, roles=roles, budget=ROOMY)
+    assert (episode.status, episode.reward) == ("void", None)
+    assert "UNSET_KEY, which is not set" in episode.error
+
+
+def test_an_agent_that_does_without_a_refused_request_is_scored_with_a_warning(capsys):
+    [episode] = play(outside("does_without"), ["q"])
+    assert (episode.status, episode.answer) == ("ok", "Ozma")
+    assert "went on after a request was refused (n is not supported" in capsys.readouterr().err
+
+
+def test_an_agents_file_is_a_module_whose_type_hints_resolve(tmp_path):
+    (tmp_path / "agent.py").write_text(
+        "from __future__ import annotations\nfrom typing import Literal, TypedDict, get_type_hints\n"
+        "class State(TypedDict):\n    ruler: Literal['Ozma']\n"
+        "def answer(*_):\n    return get_type_hints(State)['ruler'].__args__[0]\n"
+    )
+    [episode] = play({"name": "outside.py:agent", "function": f"{tmp_path}/agent.py:answer"}, ["q"])
+    assert episode.answer == "Ozma"
 
 
 def test_64_concurrent_episodes_lose_and_mix_no_calls():

@@ -9,10 +9,10 @@ nothing of nanocapo's, so an agent's own modules may have any name.
 import asyncio
 import contextlib
 import ctypes
+import importlib.util
 import inspect
 import json
 import os
-import runpy
 import select
 import signal
 import socket
@@ -33,7 +33,11 @@ def load_agent(spec: dict[str, Any]) -> Agent:
     if "command" in spec:
         return lambda question, *_: run_command(spec["command"], question)
     sys.path.insert(0, str(Path(spec["file"]).parent))
-    return runpy.run_path(spec["file"], run_name="outside_agent")[spec["function"]]
+    source: Any = importlib.util.spec_from_file_location("outside_agent", spec["file"])
+    module = importlib.util.module_from_spec(source)
+    sys.modules[source.name] = module  # type hints and pickle look its names up there
+    source.loader.exec_module(module)
+    return getattr(module, spec["function"])
 
 
 def run_command(command: list[str], question: str) -> str:

@@ -4,6 +4,7 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Json, PositiveInt
@@ -53,6 +54,7 @@ class _Invocation(BaseModel):
 
 
 class _ToolCall(BaseModel):
+    id: str | int | None = None
     function: _Invocation
 
 
@@ -60,17 +62,31 @@ class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Text] | None = None
     tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | int | None = None
 
     def plain(self) -> Message:
-        """Without call ids: they are random, and must not reach a prompt. Results follow calls in order."""
+        """Without call ids: they are random, and must not reach a prompt."""
         text = "".join(p.text for p in self.content) if isinstance(self.content, list) else self.content
         message: Message = {
             "role": "system" if self.role == "developer" else self.role,
             "content": text or "",
         }
         if self.tool_calls:
-            message["tool_calls"] = [{"type": "function", **call.model_dump()} for call in self.tool_calls]
+            functions = [call.function.model_dump() for call in self.tool_calls]
+            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
         return message
+
+
+def _in_call_order(messages: list[_Message]) -> list[_Message]:
+    """Tool results may come in any order. With their ids gone, only their order ties them to the calls."""
+    ordered: list[_Message] = []
+    for are_results, neighbours in groupby(messages, key=lambda message: message.role == "tool"):
+        if are_results and ordered:
+            places = {call.id: place for place, call in enumerate(ordered[-1].tool_calls or [])}
+            ordered += sorted(neighbours, key=lambda result: places.get(result.tool_call_id, len(places)))
+        else:
+            ordered += neighbours
+    return ordered
 
 
 class _Function(BaseModel):
@@ -96,6 +112,7 @@ class ChatRequest(BaseModel):
     tool_choice: Any = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
     include_stop_str_in_output: bool = False  # vLLM's name for it
+    continue_final_message: bool | None = None  # and for a reply that goes on from the assistant's text
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -109,7 +126,10 @@ class ChatRequest(BaseModel):
 
     @property
     def chat(self) -> list[Message]:
-        return [message.plain() for message in self.messages]
+        messages = [message.plain() for message in _in_call_order(self.messages)]
+        if self.continue_final_message and messages[-1]["role"] == "assistant":
+            messages[-1]["prefix"] = True
+        return messages
 
     @property
     def stops(self) -> list[str]:
@@ -135,6 +155,7 @@ class SearchRequest(BaseModel):
 def completion(request: ChatRequest, reply: Reply) -> dict[str, Any]:
     """Readable tool calls leave the text. A malformed one stays in it, for the agent to deal with."""
     offered = {tool["function"]["name"] for tool in request.options["tools"]}
+    # A tool call spells its name once, and a pair of tags twice.
     tool_actions = [action for action in reply.actions if action.name in offered and len(action.spans) == 1]
     calls = []
     for action in tool_actions:
@@ -171,14 +192,9 @@ def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
     deltas = [{"role": "assistant", "content": choice["message"]["content"]}]
     for index, call in enumerate(choice["message"].get("tool_calls", [])):
         deltas.append({"tool_calls": [{"index": index, **call}]})
-    chunks: list[dict[str, Any]] = [
-        {
-            "choices": [
-                {"index": 0, "delta": delta, "finish_reason": None if delta else choice["finish_reason"]}
-            ]
-        }
-        for delta in [*deltas, {}]
-    ]
+    pieces = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    pieces.append({"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]})
+    chunks: list[dict[str, Any]] = [{"choices": [piece]} for piece in pieces]
     if (request.stream_options or {}).get("include_usage"):
         chunks.append({"choices": [], "usage": whole["usage"]})
     for chunk in chunks:

@@ -1,19 +1,20 @@
 """A role served by an OpenAI-compatible endpoint: bounded, retried, and shaped like a local model's reply."""
 
 import asyncio
+import base64
 import json
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import tenacity
 
 from support._plumbing import well_formed
 from support._reasoning import blanked, end_of_stop, is_thinking
 from support._retries import AttemptFailed, retry_policy
-from support._secrets import is_variable, with_keys
+from support._secrets import is_variable, redacted, with_keys
 from support.config import Role
 from support.errors import PolicyFailure, ServiceError, UserError, warn
 from support.records import Message, Reply
@@ -26,6 +27,7 @@ _TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 _OPTIONAL = ("temperature", "stop", "seed")  # some hosted reasoning models refuse them
+_BROKEN_OFF = ("abort", "error", "content_filter")  # finish reasons that are the server's doing
 
 
 class Endpoint:
@@ -37,13 +39,16 @@ class Endpoint:
         self.role = role
         self._address = _address(role.url or "")
         self._key = _key(role.api_key_env)
+        url = urlsplit(with_keys(role.url or ""))
+        self._authorization = f"Bearer {self._key}" if self._key else _basic_authorization(url)
         self._slots = asyncio.Semaphore(role.concurrency)
         self._refused: set[str] = set()  # fields that this server does not take
         http = openai.DefaultAsyncHttpxClient(
             event_hooks={"request": [self._set_headers]}, follow_redirects=False
         )
         self._client = openai.AsyncOpenAI(
-            base_url=with_keys(role.url or ""),
+            base_url=url._replace(query="").geturl(),  # the client would append its path to a query
+            default_query=dict(parse_qsl(url.query)),
             api_key="unused",
             max_retries=0,
             timeout=None,
@@ -135,11 +140,13 @@ class Endpoint:
         """The client turns OPENAI_* variables into headers, and they are not meant for this server."""
         for name in set(request.headers) - _HEADERS:
             del request.headers[name]
-        if self._key:
-            request.headers["authorization"] = f"Bearer {self._key}"
+        if self._authorization:
+            request.headers["authorization"] = self._authorization
 
     def _service_error(self, failure: AttemptFailed, attempts: int) -> ServiceError:
-        reason = str(failure).replace(self._key, "[key]") if self._key else str(failure)  # servers echo it
+        reason = redacted(str(failure), self.role.url or "")  # servers echo keys
+        if self._authorization:
+            reason = reason.replace(self._authorization.partition(" ")[2], "[key]")
         reason = " ".join(reason.split())[:200]
         fix = "the role's api_key_env" if failure.status in (401, 403) else "the server, url and model"
         return ServiceError(
@@ -179,6 +186,13 @@ def _address(url: str) -> str:
     raise UserError("an endpoint's url is not an HTTP address; write it like http://127.0.0.1:8000/v1")
 
 
+def _basic_authorization(url: SplitResult) -> str:
+    if not (url.username or url.password):
+        return ""
+    login = unquote(f"{url.username or ''}:{url.password or ''}")
+    return f"Basic {base64.b64encode(login.encode()).decode()}"
+
+
 def _key(variable: str | None) -> str:
     if variable is None:
         return ""
@@ -194,6 +208,8 @@ def _key(variable: str | None) -> str:
 
 def _reply(completion: dict[str, Any]) -> Reply:
     choice = completion["choices"][0]
+    if choice.get("finish_reason") in _BROKEN_OFF:
+        raise AttemptFailed(f"the reply was broken off, with finish reason {choice['finish_reason']}")
     content = choice["message"].get("content")
     calls = choice["message"].get("tool_calls") or []
     reasoned = choice["message"].get("reasoning_content") or choice["message"].get("reasoning")
