@@ -86,8 +86,12 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None =
 
 
 def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
-    """The metrics of a periodic evaluation."""
-    summary = evaluate(runtime, tasks)
+    """The metrics of a periodic evaluation. An outage gives none, and must not cost the step's checkpoint."""
+    try:
+        summary = evaluate(runtime, tasks)
+    except ServiceError as error:
+        warn(f"this step has no validation scores: {error}")
+        return {}
     metrics = {}
     for name in ("em", "f1", "judge", "retrieval_recall"):
         if summary.get(name) is not None:

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch.distributed.checkpoint.filesystem as checkpoint_files
@@ -133,6 +134,20 @@ def test_more_steps_for_a_stage_without_checkpoints_set_the_old_one_aside(smoke_
     assert "starts again from step 0" in capsys.readouterr().err
     assert [row["step"] for row in metrics(run, "rl")] == [1, 2, 3, 4, 5]
     assert_same_run(run / "replaced.1", smoke_run)
+
+
+def test_a_stage_that_is_given_more_steps_no_longer_shows_its_old_scores(smoke_run, tmp_path):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    folders.resume(run, load_stages("smoke", [f"out={run}", "stages.rl.steps=9"]))
+    assert [(run / stage / "eval").exists() for stage in ("warm", "rl")] == [True, False]
+
+
+def test_an_outage_in_validation_costs_only_its_scores(rl, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(eval_script, "evaluate", Mock(side_effect=ServiceError("the retriever is down")))
+    rl("run", "steps=2", "eval.every=1", f"data.valid={tmp_path}/q.csv")
+    assert folders.checkpoint_steps(tmp_path / "run/rl") == [2]
+    assert not any("valid/em" in row for row in metrics(tmp_path / "run"))
+    assert "no validation scores: the retriever is down" in capsys.readouterr().err
 
 
 def test_more_steps_for_an_sft_stage_warn_that_its_demonstrations_stay(tmp_path, capsys):

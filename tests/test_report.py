@@ -125,6 +125,22 @@ def test_the_heat_map_colours_each_unit_as_its_legend_says(tmp_path):
     ]
 
 
+def test_a_stacked_charts_legend_gives_the_shares_of_its_last_step(tmp_path):
+    rows = [
+        {"stage": "rl", "step": 1, "status/ok": 0.25, "status/malformed": 0.75},
+        {"stage": "rl", "step": 2, "status/ok": 1.0},
+    ]
+    write_rows(tmp_path / "metrics.jsonl", rows)
+    assert words(report(tmp_path).find("legend")[0]) == "ok 1 malformed 0"
+
+
+@pytest.mark.parametrize("further", [{}, {"reasoning": [[3]]}])
+def test_a_further_route_is_said_not_to_be_drawn(further, tmp_path):
+    units = {"action": [[0]], "args": [[1]], **further}
+    write_json(tmp_path / "rl/routing.json", {"mode": "units", "model": "m", "width": 4, "units": units})
+    assert ("Only action and args are drawn" in report(tmp_path).text) == bool(further)
+
+
 def test_layer_weights_are_tabled(tmp_path):
     weights = {"action": [1.2, 0.8], "args": [0.99, 1.01]}
     routing = {"mode": "layers", "model": "m", "width": 4, "units": None, "weights": weights}

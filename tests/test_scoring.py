@@ -95,6 +95,14 @@ def test_a_judge_that_fails_on_one_data_set_leaves_the_others_alone():
     assert summary["datasets"]["a"]["judge"] == 0.5
 
 
+def test_empty_answers_do_not_hide_that_most_verdicts_were_lost():
+    tasks = [Task(str(number), f"Question {number}?", ["Oz"]) for number in range(10)]
+    with openai_mock("correct", 500) as mock:
+        judge = Role(url=mock.url, model="m", retries=0, concurrency=1)
+        summary = score_predictions(tasks, predictions(*[""] * 6, *["Oz"] * 4), None, judge)
+    assert (summary["unscored"]["judge"], summary["judge"], summary["em"]) == (3, None, 0.4)
+
+
 def test_bootstrap_agrees_with_the_normal_interval():
     values = [1.0] * 300 + [0.0] * 700
     half = 1.96 * math.sqrt(0.3 * 0.7 / 1000)
@@ -225,3 +233,15 @@ def test_different_judges_are_refused(tmp_path):
 def test_a_different_retriever_or_budget_is_flagged(key, flagged, tmp_path):
     one, two = (evaluation(tmp_path / name, "1111", setup={key: {"name": name}}) for name in "ab")
     assert (f"warning: the runs differ in {key}" in format_comparison(compare([one], [two]))) == flagged
+
+
+def test_a_policy_that_never_searched_has_no_other_retriever(tmp_path):
+    searched = evaluation(tmp_path / "a", "1111", setup={"retriever": {"kind": "bm25"}})
+    guessed = evaluation(tmp_path / "b", "1000", setup={"retriever": None})
+    assert compare([searched], [guessed])["warnings"] == []
+
+
+@pytest.mark.parametrize(("outcomes", "flagged"), [("1---", True), ("11--", False)])
+def test_a_comparison_warns_of_a_run_that_lost_most_questions(outcomes, flagged, tmp_path):
+    result = compare([evaluation(tmp_path / "a", outcomes)], [evaluation(tmp_path / "b", "0000")])
+    assert ("warning: an outage took most" in format_comparison(result)) == flagged

@@ -188,6 +188,30 @@ def test_a_summary_worked_by_hand(tmp_path):
     assert second["against_first"]["em"] == expected | {"seeds": [0, 1], "questions": 4}
 
 
+def summary_of_scored(planned, folder, metric="em"):
+    for arm in planned:
+        for job in arm.runs:
+            for stage in arm.stages:
+                answers = [{"id": "0", "prediction": "yes" if stage == "rl" else "no"}]
+                score_predictions([Task("0", "question", ["yes"])], answers, job.folder / stage / "eval")
+    return _sweep_report.summarize_sweep(planned, metric, folder)
+
+
+def test_a_sweep_says_which_seeds_it_compared_and_that_its_metric_is_missing(tmp_path):
+    _, planned = sweep._plan(arms("stages.rl.steps=1,2"), 3, tmp_path)
+    planned[0].runs[0].error = planned[1].runs[1].error = "it died"
+    printed = _sweep_report.format_sweep(summary_of_scored(planned, tmp_path, "judge"))
+    assert "against first: only the seeds [2]" in printed
+    assert "no arm has judge; pass --metric with one of em, f1" in printed
+
+
+@pytest.mark.parametrize(("part", "compared"), [("train", True), ("test", False)])
+def test_a_stage_is_compared_with_the_one_before_if_their_tests_agree(part, compared, tmp_path):
+    _, planned = sweep._plan(arms(f"stages.rl.data.{part}=toy:valid"), 1, tmp_path)
+    [arm] = summary_of_scored(planned, tmp_path)["arms"]
+    assert bool(arm["against_stage_before"]) == compared
+
+
 def test_a_sweep_trains_a_warm_start_once_a_seed_and_reports(unbroken):
     first, second = json.loads((unbroken / "summary.json").read_text())["arms"]
     assert 0 < first["tokens_trained"] != second["tokens_trained"]

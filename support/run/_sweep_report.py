@@ -90,7 +90,9 @@ def _read_summary(evaluation: Path) -> _Summary:
 
 def _same_test(arm: Arm) -> bool:
     *_, before, last = arm.runs[0].stages.values()
-    return before.data == last.data and before.roles.get("judge") == last.roles.get("judge")
+    ignored = set() if last.data.split.test else {"train", "valid"}  # a split draws its test from `train`
+    same_data = before.data.model_dump(exclude=ignored) == last.data.model_dump(exclude=ignored)
+    return same_data and before.roles.get("judge") == last.roles.get("judge")
 
 
 def _scores(evaluations: dict[int, Path]) -> _Summary:
@@ -123,7 +125,10 @@ def paired_differences(ours: dict[int, Path], theirs: dict[int, Path]) -> tuple[
             "seeds": seeds,
             "questions": values.shape[1],
         }
-    return measures, comparison["warnings"]
+    warnings = comparison["warnings"]
+    if len(seeds) < max(len(ours), len(theirs)):
+        warnings.append(f"only the seeds {seeds} finished on both sides, and are compared")
+    return measures, warnings
 
 
 def _mean_total(arm: Arm, prefix: str) -> float | None:
@@ -169,6 +174,11 @@ def with_interval(pair: _Summary | None) -> str:
 
 def _remarks(summary: _Summary) -> list[str]:
     remarks = []
+    scored = {name for arm in summary["arms"] for name in arm["scores"]}
+    if scored and summary["metric"] not in scored:
+        remarks.append(
+            f"no arm has {summary['metric']}; pass --metric with one of {', '.join(sorted(scored))}"
+        )
     for arm in summary["arms"]:
         remarks += [f"{arm['name']}: seed {seed} failed: {error}" for seed, error in arm["failed"].items()]
         remarks += [f"{arm['name']}: {note}" for note in arm["notes"]]
@@ -183,7 +193,7 @@ def write_sweep(summary: _Summary, arms: Sequence[Arm], out: Path) -> None:
     write_json(out / "summary.json", summary, format=formats.SWEEP)
     scored = {name for arm in summary["arms"] for name in arm["scores"]}
     others = [name for name in summaries.MEASURES if name in scored - {summary["metric"]}]
-    costs = [["arm", "tokens trained a run", "minutes of steps a run"]]
+    costs = [["arm", "trie tokens a run, in one epoch", "minutes of steps a run"]]
     for arm, result in zip(arms, summary["arms"]):
         if (seconds := _mean_total(arm, "time/")) is not None:
             costs.append([arm.name, f"{result['tokens_trained']:,.0f}", f"{seconds / 60:.1f}"])

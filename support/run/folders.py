@@ -132,7 +132,9 @@ def _prepare_other_steps(run: Path, saved: Stages, name: str) -> None:
         warn(
             f"stage {name} has no checkpoint left, so it starts again from step 0; the old one is in {aside}"
         )
-    elif saved[name].kind == "sft":
+        return
+    remove(run / name / "eval")  # or reports would give the old model's scores as those of the new steps
+    if saved[name].kind == "sft":
         warn(
             f"stage {name} keeps the demonstrations that it wrote for {saved[name].steps} steps; "
             f"for new ones, pass --from-stage {name}"

@@ -37,7 +37,7 @@ _CHARTS = [
     ("Held-out score", "on data.valid", r"valid/.+"),
     ("Action mix", "share of the policy's actions", r"action/.+"),
     ("Episode status", "share of episodes", r"status/.+"),
-    ("Entropy", "of the policy, per sampled token", r"entropy"),
+    ("Entropy", "of the policy, on the tokens that were trained", r"entropy"),
     ("KL", "to the reference model", r"kl"),
     ("Clip fraction", "share of tokens whose ratio was clipped", r"clip_fraction"),
     ("Sampler gap", "between sampler and trainer log-probs", r"sampler_gap"),
@@ -140,6 +140,10 @@ def _chart(title: str, note: str, pattern: str, rows: dict[str, list[_Row]]) -> 
                 latest[key] = series[max(series)]
     if not stages:
         return None
+    if title in _STACKED:  # shares of one step: what it did not log did not happen
+        *_, curves = stages.values()
+        last_step = max(max(series) for series in curves.values())
+        latest = {key: curves.get(key, {}).get(last_step, 0.0) for key in latest}
     colours = {key: _ROUTE_COLOURS.get(key, colour) for key, colour in zip(keys, cycle(_PALETTE))}
 
     figure = Figure(figsize=(3.6, 2.0))

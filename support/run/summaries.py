@@ -75,7 +75,10 @@ def _averages(groups: list[list[Row]], measures: list[str]) -> Summary:
 
 def _mostly_lost(rows: list[Row], measure: str) -> bool:
     """Past a half, an outage would have chosen the questions."""
-    lost = [row for row in rows if row["status"] == "void" or (measure == "judge" and "judge_error" in row)]
+    if measure == "judge":  # beside failed verdicts, a like share of the empty answers is left out
+        lost = [row for row in rows if row["status"] == "void" or row.get("judge", 0) is None]
+    else:
+        lost = [row for row in rows if row["status"] == "void"]
     return 2 * len(lost) > len(rows)
 
 
@@ -185,7 +188,8 @@ def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
 
     warnings = []
     for key in ("retriever", "budget"):
-        if len({digest(summary["setup"].get(key)) for summary in summaries}) > 1:
+        used = [summary["setup"].get(key) for summary in summaries]  # a policy may never have searched
+        if len(set(map(digest, filter(None, used)))) > 1:
             warnings.append(f"the runs differ in {key}, so the difference is not the policy's alone")
     if _harness_was_edited([summary["setup"] for summary in summaries]):
         warnings.append("the harness's files were edited between the runs")
@@ -200,6 +204,10 @@ def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
         values = _paired_scores(runs, name)
         if values.size:
             measures[name] = _paired(values[: len(dirs)], values[len(dirs) :])
+    if lost := [name for name in measures if any(summary.get(name) is None for summary in summaries)]:
+        warnings.append(
+            f"an outage took most of a run's questions, and chose those left for {', '.join(lost)}"
+        )
     if not measures:
         raise UserError("no question was scored in every run; evaluate the runs with void episodes again")
     return {
