@@ -8,8 +8,9 @@ from pathlib import Path
 from rollout import rollout
 from runtime import Runtime
 from support._plumbing import deal
-from support.errors import UserError
+from support.errors import UserError, warn
 from support.model import ranks
+from support.model.actions import MALFORMED
 from support.records import Episode, Task, read_episodes, write_episodes
 from support.storage import remove
 from teacher import load_teacher
@@ -70,8 +71,7 @@ class Demonstrations:
         if ranks.broadcast_from_main(path.exists):
             return read_episodes(path)
         if settings.file and number == 0:
-            episodes = read_episodes(settings.file)
-            self.runtime.policy.chat.check(episodes, settings.file)
+            episodes = self._recorded(settings.file)
         else:
             tasks = self._tasks(self._steps_of(number))
             episodes = []
@@ -94,11 +94,29 @@ class Demonstrations:
         ranks.broadcast_from_main(save)
         return kept
 
+    def _recorded(self, file: str) -> list[Episode]:
+        """Their prompts and CAPO labels are trained as they were recorded."""
+        episodes = read_episodes(file)
+        self.runtime.policy.chat.check(episodes, file)
+        capo = self.config.capo
+        if capo.mode == "off":
+            return episodes
+        if capo.labels:
+            warn(f"capo.labels does not act on {file}, whose tokens keep their recorded routes")
+        for episode in episodes:
+            for call in episode.trained_calls:
+                if max(call.routes, default=0) >= len(capo.routes):  # those tokens would get no gradient
+                    raise UserError(f"{file} has more routes than {capo.routes}; name them in capo.routes")
+        return episodes
+
     def _is_good(self, episode: Episode) -> bool:
         if episode.status != "ok" or not episode.trained_calls:
             return False
         least = self.config.demonstrations.min_reward
-        return least is None or (episode.reward or 0.0) >= least
+        if least is None:
+            return True
+        slipped = any(MALFORMED in call.actions for call in episode.trained_calls)  # SFT would teach that too
+        return not slipped and (episode.reward or 0.0) >= least
 
     def _problem(self, kept: list[Episode], tried: int) -> str | None:
         if not kept:

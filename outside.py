@@ -32,8 +32,9 @@ from support.api.chat_protocol import ChatRequest, SearchRequest
 from support.api.chat_server import Account, ChatServer
 from support.errors import PolicyFailure, ServiceError, UserError, require, warn
 from support.model.actions import defuse
+from support.model.chat import _RefusedMessages
 from support.plugins import HOME, find_function
-from support.records import Env, Message, Passage, Reply
+from support.records import Action, Env, Message, Passage, Reply
 from support.sockets import listen
 
 TICK = 0.1  # seconds
@@ -74,7 +75,7 @@ async def agent(
     if relay._mistake:
         raise ServiceError(f"the agent's request failed: {relay._mistake}")
     if "answer" in outcome:
-        if account.refusal and not relay.failure:
+        if account.refusal and account.refusal.status < 500 and not relay.failure:  # an outage voids it
             _warn_refused(str(account.refusal))
         return conclusion(outcome["answer"])
     if relay.failure:
@@ -98,8 +99,8 @@ class Relay:
     searches: int = 0
     failure: PolicyFailure | None = None  # a limit that the agent ran into
     _mistake: UserError | None = None  # in the run's settings, such as a role's key that is not set
-    # For each session, its last call's index and reply.
-    _last_replies: dict[str, tuple[int | None, Reply]] = field(default_factory=dict)
+    # Actions that no request has followed from yet, oldest first, each with its session and call.
+    _open_actions: list[tuple[str, int | None, Action]] = field(default_factory=list)
 
     async def chat(self, request: ChatRequest) -> Reply:
         messages = request.chat
@@ -110,8 +111,8 @@ class Relay:
                 raise PolicyFailure("out_of_turns")
             self._trace_to_author(messages[-1]["content"])
             reply = await self.env.chat(messages, session=session, actions=self.actions, **request.options)
-        self._last_replies.pop(session, None)  # so that the newest is last
-        self._last_replies[session] = _latest_call.get(), reply
+        self._open_actions = [entry for entry in self._open_actions if entry[0] != session]
+        self._open_actions += [(session, _latest_call.get(), action) for action in reply.actions]
         return reply
 
     async def search(self, request: SearchRequest) -> list[Passage]:
@@ -129,6 +130,8 @@ class Relay:
         except PolicyFailure as failure:
             self.failure = failure
             raise
+        except _RefusedMessages:  # the agent's own, which it may put right
+            raise
         except UserError as mistake:
             self._mistake = mistake
             raise
@@ -138,12 +141,12 @@ class Relay:
 
         So it is put down to the call that wrote its very text in an action, if one did.
         """
-        for index, reply in reversed(self._last_replies.values()):
-            for action in reply.actions:
-                written = [str(value).strip() for value in (action.text, *action.arguments.values())]
-                if text.strip() in filter(None, written):
-                    _latest_call.set(index)
-                    return
+        for session, call, action in reversed(self._open_actions):
+            written = [str(value).strip() for value in (action.text, *action.arguments.values())]
+            if text.strip() in filter(None, written):
+                self._open_actions.remove((session, call, action))
+                _latest_call.set(call)
+                return
 
     def _session(self, role: str, messages: list[Message]) -> str:
         """That of the latest chat which this one goes on from; or a new one, as for a sub-agent."""

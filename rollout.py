@@ -198,7 +198,7 @@ class EpisodeEnv:
             call.finish = "length"
             raise PolicyFailure("length")
 
-        sampled = ReplyText(model.chat, prompt)  # the ids, and the characters that each one covers
+        sampled = ReplyText(model.chat, prompt, turn.messages)  # the ids, and the characters of each
         temperature = self.temperature if call.trained else self.runtime.role(turn.role).temperature
         rng = random.Random(seed_of(self.seed, index))
         request = Request(prompt, sampled, min(max_tokens, room), temperature, turn.stop, rng)

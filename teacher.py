@@ -134,9 +134,10 @@ def _report(task: Task, sources: str) -> str:
 
 async def model(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "teacher") -> str:
     """Whatever serves `role`, often a larger model at an endpoint, answers in the policy's place."""
-    return (
-        await env.chat(turn.messages, role=role, tools=turn.tools, actions=turn.actions, stop=turn.stop)
-    ).text
+    reply = await env.chat(turn.messages, role=role, tools=turn.tools, actions=turn.actions, stop=turn.stop)
+    if reply.finish == "length":  # written down, it would end its turn in mid-sentence
+        raise PolicyFailure("length")
+    return reply.text
 
 
 async def team(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "teacher") -> str:
@@ -171,8 +172,9 @@ def _decision(line: str) -> tuple[bool, str]:
         if not action.error:
             return action.name == "search", action.text
     label, colon, rest = line.partition(":")
-    if colon and (kind := re.search(r"\b(answer|search|query)\b", label.lower())):
-        return kind[1] != "answer", rest.strip('*" ')
+    for clause in reversed(label.lower().split(",")):  # as in "Given the search results, the answer is: x"
+        if colon and (kind := re.search(r"\b(answer|search|query)\b", clause)):
+            return kind[1] != "answer", rest.strip('*" ')
     return False, line.strip('*" ')
 
 

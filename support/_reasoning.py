@@ -47,6 +47,21 @@ def is_thinking(text: str, awaited: str = "") -> bool:
     return any(end is None for _, end in thoughts(text, awaited))
 
 
+def still_awaited(text: str, awaited: str = "") -> str:
+    """The mark that would close the thought in which the text ends; "" if it ends in none."""
+    for start, end in thoughts(text, awaited):
+        if end is None:
+            opening = _OPENING.match(text, start)
+            return MARKS[opening[0]] if opening else awaited
+    return ""
+
+
+def without_special_thoughts(text: str) -> str:
+    """Templates know <think> in an earlier turn's text. The other marks would be shown there as text."""
+    is_special = any(opening in text for opening in MARKS if opening != "<think>")
+    return conclusion(text) if is_special else text
+
+
 def blanked(text: str, awaited: str = "") -> str:
     """The text with spaces in place of its thoughts, so that offsets still hold."""
     pieces = []

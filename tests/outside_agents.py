@@ -44,6 +44,13 @@ def does_without(question, base_url, api_key):
         return "Ozma"
 
 
+def starts_as_assistant(question, base_url, api_key):
+    try:
+        OpenAI().chat.completions.create(model="agent", messages=[{"role": "assistant", "content": "Hi"}])
+    except BadRequestError:
+        return "Ozma"
+
+
 def misbehave(question, base_url, api_key):
     kind, file = question.split(" ", 1)
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)

@@ -260,13 +260,14 @@ def test_a_roles_extra_body_is_sent():
 @pytest.mark.parametrize(
     ("login", "rest", "path", "authorization"),
     [
-        ("", "/v1?key=${SOME_KEY}&v=2", "/v1/chat/completions?key=s3cret&v=2", None),
-        ("", "/${SOME_KEY}/v1", "/s3cret/v1/chat/completions", None),
-        ("me:${SOME_KEY}@", "/v1", "/v1/chat/completions", "Basic bWU6czNjcmV0"),
+        ("", "/v1?key=${SOME_KEY}&v=2", "/v1/chat/completions?key=s3cret%2B%2F%3D&v=2", None),
+        ("", "/${PLAIN_KEY}/v1", "/s3cret/v1/chat/completions", None),
+        ("me:${PLAIN_KEY}@", "/v1", "/v1/chat/completions", "Basic bWU6czNjcmV0"),
     ],
 )
 def test_a_key_in_the_url_is_sent_and_never_shown(login, rest, path, authorization, monkeypatch):
-    monkeypatch.setenv("SOME_KEY", "s3cret")
+    monkeypatch.setenv("SOME_KEY", "s3cret+/=")
+    monkeypatch.setenv("PLAIN_KEY", "s3cret")
     with openai_mock(error(404, f"Cannot POST {path} as {authorization}")) as mock:
         mock.url = f"http://{login}127.0.0.1:{mock.server_port}{rest}"
         with pytest.raises(ServiceError, match=r"Cannot POST .*\[key\]") as raised:

@@ -23,7 +23,7 @@ from capo import label_routes
 from sampler import Request
 from support.config import Memory
 from support.errors import UserError
-from support.model import loading
+from support.model import _syntaxes, loading
 from support.model.actions import JOINER, parse_actions, tool_call, tool_schema
 from support.model.chat import ChatFormat, ReplyText
 from support.records import ACTION, Passage, Turn
@@ -142,6 +142,64 @@ def test_a_draft_inside_a_thought_neither_runs_nor_stops(opening, start):
     assert [action.text for action in reply.actions(turn)] == ["Ozma"] and reply.text.endswith("</answer>")
 
 
+@pytest.mark.parametrize(
+    ("opening", "prefix", "awaited"),
+    [
+        ("", "<think>Let me", "</think>"),
+        ("<think>", "Let me", "</think>"),
+        ("<think>", "Well.</think>So", ""),
+        ("", "So", ""),
+    ],
+)
+def test_a_reply_that_is_continued_inside_a_thought_is_still_in_it(opening, prefix, awaited):
+    chat = chat_format(opening=opening)
+    messages = [*ASKED, {"role": "assistant", "content": prefix, "prefix": True}]
+    assert ReplyText(chat, chat.prompt_ids(messages), messages).awaited == awaited
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "[THINK]Hm.[/THINK]",
+        "<|channel>thought\nHm.<channel|>",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
+    ],
+)
+def test_an_earlier_thought_in_special_marks_is_left_out_of_the_prompt(thought):
+    chat = chat_format(special=["[THINK]", "[/THINK]", "<|channel>", "<|channel|>", "<|end|>"])
+    thinking, plain = (
+        [*ASKED, {"role": "assistant", "content": f"{start}<search>Oz</search>"}, *ASKED]
+        for start in (thought, "")
+    )
+    assert chat.prompt_ids(thinking) == chat.prompt_ids(plain)
+
+
+@pytest.mark.parametrize(
+    ("parameter", "text", "value"),
+    [
+        ({"type": ["string", "null"]}, "1984", "1984"),
+        ({"type": ["integer", "null"]}, "1984", 1984),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "None", None),
+        ({"$ref": "#/$defs/Filter"}, '{"year": 3}', {"year": 3}),
+        ({"$ref": "#/$defs/Edition"}, "1984", "1984"),
+        ({}, "1984", "1984"),
+    ],
+)
+def test_an_argument_written_as_text_gets_its_parameters_type(parameter, text, value):
+    definitions = {"Filter": {"type": "object"}, "Edition": {"type": "string", "enum": ["1984"]}}
+    schema = {"properties": {"q": parameter}, "$defs": definitions}
+    [xml] = [syntax for syntax in _syntaxes.SYNTAXES if syntax.name == "XML"]
+    call = f"<tool_call><function=f><parameter=q>\n{text}\n</parameter></function></tool_call>"
+    assert parse_actions(call, {"f": schema}, syntax=xml)[0].arguments == {"q": value}
+
+
+def test_a_tool_may_have_a_list_as_a_default():
+    def find(fields: list[str] = []):  # noqa: B006
+        """Find."""
+
+    assert tool_schema(find)["function"]["parameters"]["properties"]["fields"]["default"] == []
+
+
 def test_a_teacher_closes_the_thought_that_a_template_opens(tmp_path):
     path = save_random_model(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(chat_format(opening="<think>").tokenizer.chat_template)
@@ -189,6 +247,12 @@ def test_an_adapters_folder_is_its_base_with_the_adapter_applied(tmp_path):
     path, ids = loading.locate(str(tmp_path / "adapter"), make_config()), torch.tensor([[5, 6, 7]])
     torch.testing.assert_close(stock_model(path)(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
     assert loading.load_chat(path, make_config()).end_ids
+
+    base.config.save_pretrained(tmp_path / "adapter")  # a config alone does not make it a whole model
+    loading.locate(str(tmp_path / "adapter"), make_config())
+    new_base = stock_model(save_random_model(tmp_path / "base", seed=1))
+    merged = stock_model(loading.locate(str(tmp_path / "adapter"), make_config()))
+    assert torch.equal(merged.lm_head.weight, new_base.lm_head.weight)
 
 
 def test_a_nested_config_is_checked_like_a_flat_one(tmp_path):

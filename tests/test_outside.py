@@ -5,7 +5,7 @@ import sys
 
 import psutil
 import pytest
-from common import HOME, TASK, make_config, metrics, relative_error, train, update_gradient
+from common import HOME, TASK, make_config, metrics, relative_error, save_random_model, train, update_gradient
 from servers import openai_mock
 
 from rollout import rollout
@@ -83,17 +83,18 @@ def test_the_agents_sdk_and_its_sub_agent_complete_training_steps(tmp_path):
     assert [row["grad_norm"] > 0 for row in metrics(tmp_path)] == [True] * 5
 
 
-def test_a_search_and_a_sub_agent_are_put_down_to_the_call_that_asked_for_them():
+@pytest.mark.parametrize("second", ["Find Oz, too", "Find Oz"])
+def test_a_search_and_a_sub_agent_are_put_down_to_the_call_that_asked_for_them(second):
     async def two_researchers(task, episode, turn, env):
         last = turn.messages[-1]
         if last["role"] == "tool":
             return "Ozma"
         if turn.role == "central":
-            return tool_call("research", input="Find Oz") + tool_call("research", input="Find Oz, too")
+            return tool_call("research", input="Find Oz") + tool_call("research", input=second)
         return tool_call("search", query=last["content"].removeprefix("Find "))
 
     for episode in play(SDK_AGENT, ["a", "b", "c"], two_researchers, roles=TEAM, budget=ROOMY):
-        assert len(episode.searches) == 2
+        assert len({search.call for search in episode.searches}) == 2
         for search in episode.searches:
             asking = episode.calls[search.call]
             assert (asking.text, asking.parent) == (tool_call("search", query=search.query), 0)
@@ -122,6 +123,15 @@ def test_an_agent_that_does_without_a_refused_request_is_scored_with_a_warning(c
     [episode] = play(outside("does_without"), ["q"])
     assert (episode.status, episode.answer) == ("ok", "Ozma")
     assert "went on after a request was refused (n is not supported" in capsys.readouterr().err
+
+
+def test_an_agent_may_put_right_messages_that_the_template_refuses(tmp_path):
+    path = save_random_model(tmp_path)
+    template = tmp_path / "chat_template.jinja"
+    strict = "{% if messages[0].role == 'assistant' %}{{ raise_exception('a user starts') }}{% endif %}"
+    template.write_text(strict + template.read_text())
+    [episode] = play(outside("starts_as_assistant"), ["q"], model=path)
+    assert (episode.status, episode.answer) == ("ok", "Ozma")
 
 
 def test_an_agents_file_is_a_module_whose_type_hints_resolve(tmp_path):

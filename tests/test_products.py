@@ -11,6 +11,7 @@ from support.model import _native, _products
 from tree import pack_calls, token_logprobs
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+needs_kernels = pytest.mark.skipif(not _native._compiler(), reason="a model gets them with the CPU kernels")
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ def test_a_layer_gives_the_output_and_gradients_of_float64_without_mkl(rows, fro
     assert ("aten::mkldnn_linear_backward_weights" in operators) != frozen
 
 
-@pytest.mark.skipif(not _native._compiler(), reason="only a model on the CPU kernels is given these products")
+@needs_kernels
 @pytest.mark.parametrize(("precision", "swapped"), [("fp32", True), ("bf16", False)])
 def test_only_a_learner_in_fp32_gets_them(precision, swapped, tmp_path):
     model = Learner(make_config(model=save_random_model(tmp_path), precision=precision), "tree").model
@@ -46,11 +47,13 @@ def test_only_a_learner_in_fp32_gets_them(precision, swapped, tmp_path):
     assert {"forward" in vars(linear) for linear in linears} == {swapped}
 
 
+@needs_kernels
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_model_trains_to_the_stock_gradient(checkpointing, tmp_path):
     path = save_random_model(tmp_path)
     config = make_config(model=path, optim={"activation_checkpointing": checkpointing})
     learner = Learner(config, "tree")
+    assert "forward" in vars(learner.model.lm_head)
     stock = stock_model(path)
     call = make_call([7, 9] * 20, [8, 9, 10])
     [pack] = pack_calls([call], config.memory)

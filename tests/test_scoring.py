@@ -239,6 +239,7 @@ def test_a_policy_that_never_searched_has_no_other_retriever(tmp_path):
     searched = evaluation(tmp_path / "a", "1111", setup={"retriever": {"kind": "bm25"}})
     guessed = evaluation(tmp_path / "b", "1000", setup={"retriever": None})
     assert compare([searched], [guessed])["warnings"] == []
+    assert "differ in retriever" in compare([searched], [evaluation(tmp_path / "c", "1000")])["warnings"][0]
 
 
 @pytest.mark.parametrize(("outcomes", "flagged"), [("1---", True), ("11--", False)])

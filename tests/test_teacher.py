@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from common import TASK, make_config, metrics, train
-from servers import openai_mock
+from common import TASK, make_config, metrics, play_script, save_random_model, train
+from servers import completion, openai_mock
 
 from demonstrations import Demonstrations
 from rollout import rollout
@@ -12,7 +12,7 @@ from runtime import Runtime
 from support.corpus.splits import load_data
 from support.errors import ServiceError, UserError
 from support.model.actions import tool_call
-from support.records import read_episodes
+from support.records import read_episodes, write_episodes
 from teacher import load_teacher
 
 
@@ -163,6 +163,9 @@ def test_a_teacher_that_does_not_guess_fills_several_masks_from_one_passage():
         ("<search>Ev</search>", "<search>Ev</search>"),
         ("Final answer: Ozma", "<answer>Ozma</answer>"),
         ("<answer>Ozma</answer>", "<answer>Ozma</answer>"),
+        ("Based on the search results, the answer is: Ozma", "<answer>Ozma</answer>"),
+        ("To answer this, search: Ev", "<search>Ev</search>"),
+        ("Search query for the answer: Ev", "<search>Ev</search>"),
         ("Oz: The Musical", "<answer>Oz: The Musical</answer>"),
     ],
 )
@@ -204,3 +207,45 @@ def test_spare_demonstrations_do_not_cut_a_curriculum_short(kept, batches):
     demonstrations = Demonstrations(runtime, None, None, None)
     demonstrations.rounds = [list(range(kept))]
     assert [demonstrations.batch(step) for step in (1, 2)] == batches
+
+
+def test_a_teachers_reply_that_was_cut_off_is_no_demonstration():
+    with openai_mock(completion("It is Oz", "length")) as mock:
+        roles = {"teacher": {"url": mock.url, "model": "m"}}
+        _, [episode] = demonstrate([TASK], "model", harness="direct", roles=roles)
+    assert (episode.status, episode.trained_calls) == ("length", [])
+
+
+def from_file(episodes, folder, min_reward=1, **settings):
+    write_episodes(folder / "recorded.jsonl", episodes)
+    demonstrations = {"file": str(folder / "recorded.jsonl"), "min_reward": min_reward}
+    config = make_config(kind="sft", steps=1, batch_size=2, demonstrations=demonstrations, **settings)
+    return Demonstrations(Runtime(config), None, folder, folder).batch(1)
+
+
+@pytest.mark.parametrize(("min_reward", "calls"), [(1, [1, 1]), (None, [2, 1])])
+def test_a_right_answer_after_a_malformed_call_is_filtered_out(min_reward, calls, tmp_path, capsys):
+    finish = tool_call("finish", answer=TASK.answers[0])
+    scripts = ["<tool_call>{oops}</tool_call>", finish], [finish]
+    episodes = [play_script(make_config(kind="sft"), replies) for replies in scripts]
+    assert [episode.reward for episode in episodes] == [1, 1]
+    assert [len(episode.calls) for episode in from_file(episodes, tmp_path, min_reward)] == calls
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_recording_with_a_route_that_the_stage_lacks_is_refused(tmp_path):
+    episode = play_script(make_config(harness="direct"), [TASK.answers[0]])
+    episode.calls[0].routes[0] = 2
+    with pytest.raises(UserError, match="has more routes than"):
+        from_file([episode], tmp_path, capo={"mode": "random"})
+
+
+def test_a_recording_under_another_template_is_warned_of(tmp_path, capsys):
+    episode = play_script(make_config(harness="direct"), [TASK.answers[0]])
+    path = save_random_model(tmp_path / "model")
+    template = (
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}{{ '[bot]' if add_generation_prompt }}"
+    )
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    from_file([episode], tmp_path, model=path)
+    assert "seems to be of another chat template" in capsys.readouterr().err

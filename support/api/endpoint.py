@@ -48,7 +48,7 @@ class Endpoint:
         )
         self._client = openai.AsyncOpenAI(
             base_url=url._replace(query="").geturl(),  # the client would append its path to a query
-            default_query=dict(parse_qsl(url.query)),
+            default_query=dict(parse_qsl(url.query.replace("+", "%2B"))),  # a key's + is no space
             api_key="unused",
             max_retries=0,
             timeout=None,

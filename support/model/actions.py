@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
@@ -17,6 +17,7 @@ from support.records import Action, Tool
 
 MALFORMED = "malformed"  # the name of an action that could not be read
 JOINER = "\u200b"  # a zero-width space: it breaks a marker and leaves the text readable
+_AS_JSON = {"True": "true", "False": "false", "None": "null"}  # templates print values as Python does
 
 
 def defuse(text: str) -> str:
@@ -134,12 +135,24 @@ def _typed(arguments: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
     typed: dict[str, Any] = dict(arguments)
     for name, text in arguments.items():
         parameter = schema.get("properties", {}).get(name)
-        if isinstance(parameter, dict):
-            kinds = [option.get("type") for option in parameter.get("anyOf", [parameter])]
-            if "string" not in kinds and any(kinds):
-                with contextlib.suppress(ValueError, RecursionError):
-                    typed[name] = json.loads(text.lower() if text in ("True", "False") else text)
+        kinds = _kinds(parameter, schema)
+        if kinds and "string" not in kinds:
+            with contextlib.suppress(ValueError, RecursionError):
+                typed[name] = json.loads(_AS_JSON.get(text, text))
     return typed
+
+
+def _kinds(parameter: Any, schema: dict[str, Any]) -> list[str]:
+    """The JSON types that a parameter of a tool's `schema` may have."""
+    if not isinstance(parameter, dict):
+        return []
+    kinds: list[str] = []
+    for option in parameter.get("anyOf", [parameter]):
+        if "$ref" in option:  # a nested model or an enum
+            option = schema.get("$defs", {}).get(option["$ref"].rpartition("/")[2], {})
+        kind = option.get("type", [])
+        kinds += [kind] if isinstance(kind, str) else kind
+    return kinds
 
 
 def tool_schema(tool: Tool) -> dict[str, Any]:
@@ -175,7 +188,9 @@ def _signature(tool: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, Any
         raise UserError(f"tool {tool.__name__} has no docstring; add one, as the model reads it")
     fixed = getattr(tool, "keywords", {})  # set in the config, so not the model's to choose
     signature = inspect.signature(tool, eval_str=True)
-    return _arguments_model(signature, frozenset(fixed))
+    can_be_cached = all(isinstance(p.default, Hashable) for p in signature.parameters.values())
+    build = _arguments_model if can_be_cached else _arguments_model.__wrapped__
+    return build(signature, frozenset(fixed))
 
 
 @functools.cache

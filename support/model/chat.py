@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from support._reasoning import conclusion, left_open
+from support._reasoning import conclusion, left_open, still_awaited, without_special_thoughts
 from support.errors import UserError, warn
 from support.model._syntaxes import HERMES, SYNTAXES, Syntax
 from support.model.actions import JOINER, parse_actions, tool_call
@@ -26,6 +26,10 @@ _PROBE_TOOL = {
 _CALL_ENDS = ("<|call|>", "<|tool_response>", "<|eom_id|>")  # of templates that end a call unlike a turn
 _WRAPPER = re.compile(r"(<information>)(.*)(</information>)", re.DOTALL)  # that a harness puts around results
 _KEPT_WINDOWS = 2**14
+
+
+class _RefusedMessages(UserError):
+    """A chat template does not take one request's messages."""
 
 
 class ChatFormat:
@@ -100,6 +104,7 @@ class ChatFormat:
         if messages[-1].get("prefix"):
             begun = self._as_text(messages[-1], tags)["content"]
             messages = messages[:-1]
+        messages = list(map(_as_history, messages))
 
         turns = [self._as_text(message, tags) for message in messages]
         if self.syntax is not HERMES:
@@ -113,7 +118,19 @@ class ChatFormat:
         try:
             return self.encode(self._render(self._system_placed(turns), tools) + begun)
         except TemplateError as error:
-            raise UserError(f"the chat template refuses these messages ({error}); fix the harness") from None
+            cause = f"the chat template refuses these messages ({error})"
+            raise _RefusedMessages(f"{cause}; fix the harness") from None
+
+    def _awaited(self, prompt: Sequence[int], messages: Sequence[Message]) -> str:
+        """The mark that closes a thought which the template, or the reply's given start, has left open."""
+        if messages and messages[-1].get("prefix"):
+            return still_awaited(messages[-1].get("content") or "", left_open(self._reply_opening))
+        return left_open(self.decode(prompt[-16:]))
+
+    @functools.cached_property
+    def _reply_opening(self) -> str:
+        """What the template writes between a question and its reply."""
+        return self._try([_QUESTION]).rpartition(_QUESTION["content"])[2]
 
     def _system_placed(self, turns: list[Message]) -> list[Message]:
         if self._has_system or turns[0]["role"] != "system" or len(turns) == 1:
@@ -185,6 +202,10 @@ class ChatFormat:
         for call in [call for episode in episodes[:8] for call in episode.trained_calls]:
             if call.text.strip()[:20] not in self.decode(call.sampled_ids):
                 raise UserError(f"{where} was recorded with another tokenizer; use this model's episodes")
+        first_calls = [episode.trained_calls[0] for episode in episodes[:8] if episode.trained_calls]
+        prompts = [self.decode(call.prompt_ids) for call in first_calls]
+        if prompts and not any(prompt.endswith(self._reply_opening) for prompt in prompts):
+            warn(f"{where} seems to be of another chat template; its prompts are used as they were recorded")
 
     def _as_text(self, message: Message, tags: Sequence[str]) -> Message:
         """Special-token strings in content must not become special tokens.
@@ -224,6 +245,13 @@ class ChatFormat:
             return self._render(messages, tools, reply)
         except (TemplateError, TypeError):
             return ""
+
+
+def _as_history(message: Message) -> Message:
+    content = message.get("content")
+    if message["role"] == "assistant" and isinstance(content, str):
+        return {**message, "content": without_special_thoughts(content)}
+    return message
 
 
 def _structured_call(action: Action, number: int) -> dict[str, Any]:
@@ -292,9 +320,11 @@ class ReplyText:
     window: the last finished stretch, then the ids that have not yet made whole characters.
     """
 
-    def __init__(self, chat: ChatFormat, prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self, chat: ChatFormat, prompt: Sequence[int] = (), messages: Sequence[Message] = ()
+    ) -> None:
         self.chat = chat
-        self.awaited = left_open(chat.decode(prompt[-16:]))  # closes a thought that the prompt has opened
+        self.awaited = chat._awaited(prompt, messages)  # closes a thought that the prompt has opened
         self.ids: list[int] = []
         self.spans: list[tuple[int, int]] = []
         self._settled = ""

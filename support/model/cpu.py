@@ -117,10 +117,16 @@ def tune_memory(huge_pages: bool = True) -> None:
         trim_threshold, mmap_max = -1, -4  # the numbers of two options in malloc.h
         libc.mallopt(trim_threshold, -1)  # glibc then keeps what is freed
         libc.mallopt(mmap_max, 0)
-        # oneDNN and torch's wrapper of it each keep the code for 1,024 shapes of bf16 products. A pack's
-        # shapes seldom come again, and their many small blocks fragment the heap and slow every malloc.
-        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(cache, str(_CACHED_SHAPES))
+        _keep_few_shapes()
+
+
+def _keep_few_shapes() -> None:
+    """oneDNN and torch's wrapper of it each keep the code for 1,024 shapes of products, unless told first.
+
+    A pack's shapes seldom come again, and their many small blocks fragment the heap and slow every malloc.
+    """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, str(_CACHED_SHAPES))
 
 
 def release_memory() -> None:

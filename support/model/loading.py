@@ -44,21 +44,27 @@ def locate(name: str, config: Config) -> str:
         if not folder.is_dir():
             raise UserError(f"{folder} does not exist; train that stage first")
         return str(folder)
-    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+    if Path(name, "adapter_config.json").is_file() and not _holds_whole_model(Path(name)):
         return str(_merged_adapter(Path(name)))
     return name
+
+
+def _holds_whole_model(folder: Path) -> bool:
+    weights = [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    return bool(weights) and (folder / "config.json").is_file()
 
 
 def _merged_adapter(adapter: Path) -> Path:
     """A whole model in the cache: a LoRA adapter's base, with the adapter applied."""
     peft = require("peft", "lora")
-    files = sorted(file for file in adapter.iterdir() if file.is_file())
+    base = _pretrained(peft.PeftConfig, str(adapter)).base_model_name_or_path
+    both = [*adapter.iterdir(), *Path(str(base)).glob("*")]  # a base on the hub has no files here
+    files = sorted(file for file in both if file.is_file())
     stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     folder = cache_folder() / "merged" / digest(stamps)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            base = _pretrained(peft.PeftConfig, str(adapter)).base_model_name_or_path
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "Found missing adapter keys")

@@ -188,7 +188,7 @@ def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
 
     warnings = []
     for key in ("retriever", "budget"):
-        used = [summary["setup"].get(key) for summary in summaries]  # a policy may never have searched
+        used = [summary["setup"].get(key, "unknown") for summary in summaries]  # None if it never searched
         if len(set(map(digest, filter(None, used)))) > 1:
             warnings.append(f"the runs differ in {key}, so the difference is not the policy's alone")
     if _harness_was_edited([summary["setup"] for summary in summaries]):
