@@ -185,6 +185,18 @@ def test_a_rank_that_fails_ends_the_run_with_its_reason(tmp_path):
     assert "rank one is broken" in run_script("train.py", *arguments, ranks=2, fails=True).stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(tmp_path):
+    (tmp_path / "join.py").write_text(
+        "from pathlib import Path\nfrom support.model import ranks\n"
+        "def count():\n"
+        "    return sum('gloo' in f.read_text() for f in Path('/proc/self/task').glob('*/comm'))\n"
+        "with ranks.joined('cpu'):\n    inside = count()\nprint(inside > 0, count())\n"
+    )
+    done = run_script(tmp_path / "join.py", ranks=1, env=os.environ | {"PYTHONPATH": str(HOME)})
+    assert done.stdout.split() == ["True", "0"]
+
+
 if __name__ == "__main__":
     with ranks.joined("cpu"):
         results = experiments(sys.argv[1])

@@ -54,6 +54,7 @@ def joined(device_setting: str) -> Iterator[None]:
     yield
     all_gather(None)  # a rank that leaves early can close a socket that another still reads
     dist.destroy_process_group()  # not after an error: it could wait on ranks that torchrun is about to stop
+    _meeting = None  # this ends its threads; one that frees a tensor while Python exits aborts the process
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
