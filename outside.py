@@ -27,7 +27,6 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
 from rollout import _latest_call
-from support._reasoning import conclusion
 from support.api.chat_protocol import ChatRequest, SearchRequest
 from support.api.chat_server import Account, ChatServer
 from support.errors import PolicyFailure, ServiceError, UserError, require, warn
@@ -77,7 +76,7 @@ async def agent(
     if "answer" in outcome:
         if account.refusal and account.refusal.status < 500 and not relay.failure:  # an outage voids it
             _warn_refused(str(account.refusal))
-        return conclusion(outcome["answer"])
+        return relay._conclusions.get(outcome["answer"].strip(), outcome["answer"])
     if relay.failure:
         raise relay.failure
     error = "the agent failed: " + " ".join(outcome["error"].replace(key, "[key]").split())[:300]
@@ -99,6 +98,8 @@ class Relay:
     searches: int = 0
     failure: PolicyFailure | None = None  # a limit that the agent ran into
     _mistake: UserError | None = None  # in the run's settings, such as a role's key that is not set
+    # A reply with a thought -> the same without, for an agent that gives a reply as its answer.
+    _conclusions: dict[str, str] = field(default_factory=dict)
     # Actions that no request has followed from yet, oldest first, each with its session and call.
     _open_actions: list[tuple[str, int | None, Action]] = field(default_factory=list)
 
@@ -111,6 +112,8 @@ class Relay:
                 raise PolicyFailure("out_of_turns")
             self._trace_to_author(messages[-1]["content"])
             reply = await self.env.chat(messages, session=session, actions=self.actions, **request.options)
+        if reply.conclusion != reply.text.strip():
+            self._conclusions[reply.text.strip()] = reply.conclusion
         self._open_actions = [entry for entry in self._open_actions if entry[0] != session]
         self._open_actions += [(session, _latest_call.get(), action) for action in reply.actions]
         return reply
