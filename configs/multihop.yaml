@@ -9,7 +9,7 @@ retriever: {title_depth: 100}  # a search for a page's exact name finds that pag
 reward: evidence
 budget: {context: 1024, reply: 20}
 # These two lines keep a run within 10 GB.
-memory: {pack_nodes: 1536, pack_positions: 384, pack_keys: 65536, huge_pages: false, release_every: 3}
+memory: {pack_nodes: 1536, pack_positions: 384, pack_keys: 65536, huge_pages: false, release_every: 1}
 optim: {activation_checkpointing: true}
 
 stages:
