@@ -75,14 +75,16 @@ async def agent(
         raise ServiceError(f"the agent's request failed: {relay._mistake}")
     if "answer" in outcome:
         if account.refusal and account.refusal.status < 500 and not relay.failure:  # an outage voids it
-            _warn_refused(str(account.refusal))
+            refused = f"a request was refused ({account.refusal})"
+            _warn_once(f"the agent went on after {refused}; its answer is scored")
         return relay._conclusions.get(outcome["answer"].strip(), outcome["answer"])
     if relay.failure:
         raise relay.failure
     error = "the agent failed: " + " ".join(outcome["error"].replace(key, "[key]").split())[:300]
     if on_error == "void" or account.refusal or not relay.chats:  # the last two cannot be the policy's doing
         raise ServiceError(error)
-    _warn_once(outcome["error"].partition(":")[0])
+    kind = outcome["error"].partition(":")[0]
+    _warn_once(f"the agent failed ({kind}); such episodes are scored, with status agent_error")
     env.notes["error"] = error
     raise PolicyFailure("agent_error")
 
@@ -112,8 +114,9 @@ class Relay:
                 raise PolicyFailure("out_of_turns")
             self._trace_to_author(messages[-1]["content"])
             reply = await self.env.chat(messages, session=session, actions=self.actions, **request.options)
-        if reply.conclusion != reply.text.strip():
-            self._conclusions[reply.text.strip()] = reply.conclusion
+        said = reply.text.strip()
+        if (conclusion := reply.conclusion) != said:
+            self._conclusions[said] = conclusion
         self._open_actions = [entry for entry in self._open_actions if entry[0] != session]
         self._open_actions += [(session, _latest_call.get(), action) for action in reply.actions]
         return reply
@@ -231,10 +234,5 @@ def _host(spec: str) -> str:
 
 
 @functools.cache
-def _warn_once(kind: str) -> None:
-    warn(f"the agent failed ({kind}); such episodes are scored, with status agent_error")
-
-
-@functools.cache
-def _warn_refused(message: str) -> None:
-    warn(f"the agent went on after a request was refused ({message}); its answer is scored")
+def _warn_once(message: str) -> None:
+    warn(message)

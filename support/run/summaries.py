@@ -75,11 +75,13 @@ def _averages(groups: list[list[Row]], measures: list[str]) -> Summary:
 
 def _mostly_lost(rows: list[Row], measure: str) -> bool:
     """Past a half, an outage would have chosen the questions."""
-    if measure == "judge":  # beside failed verdicts, a like share of the empty answers is left out
-        lost = [row for row in rows if row["status"] == "void" or row.get("judge", 0) is None]
-    else:
-        lost = [row for row in rows if row["status"] == "void"]
-    return 2 * len(lost) > len(rows)
+    lost = 0
+    for row in rows:
+        # Beside failed verdicts, a like share of the empty answers has none.
+        has_no_verdict = measure == "judge" and row.get("judge", 0) is None
+        if row["status"] == "void" or has_no_verdict:
+            lost += 1
+    return 2 * lost > len(rows)
 
 
 def format_table(summaries: dict[str, Summary]) -> str:
