@@ -23,7 +23,7 @@ class Learner:
         lora = None if critic else config.lora
         # Under LoRA no base weight is trained, so none is ever needed in fp32.
         dtype = loading.compute_dtype(config) if lora else torch.float32
-        self.model = loading.load_model(loading.locate(config.model, config), engine, dtype, critic)
+        self.model = loading.load_model(loading._locate_for_training(config), engine, dtype, critic)
         if lora:
             loading.add_adapters(self.model, lora, config)
         if routing:

@@ -32,6 +32,12 @@ def _file_hash(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def _file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """What changes when the files among these are edited. It costs no reading."""
+    stats = {str(path): path.stat() for path in sorted(paths) if path.is_file()}
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+
+
 def seed_of(*parts: Any) -> int:
     return int(digest(*parts), 16) >> 1
 

@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from test_tree import compare
 
 from capo import label_routes
+from learner import Learner
 from sampler import Request
 from support.config import Memory
 from support.errors import UserError
@@ -253,6 +254,14 @@ def test_an_adapters_folder_is_its_base_with_the_adapter_applied(tmp_path):
     new_base = stock_model(save_random_model(tmp_path / "base", seed=1))
     merged = stock_model(loading.locate(str(tmp_path / "adapter"), make_config()))
     assert torch.equal(merged.lm_head.weight, new_base.lm_head.weight)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_folder_with_an_adapter_and_whole_weights_is_not_trained(tmp_path, lora):
+    path = save_random_model(tmp_path)
+    peft.get_peft_model(stock_model(path), peft.LoraConfig(target_modules=["up_proj"])).save_pretrained(path)
+    with pytest.raises(UserError, match="holds an adapter, and whole weights"):
+        Learner(make_config(model=path, lora=lora), "tree")
 
 
 def test_a_nested_config_is_checked_like_a_flat_one(tmp_path):

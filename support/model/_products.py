@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from support.model._customised import is_rewritten
 from support.model._forwards import Forwards, for_matmuls
-from support.model.cpu import _keep_few_shapes
 
 _SMALLEST = 2**16  # weights of a layer; below this, copying to oneDNN's tensors and back costs the gain
 
@@ -79,7 +78,6 @@ def _onednn_is_faster() -> bool:
 @functools.cache
 def _onednn_agrees() -> bool:
     """torch does not document these operators, so another version may lack or change them."""
-    _keep_few_shapes()  # before their first use, for a program that has not tuned its memory
     x = torch.arange(3 * 32.0).view(3, 32).sin()
     weight = torch.arange(64 * 32.0).view(64, 32).cos()
     y = x @ weight.T

@@ -18,15 +18,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
+from transformers.utils import find_adapter_config_file
 
 from support.config import Config, Lora, stage_named
 from support.errors import UserError, require
-from support.model import ranks
+from support.model import cpu, ranks
 from support.model._parity import declared_obstacle, tried_obstacle
 from support.model._swaps import for_training, training_kernels
 from support.model.chat import ChatFormat
 from support.model.tiny import tiny_model
-from support.storage import cache_folder, digest, replacing
+from support.storage import _file_stamps, cache_folder, digest, replacing
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -54,13 +55,23 @@ def _holds_whole_model(folder: Path) -> bool:
     return bool(weights) and (folder / "config.json").is_file()
 
 
+def _locate_for_training(config: Config) -> str:
+    """To whole weights with an adapter beside them, transformers attaches it, and freezes them."""
+    path = locate(config.model, config)
+    if find_adapter_config_file(path):
+        raise UserError(
+            f"{path} holds an adapter, and whole weights that may already include it; "
+            "give a folder with only the one or the other"
+        )
+    return path
+
+
 def _merged_adapter(adapter: Path) -> Path:
     """A whole model in the cache: a LoRA adapter's base, with the adapter applied."""
     peft = require("peft", "lora")
     base = _pretrained(peft.PeftConfig, str(adapter)).base_model_name_or_path
     both = [*adapter.iterdir(), *Path(str(base)).glob("*")]  # a base on the hub has no files here
-    files = sorted(file for file in both if file.is_file())
-    stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps = _file_stamps(file.resolve() for file in both)
     folder = cache_folder() / "merged" / digest(stamps)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -128,8 +139,8 @@ def compute_dtype(config: Config) -> torch.dtype:
     if ranks.pick_device(config.device).type == "cuda":
         faster = torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # Intel's cores run AVX-512's bf16 products at half their fp32 rate, and gain only from AMX
-        cpu = torch.cpu.get_capabilities()
-        faster = bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
+        chip = torch.cpu.get_capabilities()
+        faster = bool(chip.get("amx_bf16") or (chip.get("avx512_bf16") and "Intel" not in chip["cpu_name"]))
     return torch.bfloat16 if faster else torch.float32
 
 
@@ -202,7 +213,10 @@ def prepare_for_training(model: Any, config: Config) -> None:
     device, dtype = ranks.pick_device(config.device), compute_dtype(config)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-    kernels = training_kernels(model, dtype) if device.type == "cpu" else None
+    kernels = None
+    if device.type == "cpu":
+        cpu._keep_few_shapes()  # for a program that has not tuned its memory
+        kernels = training_kernels(model, dtype)
     if kernels or dtype == torch.bfloat16:  # else fp32 gains little, and trains through the stock modules
         for module, forward in for_training(model, kernels).items():
             module.forward = forward

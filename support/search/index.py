@@ -28,7 +28,7 @@ from support.corpus.layouts import read_passages
 from support.corpus.prose import is_prose
 from support.errors import UserError, warn
 from support.records import Passage
-from support.storage import cache_folder, digest, read_json, write_json
+from support.storage import _file_stamps, cache_folder, digest, read_json, write_json
 
 _MANIFEST, _LOCK, _DATA = "nanocapo-index.json", "nanocapo-index.lock", "nanocapo-data-"
 
@@ -79,7 +79,8 @@ def open_index(data: Data, recipe: dict[str, Any], build: Build, location: str |
     cached = cache_folder() / "indexes" / key
     root = Path(location).expanduser() if location else cached
     _check_location(root, paths)
-    stamp = digest([_file_stamps(path) for path in paths], data.columns, data.chunk_words)
+    stamps = [_file_stamps(path.rglob("*") if path.is_dir() else [path]) for path in paths]
+    stamp = digest(stamps, data.columns, data.chunk_words)
 
     def current() -> bool:
         manifest = _manifest(root)
@@ -123,13 +124,6 @@ def _aliases(names: list[str]) -> list[str]:
     """A text file's passages are named by its path as given, so a link to it needs an index of its own."""
     paths = map(resolve, names)
     return [path.name for path in paths if path.name != path.resolve().name and is_prose(path)]
-
-
-def _file_stamps(path: Path) -> list[tuple[str, int, int, int]]:
-    """What changes when a file, or a folder's files, are edited. It costs no reading."""
-    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-    stats = {str(file): file.stat() for file in files}
-    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
 
 
 def _manifest(root: Path) -> dict[str, Any]:
