@@ -52,6 +52,8 @@ EXTRACT_PROMPT = (
 )
 CLOZE_PROMPT = f"Write the words that {MASK} stands for."
 _CHUNK_WORDS = Data().chunk_words
+_BETWEEN_GUESSES = re.compile(r"(?<!\d),|,(?!\d{3}\b)|[/|;]")  # but not the comma of 1,000
+_BATCH = 64  # passages whose spans an LLM is asked for at once
 
 
 # Training: the harness, the curriculum and the reward.
@@ -74,7 +76,8 @@ def curriculum(step: int, env: TaskEnv, order: Literal["rising", "mixed"] = "ris
                 raise UserError(f"question {task.id} has no masks; point data.train at tasks from ramp.py")
             env.cache.setdefault(len(task.extra["masks"]), []).append(task)
     counts = sorted(env.cache)
-    return env.draw(env.cache[counts[(step - 1) * len(counts) // env.steps]], step)
+    level = (step - 1) * len(counts) // env.steps
+    return env.draw(env.cache[counts[level]], step)
 
 
 async def reward(
@@ -87,7 +90,7 @@ async def reward(
     """(format + answer) / 2. On a downstream question, the answer is one span with several gold forms."""
     masks = task.extra.get("masks", [])
     if task._is_cloze:  # the i-th part of the reply answers the i-th mask
-        said = [*episode.answer.split(";"), *[""] * len(masks)]
+        said = episode.answer.split(";") + [""] * len(masks)  # a mask with no part is answered with nothing
         pairs = [(part, [mask]) for part, mask in zip(said, masks)]
     else:
         pairs = [(episode.answer, task.answers)]
@@ -113,7 +116,8 @@ def length_penalty(answer: str, gold: Sequence[str], slack: float = 2.0) -> floa
 
 def _length(text: str) -> int:
     """In words, even if guesses are joined by commas or slashes alone."""
-    return len(normalize(re.sub(r"(?<!\d),|,(?!\d{3}\b)|[/|;]", " ", text)).split())
+    spaced = _BETWEEN_GUESSES.sub(" ", text)
+    return len(normalize(spaced).split())
 
 
 # Making tasks.
@@ -132,17 +136,20 @@ def make_task(
     if not (spans := usable_spans(passage, candidates)):
         return None
     rng = random.Random(f"{seed} {passage.id}")
-    count, chosen = rng.randint(1, min(max_masks, len(spans))), list[str]()
+    count = rng.randint(1, min(max_masks, len(spans)))
     if surprise:
+        chosen: list[str] = []
         for _ in range(count):
             scores = surprise(passage, chosen, spans)
-            chosen.append(spans.pop(scores.index(max(scores))))
+            hardest = scores.index(max(scores))
+            chosen.append(spans.pop(hardest))
     else:
         chosen = rng.sample(spans, count)
+
     row = masked_task(passage, chosen)
-    row |= {"dataset": f"ramp-k{len(chosen)}"} | (
-        {"answers": [passage.text]} if target == "paragraph" else {}
-    )
+    row["dataset"] = f"ramp-k{count}"
+    if target == "paragraph":
+        row["answers"] = [passage.text]
     if hide_source:
         return row | {"hidden_ids": [passage.id]}
     return row | {"supporting_ids": [passage.id], "supporting_titles": [passage.title]}
@@ -157,15 +164,15 @@ def from_corpus(
     target: Target = "spans",
 ) -> Iterator[dict[str, Any]]:
     """Rule-based tasks, made as a run starts: `data.train: ramp.py:from_corpus?limit=1000` takes a sample."""
-    sample: list[
-        tuple[int, int, dict[str, Any]]
-    ] = []  # a heap of (lot, position, task): the lowest lot leaves
+    # Each passage draws a lot, and the highest stay. This is a heap of (lot, position, task).
+    sample: list[tuple[int, int, dict[str, Any]]] = []
     for position, passage in enumerate(passages):
         lot = seed_of(seed, passage.id)
-        if len(sample) == limit and lot < sample[0][0]:
+        is_full = len(sample) == limit
+        if is_full and lot < sample[0][0]:
             continue
         if row := make_task(passage, find_spans(passage), seed, max_masks, None, hide_source, target):
-            add = heapq.heapreplace if len(sample) == limit else heapq.heappush
+            add = heapq.heapreplace if is_full else heapq.heappush
             add(sample, (lot, position, row))
     return (row for _, _, row in sorted(sample, key=lambda entry: entry[1]))
 
@@ -207,12 +214,14 @@ def model_surprise(name: str) -> Surprise:
 
     @torch.no_grad()
     def surprise(passage: Passage, masked: list[str], candidates: list[str]) -> list[float]:
-        calls, nll = [cloze(passage, masked, span) for span in candidates], dict[int, float]()
+        calls = [cloze(passage, masked, span) for span in candidates]
+        nll = [0.0] * len(calls)
         for pack in pack_calls(calls, config.memory, scorer.engine):
             logprobs, _ = token_logprobs(scorer.model, pack, scorer.engine)
-            parts = logprobs.split([len(calls[i].sampled_ids) for i in pack.members])
-            nll |= {i: -part.mean().item() for i, part in zip(pack.members, parts)}
-        return [nll[i] for i in range(len(calls))]
+            lengths = [len(calls[index].sampled_ids) for index in pack.members]
+            for index, span_logprobs in zip(pack.members, logprobs.split(lengths)):
+                nll[index] = -span_logprobs.mean().item()
+        return nll
 
     return surprise
 
@@ -251,7 +260,7 @@ def write_tasks(args: argparse.Namespace) -> int:
     surprise = model_surprise(args.perplexity) if args.perplexity else None
 
     with tqdm(total=args.limit, initial=count, unit=" tasks", disable=None) as progress:
-        while batch := list(islice(passages, min(max(args.limit - count, 0), 64) if args.limit else 64)):
+        while batch := list(islice(passages, _batch_size(count, args.limit))):
             texts = [passage for _, passage in batch]
             found_spans = run_async(extract(texts, llm)) if llm else map(find_spans, texts)
             for (position, passage), spans in zip(batch, found_spans):
@@ -260,13 +269,18 @@ def write_tasks(args: argparse.Namespace) -> int:
                 )
                 if row:
                     count += 1
-                    append_rows(
-                        args.out,
-                        [row | {"number": count, "position": position, "recipe": recipe}],
-                        formats.RAMP_TASKS,
-                    )
+                    row |= {"number": count, "position": position, "recipe": recipe}
+                    append_rows(args.out, [row], formats.RAMP_TASKS)
                     progress.update()
     return count
+
+
+def _batch_size(written: int, limit: int | None) -> int:
+    """A passage gives at most one task, so no batch overshoots the limit."""
+    if not limit:
+        return _BATCH
+    wanted = max(limit - written, 0)
+    return min(wanted, _BATCH)
 
 
 def main() -> None:

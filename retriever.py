@@ -167,7 +167,8 @@ class Reranked:
         from support.search.reranker import Reranker  # here, as for `Dense`
 
         reranker = Reranker(str(settings.reranker), settings.max_tokens)
-        self.first, self._depth = first, settings.rerank_depth
+        self.first = first
+        self._depth = settings.rerank_depth
         self.identity = first.identity | {
             "reranker": [reranker.fingerprint, settings.rerank_depth, settings.max_tokens]
         }
@@ -209,7 +210,8 @@ def _best(passages: Passages, rows: np.ndarray, scores: np.ndarray, k: int) -> l
     """The `k` rows with the highest scores. A tie goes to the earlier row."""
     if len(rows) > k:
         contenders = scores >= np.partition(scores, -k)[-k]
-        rows, scores = rows[contenders], scores[contenders]
+        rows = rows[contenders]
+        scores = scores[contenders]
     return [passages.get(rows[i], float(scores[i])) for i in np.lexsort((rows, -scores))[:k]]
 
 

@@ -121,8 +121,11 @@ async def searcher(
 
 def selection(block: Sequence[Passage], said: str | None, limit: int) -> list[Passage]:
     """The first `limit` passages named, counting from 1. No selection names all; an empty one, none."""
-    numbers = range(1, len(block) + 1) if said is None else map(int, re.findall(r"-?\b\d{1,9}\b", said))
-    return [block[number - 1] for number in dict.fromkeys(numbers) if 1 <= number <= len(block)][:limit]
+    if said is None:
+        return list(block[:limit])
+    numbers = dict.fromkeys(map(int, re.findall(r"-?\b\d{1,9}\b", said)))
+    named = [block[number - 1] for number in numbers if 1 <= number <= len(block)]
+    return named[:limit]
 
 
 def query_text(said: str) -> str:
@@ -145,14 +148,18 @@ async def generate(question: str, passages: Sequence[Passage], env: Env) -> str:
 
 async def accuracy(task: Task, answer: str, env: Env) -> float:
     """GenAcc: a gold answer occurs as a run of whole tokens; failing that, `roles.judge` decides, if set."""
-    return span_match(answer, task.answers) or float("judge" in env.roles and await judged(task, answer, env))
+    matched = span_match(answer, task.answers)
+    if matched or "judge" not in env.roles:
+        return matched
+    return float(await judged(task, answer, env))
 
 
 async def gain(task: Task, episode: Episode, env: Env) -> dict[str, float]:
     """Gain Beyond RAG: -1, 0 or 1."""
     if BASELINE not in task.extra:
         raise UserError(f"question {task.id} has no naive-RAG baseline; set tasks=s3.py:rag_misses")
-    own, baseline = await accuracy(task, episode.answer, env), task.extra[BASELINE]
+    own = await accuracy(task, episode.answer, env)
+    baseline = task.extra[BASELINE]
     return {"accuracy": own, "baseline": baseline, "total": own - baseline}
 
 
@@ -164,10 +171,13 @@ def rag_misses(
         tasks = [task for task in env.tasks if not {"yes", "no"} & set(map(normalize, task.answers))]
         tasks = random.Random(env.seed).sample(tasks, min(limit or len(tasks), len(tasks)))
         baseline = env.once("naive-rag", lambda: _naive_rag(tasks, env, rag_k))
-        scored = [replace(t, extra=t.extra | {BASELINE: baseline[t.id]}) for t in tasks if t.id in baseline]
-        env.cache["pool"] = [task for task in scored if keep_hits or not task.extra[BASELINE]]
-        if not env.cache["pool"]:
+        pool = []
+        for task in tasks:
+            if task.id in baseline and (keep_hits or not baseline[task.id]):
+                pool.append(replace(task, extra=task.extra | {BASELINE: baseline[task.id]}))
+        if not pool:
             raise UserError("naive RAG misses no question; use harder ones, or set tasks.keep_hits=true")
+        env.cache["pool"] = pool
     return env.draw(env.cache["pool"], step)
 
 

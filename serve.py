@@ -27,7 +27,8 @@ from support.stages import find_model, load_settings
 
 
 async def serve(runtime: Runtime, server: ChatServer, key: str) -> None:
-    batcher, endpoints = Batcher(), dict[str, Endpoint]()
+    batcher = Batcher()
+    endpoints: dict[str, Endpoint] = {}
 
     def env(seed: int | None = None, temperature: float | None = None) -> EpisodeEnv:
         seed = secrets.randbits(60) if seed is None else seed

@@ -70,7 +70,8 @@ def update(config: Config, questions: int = 4) -> Work:
     def made_up(prompts: list[list[int]]) -> list[Call]:
         return [as_call(prompt, ids(REPLY, (i, len(prompt)))) for i, prompt in enumerate(prompts)]
 
-    runtime, episodes = Runtime(config, training=True), scored(three_turns(questions, made_up))
+    runtime = Runtime(config, training=True)
+    episodes = scored(three_turns(questions, made_up))
     policy = runtime.policy
     routing = None if config.capo.mode == "off" else probe(policy.model, policy.engine, episodes[:8], config)
     updater = Updater(config, Learner(config, policy.engine, routing), runtime.frozen)

@@ -14,5 +14,6 @@ def gspo(tokens: Tokens, clip_low: float = 3e-4, clip_high: float = 4e-4) -> Ter
     mean = log_ratio.new_zeros(len(lengths)).index_add(0, call, log_ratio) / lengths  # [calls]
     # The reply's ratio in value, with each token's own gradient: CAPO can then still part the routes.
     ratio = (mean[call].detach() + log_ratio - log_ratio.detach()).exp()
-    plain, limited = -ratio * tokens.advantage, -ratio.clamp(1 - clip_low, 1 + clip_high) * tokens.advantage
+    plain = -ratio * tokens.advantage
+    limited = -ratio.clamp(1 - clip_low, 1 + clip_high) * tokens.advantage
     return torch.maximum(plain, limited), {"clip_fraction": (limited > plain).float()}

@@ -22,5 +22,6 @@ async def harness(question: str, env: Env, k: int = 1) -> str:
 
 
 async def reward(task: Task, episode: Episode, env: Env, word_cost: float = 0.01) -> dict[str, float]:
-    f1, cost = token_f1(episode.answer, task.answers), word_cost * len(episode.answer.split())
+    f1 = token_f1(episode.answer, task.answers)
+    cost = word_cost * len(episode.answer.split())
     return {"f1": f1, "cost": cost, "total": f1 - cost}

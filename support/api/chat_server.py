@@ -47,7 +47,8 @@ class Account:
 
 class ChatServer:
     def __init__(self, listener: socket.socket) -> None:
-        fastapi, uvicorn = require("fastapi", "serve"), require("uvicorn", "serve")
+        fastapi = require("fastapi", "serve")
+        uvicorn = require("uvicorn", "serve")
         self.url = f"{base_url(listener)}/v1"
         self.accounts: dict[str, Account] = {}  # by key
 

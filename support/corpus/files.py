@@ -154,7 +154,8 @@ def _opened(file: Path, name: str) -> Iterator[io.BufferedReader]:
 
 
 def _parquet_rows(stream: io.BufferedReader, name: str) -> Iterator[tuple[str, Any]]:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    arrow = require("pyarrow", "parquet")
+    parquet = require("pyarrow.parquet", "parquet")
     # Parquet is read by jumping about, which a compressed stream can only do by starting again.
     source = stream if isinstance(stream.raw, io.FileIO) else io.BytesIO(stream.read())
     try:

@@ -101,7 +101,8 @@ def read_passages(
 
     A corpus file gives one passage a row, in order, because a ready-made index knows only row numbers.
     """
-    names, numbers = column_names(columns), count()
+    names = column_names(columns)
+    numbers = count()
     seen: set[str] = set()
     for path in [paths] if isinstance(paths, str) else paths:
         if is_prose(local := resolve(path), names["text"]):
@@ -270,7 +271,8 @@ def _paragraphs(row: Row, names: Columns, where: str) -> list[tuple[Passage, boo
                 return None
         parts = body if isinstance(body, list) else [body]
         sentences = (as_text(part, where, "paragraph") for part in parts)
-        title, text = as_text(title, where, "title"), " ".join(filter(None, sentences))
+        title = as_text(title, where, "title")
+        text = " ".join(filter(None, sentences))
         if text:  # named by content, so that every file that holds a paragraph agrees on its id
             found.append((Passage(digest(title, text), title, text), marks.get("is_supporting") is True))
     return found

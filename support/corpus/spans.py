@@ -103,7 +103,9 @@ def usable_spans(passage: Passage, candidates: Iterable[str]) -> list[str]:
     if MASK in f"{passage.title} {passage.text}".lower():
         return []
     shown = _question(passage.title, f"{passage.text} {MASK}")  # all that a task could show
-    letters, stems = "".join(_words(shown)), Counter(map(_stem, _words(shown)))
+    words = _words(shown)
+    letters = "".join(words)
+    stems = Counter(map(_stem, words))
     capitals = "".join(filter(str.isupper, shown))
     acronyms = set(re.findall(r"\b[A-Z]{2,}\b", shown.replace(".", "")))
 
@@ -122,7 +124,8 @@ def usable_spans(passage: Passage, candidates: Iterable[str]) -> list[str]:
             continue
         if (start := _position(span, passage.text)) is not None and is_hidden(span):
             placed.append((start, span))
-    kept, end = [], 0
+    kept = []
+    end = 0
     for start, span in sorted(placed, key=lambda pair: (pair[0], -len(pair[1]))):
         if start >= end:
             kept.append(span)
@@ -133,7 +136,8 @@ def usable_spans(passage: Passage, candidates: Iterable[str]) -> list[str]:
 def mask_passage(passage: Passage, spans: Iterable[str]) -> tuple[str, list[str]]:
     """The text with each of some usable spans replaced by [mask], and those spans in passage order."""
     ordered = sorted(spans, key=passage.text.find)
-    between, end = [], 0
+    between = []
+    end = 0
     for span in ordered:
         start = _position(span, passage.text)
         if start is None or start < end:
@@ -188,8 +192,10 @@ def _names(text: str) -> Iterator[tuple[int, int]]:
     for match in matches:
         words = re.sub("['’]s$", "", match[0]).split(" ")
         end = match.start() + len(" ".join(words))
-        before, after = text[max(match.start() - 12, 0) : match.start()], text[end : end + 20]
-        if not before.strip() or re.search(r"""[.!?:\n]["”')]*\s*$""", before):
+        before = text[max(match.start() - 12, 0) : match.start()]
+        after = text[end : end + 20]
+        opens_sentence = not before.strip() or re.search(r"""[.!?:\n]["”')]*\s*$""", before)
+        if opens_sentence:
             words = _without_opener(words, after)
         name = " ".join(words)
         if match.start() not in skipped and _is_name(name, before, after):
@@ -199,7 +205,7 @@ def _names(text: str) -> Iterator[tuple[int, int]]:
 def _without_opener(words: list[str], after: str) -> list[str]:
     """Any word has a capital at the start of a sentence, so there a name needs more evidence."""
     if words[0].lower() in _FUNCTION_WORDS:
-        return words[next((i for i, word in enumerate(words) if i and word[0].isupper()), len(words)) :]
+        return list(dropwhile(lambda word: not word[0].isupper(), words[1:]))
     before_verb = re.match(r" (is|was|has|had|became|built|led|made|taught|won|wrote|\w+ed)\b", after)
     is_subject = before_verb and not words[0].endswith(("ing", "ed", "ly"))
     return words if is_subject and len(words) > 1 and words[1][0].isupper() else []
@@ -237,7 +243,9 @@ def _position(span: str, text: str) -> int | None:
     if not _occurs_once(span, text):
         return None
     start = text.index(span)
-    before, after = text[max(start - 2, 0) : start], text[start + len(span) : start + len(span) + 2]
+    end = start + len(span)
+    before = text[max(start - 2, 0) : start]
+    after = text[end : end + 2]
     splits_word = re.search(rf"{_LETTERS}\Z", before) or re.match(_LETTERS, after)
     splits_head = span[0].isdigit() and re.fullmatch(r"\d[.,]", before)
     splits_tail = span[-1].isdigit() and re.fullmatch(r"[.,]\d", after)

@@ -65,7 +65,8 @@ def make_world(
     """Passages, and questions by split. A held-out split has `size` entities a kind, and a question each."""
     rng = random.Random(seed)
     names = _names(rng)
-    passages, questions = [], {}
+    passages = []
+    questions = {}
     for split, scale in SPLITS.items():
         entities = _entities(rng, names, size * scale)
         passages += [_passage(rng, entity) for entity in entities]
@@ -119,7 +120,8 @@ def _questions(rng: random.Random, entities: list[Entity], split: str, lengths: 
     rows = []
     for number, start in enumerate(rng.sample(entities, len(entities))):
         hops = lengths[number % len(lengths)]
-        chain, phrase = [start], start.name
+        chain = [start]
+        phrase = start.name
         for _ in range(hops - 1):
             onward = [r for r, target in chain[-1].links.items() if r.descriptions and target not in chain]
             if onward:

@@ -159,7 +159,8 @@ def tool_schema(tool: Tool) -> dict[str, Any]:
     """OpenAI's description of a tool."""
     if isinstance(tool, dict):
         return tool
-    description, parameters = inspect.getdoc(tool), _signature(tool)[1]
+    description = inspect.getdoc(tool)
+    parameters = _signature(tool)[1]
     function = {"name": tool.__name__, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
 

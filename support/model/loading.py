@@ -210,7 +210,8 @@ def without_adapters(model: Any) -> Iterator[None]:
 
 def prepare_for_training(model: Any, config: Config) -> None:
     """Trained weights stay in fp32, where small steps are not rounded away. The rest need only compute."""
-    device, dtype = ranks.pick_device(config.device), compute_dtype(config)
+    device = ranks.pick_device(config.device)
+    dtype = compute_dtype(config)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
     kernels = None

@@ -57,7 +57,8 @@ def _tokenizer() -> PreTrainedTokenizerFast:
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([apart, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    special = ["<|im_start|>", "<|im_end|>"]
     fit = trainers.BpeTrainer(
         vocab_size=768, initial_alphabet=alphabet, special_tokens=special, show_progress=False
     )

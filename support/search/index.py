@@ -30,7 +30,9 @@ from support.errors import UserError, warn
 from support.records import Passage
 from support.storage import _file_stamps, cache_folder, digest, read_json, write_json
 
-_MANIFEST, _LOCK, _DATA = "nanocapo-index.json", "nanocapo-index.lock", "nanocapo-data-"
+_MANIFEST = "nanocapo-index.json"
+_LOCK = "nanocapo-index.lock"
+_DATA = "nanocapo-data-"
 
 
 class Passages:
@@ -170,7 +172,8 @@ def _refresh(root: Path, passages: Iterator[Passage], build: Build, replace: boo
 
 
 def _write_passages(passages: Iterator[Passage], folder: Path) -> str:
-    offsets, content = array("q", [0]), hashlib.sha256()
+    offsets = array("q", [0])
+    content = hashlib.sha256()
     id_hashes = array("q")  # far smaller than a set of Wikipedia's ids
     with (folder / "passages.jsonl").open("wb") as file:
         for passage in tqdm(passages, "reading the corpus", unit=" passages", delay=2):
