@@ -6,10 +6,11 @@ import random
 import shutil
 from pathlib import Path
 
+import common
 import pytest
 import torch
 import torch.nn.functional as F
-from common import make_call, make_config, save_random_model, stock_logprobs, stock_model
+from common import make_call, make_config, stock_logprobs, stock_model
 from transformers.models.llama.modeling_llama import rotate_half
 
 from learner import Learner
@@ -24,6 +25,8 @@ from tree import Layout, Run, pack_calls, token_logprobs
 pytestmark = pytest.mark.skipif(not _native._compiler(), reason="the kernels need glibc and a C compiler")
 
 HEAD_DIM, HEADS, KV_HEADS = 24, 6, 2  # a head is no whole number of vectors
+# With narrower heads, bf16's own rounding comes to the parity check's tolerance.
+save_random_model = functools.partial(common.save_random_model, head_dim=32)
 # Sums are in fp32, so a result is off by the rounding to its dtype.
 TOLERANCES = {torch.float32: {"rtol": 1e-5, "atol": 1e-5}, torch.bfloat16: {"rtol": 2**-8, "atol": 1e-5}}
 
@@ -120,6 +123,30 @@ def test_decode_rotates_stores_and_attends_along_each_path(kernels, scale, share
     for row, (query, depth) in enumerate(zip(rotate(q), depths)):
         expected = attend_one(query, *pool[:, paths[row, :depth]].double(), scale)
         torch.testing.assert_close(found[0, row].double(), expected, **attention_tolerance(kernels, scale))
+
+
+@pytest.mark.usefixtures("either_cpu")
+def test_decode_ignores_an_offset_in_every_score(kernels):
+    """As Qwen2's biases give. A row's shared prefix and its own keys are scored apart, and must agree."""
+    rows, shared, depth = 4, 20, 40
+    pool = torch.randn(2, shared + rows * (depth - shared), KV_HEADS, HEAD_DIM).to(kernels.dtype)
+    own_nodes = torch.arange(shared, pool.shape[1]).view(rows, -1)
+    paths = torch.cat([torch.arange(shared).expand(rows, -1), own_nodes], dim=1)
+    positions = torch.full([rows], depth - 1)
+    layout = Rectangle(paths, positions, paths[:, -1].clone(), {0: pool}, [depth])
+    qkv = torch.randn(1, rows, HEADS + 2 * KV_HEADS, HEAD_DIM).to(kernels.dtype)
+    q, k, _ = qkv[0].split([HEADS, KV_HEADS, KV_HEADS], dim=1)
+    q[..., 0] = 30
+    k[..., 0] = pool[0, ..., 0] = 120
+    cos = torch.ones(rows, 1, HEAD_DIM, dtype=kernels.dtype)
+    unrotated = cos, torch.zeros_like(cos)
+    scale = HEAD_DIM**-0.5
+
+    found, _, _ = kernels.attend(qkv, kernels.context(unrotated, pool, layout, scale))
+
+    for row in range(rows):
+        expected = attend_one(q[row].double(), *pool[:, paths[row]].double(), scale)
+        torch.testing.assert_close(found[0, row].double(), expected, atol=2**-6, rtol=0)
 
 
 @pytest.fixture

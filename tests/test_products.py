@@ -42,7 +42,8 @@ def test_a_layer_gives_the_output_and_gradients_of_float64_without_mkl(rows, fro
 @needs_kernels
 @pytest.mark.parametrize(("precision", "swapped"), [("fp32", True), ("bf16", False)])
 def test_only_a_learner_in_fp32_gets_them(precision, swapped, tmp_path):
-    model = Learner(make_config(model=save_random_model(tmp_path), precision=precision), "tree").model
+    path = save_random_model(tmp_path, head_dim=32)  # wide enough for the kernels' parity check in bf16
+    model = Learner(make_config(model=path, precision=precision), "tree").model
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
     assert {"forward" in vars(linear) for linear in linears} == {swapped}
 

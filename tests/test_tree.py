@@ -189,3 +189,26 @@ def test_a_model_or_pack_of_the_other_engine_is_refused(tmp_path):
         tree.token_logprobs(stock_model(path), pack, "tree")
     with pytest.raises(UserError, match="this pack branches"):
         tree.token_logprobs(stock_model(path), pack, "hf")
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("kernel", ["blocks", "a run at a time", "decode"])
+def test_an_offset_in_every_score_changes_nothing_in_bf16(kernel, autocast, monkeypatch):
+    """As Qwen2's biases give. A softmax ignores it, unless the scores are rounded first."""
+    if kernel == "a run at a time":
+        monkeypatch.setattr(tree, "FOLD_LIMIT", 0)
+    if kernel == "decode":
+        runs = [tree.Run([0], list(range(depth))) for depth in range(1, 31)]
+    else:
+        runs = [tree.Run([0] * 20, list(range(20))), tree.Run([0] * 10, [*range(15), *range(20, 30)])]
+    layout = tree.Layout(runs, torch.device("cpu"))
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 30, 24).bfloat16()
+    q[..., 0] = 0
+    expected, _ = tree.tree_attention(None, q.double(), k.double(), v.double(), None, layout=layout)
+
+    q[..., 0] = 30
+    k[..., 0] = 120
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        found, _ = tree.tree_attention(None, q, k, v, None, layout=layout)
+    torch.testing.assert_close(found.double(), expected, atol=0.03, rtol=0)

@@ -61,18 +61,29 @@ class Blocks:
         """q [N, H, d], and k and v [nodes, Hkv, d] -> [N, H, d]."""
         _, heads, d = q.shape
         kv_heads = k.shape[1]
-        block_queries = (q * scale).split(self.queries)
+        block_queries = q.split(self.queries)
         block_keys = k.index_select(0, self.keys).split(self.widths)
         block_values = v.index_select(0, self.keys).split(self.widths)
         outputs = []
         for queries, keys, values, mask in zip(block_queries, block_keys, block_values, self.masks):
             # The query heads that share a KV head act as its rows. SDPA gains nothing from bf16 here.
             rows = queries.transpose(0, 1).reshape(kv_heads, -1, d)  # [Hkv, H / Hkv x n, d]
-            scores = torch.bmm(rows, keys.permute(1, 2, 0))
+            scores = unrounded_scores(rows, keys.transpose(0, 1), scale)
             scores.detach().view(heads, *mask.shape).add_(mask)  # a constant, so autograd need not see it
-            out = torch.bmm(scores.softmax(-1), values.transpose(0, 1))
+            weights = scores.softmax(-1).to(v.dtype)
+            out = torch.bmm(weights, values.transpose(0, 1))
             outputs.append(out.view(heads, -1, d).transpose(0, 1))
         return torch.cat(outputs)
+
+
+def unrounded_scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """q [..., n, d] and k [..., m, d] -> [..., n, m], in fp32 at least.
+
+    Qwen2's biases add a large offset to every score. In bf16, that would round away their differences.
+    """
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    with torch.autocast("cpu", enabled=False):
+        return (q.to(dtype) * scale) @ k.to(dtype).mT
 
 
 def causal_mask(n: int, m: int, copies: int, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,7 @@ from torch.nn.attention import varlen
 from torch.nn.attention.bias import causal_lower_right
 
 from support.errors import warn
-from support.model._blocks import Blocks, causal_mask
+from support.model._blocks import Blocks, causal_mask, unrounded_scores
 
 _CAUSAL_WINDOW = (-1, 0)  # every key to the left, and none to the right
 
@@ -149,8 +149,8 @@ def decode(q: Tensor, k: Tensor, v: Tensor, batch: Ragged | Rectangle, scale: fl
     k = F.embedding(rows, k.reshape(-1, d))
     v = v.reshape(-1, d)
     if q.is_cpu:
-        scores = (q * scale @ k.mT).add_(padding)
-        weights = scores.softmax(-1).view(bags.shape)  # [B x H, L]
+        scores = unrounded_scores(q, k, scale).add_(padding)
+        weights = scores.softmax(-1).to(v.dtype).view(bags.shape)  # [B x H, L]
         # This is weights @ v[rows], read in place: copying the values out would cost more than using them.
         out = F.embedding_bag(bags, v, mode="sum", per_sample_weights=weights)
     else:

@@ -12,7 +12,11 @@ static void place(float *queries, const number *qkv, const Context *context, int
     for (int h = 0; h < HEADS + KV_HEADS; h++) rotate(rotated + h * D, widened + h * D, context, n, 1);
 
     int64_t slot = context->nodes[n] * SLOT;
-    for (int i = 0; i < HEADS * D; i++) queries[n * HEADS * D + i] = context->scale * rotated[i];
+    for (int i = 0; i < HEADS * D; i++) {
+        // Paired products would round it, and decode.c's others would not. One softmax needs one query.
+        float query = context->scale * rotated[i];
+        queries[n * HEADS * D + i] = PAIRED ? widen(narrow(query)) : query;
+    }
     for (int i = 0; i < SLOT; i++) context->keys[slot + i] = narrow(rotated[HEADS * D + i]);
     memcpy(context->values + slot, projected + HEADS * D + SLOT, sizeof(number[SLOT]));
 }
