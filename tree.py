@@ -154,8 +154,8 @@ def tree_attention(
 
     # One gather and one split: slicing run by run would give each slice a full-size gradient.
     run_queries = q.split(layout.queries)
-    path_keys = k.index_select(0, layout.keys).split(layout.depths)
-    path_values = v.index_select(0, layout.keys).split(layout.depths)
+    path_keys = kernels.gather(k, layout.keys).split(layout.depths)
+    path_values = kernels.gather(v, layout.keys).split(layout.depths)
     outputs = []
     for queries, keys, values in zip(run_queries, path_keys, path_values):
         outputs.append(kernels.causal(queries, keys, values, layout, scale, FOLD_LIMIT))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import peft
 import pytest
@@ -288,3 +289,19 @@ def test_a_family_that_passes_the_parity_check_gets_the_tree(family, changes, tm
 def test_a_family_that_fails_it_does_not(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     assert loading.choose_engine(str(tmp_path), "auto")[0] == "hf"
+
+
+@pytest.mark.parametrize(
+    ("moved", "precision", "share"),
+    [(0, "bf16", None), (1, "bf16", "0%"), (1, "fp32", None), (200, "bf16", None)],
+)
+def test_a_change_that_bf16_rounds_away_is_reported(moved, precision, share, tmp_path, capsys):
+    path = save_random_model(tmp_path / "start")
+    start = stock_model(path).bfloat16()
+    start.save_pretrained(path)
+    # A step of bf16's grid is at least 0.4% of a weight.
+    trained = {name: weight.float() * (1 + moved * 1e-4) for name, weight in start.state_dict().items()}
+    loading.save_model(trained, make_config(model=path, precision=precision), tmp_path / "end")
+    assert re.findall(r"only (\S+) of this stage's change", capsys.readouterr().err) == (
+        [share] if share else []
+    )

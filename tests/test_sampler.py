@@ -181,3 +181,17 @@ def test_ids_beyond_the_tokenizer_crash_nothing(engine, tmp_path):
     assert max(request.reply.ids) >= len(tokenizer()) and len(request.reply.pieces()) == 40
     expected = stock_logprobs(stock_model(path), make_call([5, 6], request.reply.ids))
     assert request.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("other_prompt", [58, 80])  # with the first, only its padded row passes the switch
+def test_a_long_neighbour_does_not_rescale_a_replys_positions(other_prompt, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    lengths = {"original_max_position_embeddings": 64, "max_position_embeddings": 2048}
+    path = save_random_model(tmp_path, "phi3", rope_parameters=rope, **lengths)
+    model = LocalModel(path, make_config())
+    model.chat.end_ids = set()
+    short = Request(list(range(10, 30)), ReplyText(model.chat), max_tokens=30, temperature=1.0)
+    long = Request([7] * other_prompt, ReplyText(model.chat), max_tokens=6, temperature=1.0)
+    model.generate([short, long])
+    expected = stock_logprobs(stock_model(path), make_call(short.prompt, short.reply.ids))
+    torch.testing.assert_close(torch.tensor(short.logprobs), expected, atol=1e-4, rtol=0)

@@ -17,6 +17,7 @@ from common import (
     stock_logprobs,
     stock_model,
 )
+from torch.profiler import profile
 
 import tree
 from support.config import Memory
@@ -212,3 +213,14 @@ def test_an_offset_in_every_score_changes_nothing_in_bf16(kernel, autocast, monk
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         found, _ = tree.tree_attention(None, q, k, v, None, layout=layout)
     torch.testing.assert_close(found.double(), expected, atol=0.03, rtol=0)
+
+
+def test_a_shared_keys_gradient_is_summed_in_fp32():
+    """A CPU sums it exactly either way, so this looks at what a GPU would be asked to do."""
+    keys = torch.ones(3, 2, 4, dtype=torch.bfloat16, requires_grad=True)
+    gathered = _kernels.gather(keys, torch.tensor([0] * 1000 + [2]))
+    with profile(record_shapes=True) as trace:
+        gathered.sum().backward()
+    [addition] = [event for event in trace.events() if event.name == "aten::index_add_"]
+    assert addition.input_dtypes[0] == "float"
+    assert keys.grad[:, 0, 0].tolist() == [1000, 0, 1]

@@ -97,10 +97,16 @@ def _key_rows(paths: Tensor, real: Tensor, kv_heads: int, group: int) -> tuple[T
     return by_kv_head, by_query_head, real.log()[:, None, None]
 
 
+def gather(x: Tensor, nodes: Tensor) -> Tensor:
+    """x[nodes]. A prompt's gradient is a sum over its runs, which a GPU would round to bf16 run by run."""
+    dtype = torch.promote_types(x.dtype, torch.float32) if x.requires_grad else x.dtype
+    return x.to(dtype).index_select(0, nodes).to(x.dtype)
+
+
 def flash(q: Tensor, k: Tensor, v: Tensor, batch: Ragged, scale: float) -> Tensor:
     """All runs in one kernel. In both of these, a causal mask aligns the last query with the last key."""
-    k = k.index_select(0, batch.keys)
-    v = v.index_select(0, batch.keys)
+    k = gather(k, batch.keys)
+    v = gather(v, batch.keys)
     longest = max(batch.queries), max(batch.depths)
     if kernel := flash_attn_2():
         return kernel(q, k, v, *batch.offsets, *longest, softmax_scale=scale, causal=True)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,7 @@ from transformers.utils import find_adapter_config_file
 
 from support.config import Config, Lora, stage_named
 from support.errors import UserError, require
-from support.model import cpu, ranks
+from support.model import _rounding, cpu, ranks
 from support.model._parity import declared_obstacle, tried_obstacle
 from support.model._swaps import for_training, training_kernels
 from support.model.chat import ChatFormat
@@ -184,6 +185,15 @@ def kv_shape(shape: Any) -> tuple[int, int]:
     return getattr(shape, "num_key_value_heads", None) or heads, head_dim
 
 
+def _unscaled_length(shape: Any) -> float:
+    """Past this many tokens, a model with this config scales all positions by its batch's longest row."""
+    shape = shape.get_text_config()
+    rope = getattr(shape, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return shape.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf
+
+
 def add_adapters(model: Any, lora: Lora, config: Config) -> Any:
     """Put LoRA adapters into `model`, in place, and return peft's wrapper around it."""
     peft = require("peft", "lora")
@@ -254,10 +264,13 @@ def save_model(trained: dict[str, Tensor], config: Config, folder: Path) -> None
     """Write the starting model with `trained` put in and adapters merged. All else is kept bit for bit."""
     start = locate(config.model, config)
     model = load_model(start, "hf", torch.float32)
+    before = _rounding.sample_matrices(model)
     adapted = config.lora and add_adapters(model, config.lora, config)
     model.load_state_dict(trained, strict=False)
     if adapted:
         model = adapted.merge_and_unload()
+    if compute_dtype(config) == torch.bfloat16:
+        _rounding.warn_if_rounded_away(before, _rounding.sample_matrices(model))
     _export(model, start, folder)
 
 
@@ -275,6 +288,6 @@ def fingerprint(model: Any) -> str:
     hashed = hashlib.sha256()
     for name, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
         if "lora_" not in name:
-            spread = parameter.detach().flatten()[:: parameter.numel() // 4096 | 1]
+            spread = _rounding.spread(parameter)
             hashed.update(spread.bfloat16().float().cpu().numpy().tobytes())
     return hashed.hexdigest()[:16]
