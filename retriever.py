@@ -29,7 +29,7 @@ from support.config import Data, Retrieval
 from support.errors import ServiceError, UserError, run_command
 from support.records import Passage
 from support.search._terms import first_terms, terms
-from support.search._titles import has_link, named_first, without_brackets
+from support.search._titles import favour_mentions, has_link, named_first, without_brackets
 from support.search.index import Passages, last_line, open_index, reading
 from support.search.retrieve_client import public_url, retrieve
 from support.search.retrieve_server import serve
@@ -49,8 +49,12 @@ class Retriever(Protocol):
 
 def open_retriever(settings: Retrieval, data: Data) -> Retriever:
     """Build or load the index of `data.corpus`, or check that the remote server answers."""
-    if depth := settings.title_depth:
-        return _ByTitle(open_retriever(settings.model_copy(update={"title_depth": None}), data), depth)
+    is_bm25 = settings.kind == "bm25" and not settings.reranker  # other scores have no natural zero
+    if settings.mention_weight != 1 and not (settings.title_depth and is_bm25):
+        raise UserError("retriever.mention_weight needs title_depth, and bm25 with no reranker; set it to 1")
+    if settings.title_depth:
+        plain = settings.model_copy(update={"title_depth": None, "mention_weight": 1.0})
+        return _ByTitle(open_retriever(plain, data), settings.title_depth, settings.mention_weight)
     if settings.reranker:
         return Reranked(open_retriever(settings.model_copy(update={"reranker": None}), data), settings)
     if settings.kind == "remote":
@@ -186,10 +190,13 @@ class Reranked:
 class _ByTitle:
     """Another retriever, but a page that the query names as [[Title]] comes first if it is within `depth`."""
 
-    def __init__(self, first: Retriever, depth: int) -> None:
+    def __init__(self, first: Retriever, depth: int, mention_weight: float) -> None:
         self._first = first
         self._depth = depth
+        self._mention_weight = mention_weight
         self.identity = first.identity | {"title_depth": depth}
+        if mention_weight != 1:
+            self.identity["mention_weight"] = mention_weight
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
         naming = [query for query in queries if has_link(query)]
@@ -197,6 +204,8 @@ class _ByTitle:
         results = dict(zip(others, self._first.search(others, k)))
         deep_results = self._first.search([without_brackets(query) for query in naming], max(k, self._depth))
         for query, hits in zip(naming, deep_results):
+            if self._mention_weight != 1:
+                hits = favour_mentions(query, hits, self._mention_weight)
             results[query] = named_first(query, hits)[:k]
         return [results[query] for query in queries]
 

@@ -10,8 +10,9 @@ import pytest
 from retriever import BM25, open_retriever
 from runtime import Query, Runtime
 from support.config import Config, Data, Retrieval
+from support.errors import UserError
 from support.records import Passage
-from support.search._titles import find_links
+from support.search._titles import favour_mentions, find_links
 
 # Each page is longer than the last, so BM25 ranks them in this order for "Ines Varga".
 PAGES = {
@@ -52,6 +53,45 @@ def test_a_page_that_the_query_names_comes_first(data, depth, query, expected):
     assert [hit.title for hit in hits] == expected
 
 
+@pytest.mark.parametrize(
+    ("query", "weight", "order"),
+    [
+        ("[[Grey Harbour]]", 1.5, "bacde"),  # 12, 10, 7.5, 7 and 6
+        ("[[Grey Harbour]]", 2.5, "bcade"),
+        ("[[Grey Harbour]]", 1.1, "abdec"),
+        ("[[Harbour Grey]] [[grey harbours]]", 2, "deabc"),
+        ("[[the]] [[]]", 9, "abdec"),
+    ],
+)
+def test_a_hit_that_spells_the_name_out_counts_for_more(query, weight, order):
+    hits = [
+        Passage("a", "Gulls", "A grey gull in a harbour.", 10),
+        Passage("b", "Ferries", "From the GREY-harbour pier.", 8),
+        Passage("d", "Paint", "In harbour grey.", 7),
+        Passage("e", "Ports", "Two grey harbours.", 6),
+        Passage("c", "Grey Harbour Prize", "An award.", 5),
+    ]
+    assert "".join(hit.id for hit in favour_mentions(query, hits, weight)) == order
+
+
+def test_a_page_stays_ahead_of_a_mention_and_a_mention_passes_a_near_miss(data):
+    def titles(query, weight):
+        [hits] = open_retriever(Retrieval(title_depth=9, mention_weight=weight), data).search([query], 1)
+        return [hit.title for hit in hits]
+
+    assert titles("[[Ines Varga]]", 9) == [PAINTER]
+    assert titles("ferry cars cattle [[Varga Prize]]", 1) == [FERRY]
+    assert titles("ferry cars cattle [[Varga Prize]]", 9) == [PRIZE]
+
+
+@pytest.mark.parametrize(
+    "others", [{}, {"title_depth": 9, "kind": "dense"}, {"title_depth": 9, "reranker": "x"}]
+)
+def test_a_mention_weight_that_could_not_act_is_refused(data, others):
+    with pytest.raises(UserError, match="mention_weight needs"):
+        open_retriever(Retrieval(mention_weight=2, **others), data)
+
+
 def test_a_search_does_not_depend_on_the_others_in_its_batch(data):
     queries = [Query("[[Ines Varga]]", 1), Query("band", 9)]
     Runtime(Config(model="tiny", data=data, retriever={"title_depth": 1})).search(queries)
@@ -61,6 +101,7 @@ def test_a_search_does_not_depend_on_the_others_in_its_batch(data):
 def test_results_cached_without_titles_are_not_reused_with_them(data):
     identities = [open_retriever(Retrieval(title_depth=depth), data).identity for depth in (None, 5, 9)]
     assert identities[0] != identities[1] != identities[2]
+    assert open_retriever(Retrieval(title_depth=9, mention_weight=2), data).identity != identities[2]
 
 
 def test_a_batch_keeps_its_order_and_only_a_query_with_a_name_searches_deep(data):

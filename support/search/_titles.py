@@ -32,6 +32,23 @@ def named_first(query: str, hits: list[Passage]) -> list[Passage]:
     return sorted(hits, key=is_named, reverse=True)
 
 
+def favour_mentions(query: str, hits: list[Passage], weight: float) -> list[Passage]:
+    """The hits by score, which counts `weight` times for one that has a [[name]]'s words side by side."""
+    phrases = [_phrase(name) for name in _LINK.findall(query) if content_words(name)]
+
+    def weighted_score(hit: Passage) -> float:
+        mentions = any(phrase.search(f"{hit.title} {hit.text}") for phrase in phrases)
+        return weight * hit.score if mentions else hit.score
+
+    return sorted(hits, key=weighted_score, reverse=True)
+
+
+def _phrase(name: str) -> re.Pattern[str]:
+    """Its words in order, whatever their case and the punctuation between them."""
+    words = re.findall(r"\w+", name)
+    return re.compile(r"\b" + r"\W+".join(words) + r"\b", re.IGNORECASE)
+
+
 async def find_links(text: str, env: Env) -> list[str]:
     """The spans of a text that name a page of the corpus, in order. It takes a search for each name."""
     mentions: list[re.Match[str]] = []
