@@ -5,7 +5,8 @@ out: runs/multihop
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 data: {train: "toy:train?hops=2", test: "toy:test?hops=2", corpus: toy:corpus}
 harness: {name: multihop.py:searcher, head_start: false, view: 90}
-retriever: {title_depth: 100}  # a search for a page's exact name finds that page
+# A search for a name finds its page or, failing that, favours passages that mention it.
+retriever: {title_depth: 100, mention_weight: 1.5}
 reward: evidence
 budget: {context: 1024, reply: 20}
 # These two lines keep a run within 10 GB.
