@@ -32,9 +32,9 @@ def _file_hash(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    """What changes when the files among these are edited. It costs no reading."""
-    stats = {str(path): path.stat() for path in sorted(paths) if path.is_file()}
+def _file_stamps(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """What changes when these files are edited. It costs no reading."""
+    stats = {str(file): file.stat() for file in sorted(files)}
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
 
 

@@ -17,6 +17,7 @@ from retriever import open_retriever
 from support.config import Data, Retrieval
 from support.errors import UserError
 from support.search import index
+from support.storage import _file_stamps
 
 ROOT = Path(__file__).parents[1]
 
@@ -187,3 +188,11 @@ def test_a_link_to_a_folder_of_text_gives_the_ids_that_reading_it_does(tmp_path)
     for name in ("v1", "current"):
         engine = open_retriever(Retrieval(), Data(corpus=str(tmp_path / name)))
         assert ids(engine, "otters") == [f"{name}/a.md#0"]
+
+
+def test_a_named_pipe_has_a_stamp_that_a_write_changes(tmp_path):
+    pipe = tmp_path / "corpus.jsonl"
+    os.mkfifo(pipe)
+    before = _file_stamps([pipe])
+    os.utime(pipe, ns=(0, 0))
+    assert _file_stamps([pipe]) != before

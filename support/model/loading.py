@@ -72,7 +72,7 @@ def _merged_adapter(adapter: Path) -> Path:
     peft = require("peft", "lora")
     base = _pretrained(peft.PeftConfig, str(adapter)).base_model_name_or_path
     both = [*adapter.iterdir(), *Path(str(base)).glob("*")]  # a base on the hub has no files here
-    stamps = _file_stamps(file.resolve() for file in both)
+    stamps = _file_stamps(file.resolve() for file in both if file.is_file())
     folder = cache_folder() / "merged" / digest(stamps)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):

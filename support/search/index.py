@@ -81,7 +81,10 @@ def open_index(data: Data, recipe: dict[str, Any], build: Build, location: str |
     cached = cache_folder() / "indexes" / key
     root = Path(location).expanduser() if location else cached
     _check_location(root, paths)
-    stamps = [_file_stamps(path.rglob("*") if path.is_dir() else [path]) for path in paths]
+    stamps = []
+    for path in paths:
+        files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
+        stamps.append(_file_stamps(files))
     stamp = digest(stamps, data.columns, data.chunk_words)
 
     def current() -> bool:
