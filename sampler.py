@@ -20,10 +20,11 @@ from support.model._customised import customisations
 from support.model._decoding import COARSE, FINE, Draw, Row, Shape, Step, draw
 from support.model._graphs import Graphs
 from support.model._native import CpuKernels
+from support.model._parity import unscaled_length
 from support.model._swaps import cpu_kernels, for_sampling
 from support.model.chat import ReplyText
 from support.model.cpu import forwarding
-from support.model.loading import _unscaled_length, kv_shape
+from support.model.loading import kv_shape
 from tree import Layout, Run, Trie
 
 _KEPT_STEPS = 64  # shapes of the decode step whose buffers and graphs are kept
@@ -318,7 +319,7 @@ class HFSampler:
     def generate(self, requests: Sequence[Request]) -> None:
         longest = max(len(request.prompt) for request in requests) + max(r.max_tokens for r in requests)
         size = max(self.limits.pool_tokens // longest, 1)
-        if longest > _unscaled_length(self.model.config):  # a long row would rescale the others' positions
+        if longest > unscaled_length(self.model.config):  # a long row would rescale the others' positions
             size = 1
         for start in range(0, len(requests), size):
             self._generate(requests[start : start + size])

@@ -1,6 +1,7 @@
 """Whether tree attention gives an architecture's own results: tried on a small random model of its kind."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,10 +31,18 @@ def declared_obstacle(shape: Any) -> str | None:
         return "it has sliding-window or recurrent layers"
     if getattr(shape, "attn_logit_softcapping", None):
         return "it soft-caps attention scores"
-    rope = getattr(shape, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("longrope", "dynamic"):
+    if unscaled_length(shape) < math.inf:
         return "its positions are scaled by the length of the whole batch"
     return None
+
+
+def unscaled_length(shape: Any) -> float:
+    """Past this many tokens, a model with this config scales all positions by its batch's longest row."""
+    shape = shape.get_text_config()
+    rope = getattr(shape, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return shape.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf
 
 
 def tried_obstacle(shape: Any) -> str | None:

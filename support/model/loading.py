@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -183,15 +182,6 @@ def kv_shape(shape: Any) -> tuple[int, int]:
     heads = shape.num_attention_heads
     head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
     return getattr(shape, "num_key_value_heads", None) or heads, head_dim
-
-
-def _unscaled_length(shape: Any) -> float:
-    """Past this many tokens, a model with this config scales all positions by its batch's longest row."""
-    shape = shape.get_text_config()
-    rope = getattr(shape, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return shape.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf
 
 
 def add_adapters(model: Any, lora: Lora, config: Config) -> Any:
