@@ -13,7 +13,10 @@ import transformers
 from common import (
     TASK,
     FixedRetriever,
+    episode_of,
+    make_call,
     make_config,
+    make_updater,
     play_script,
     save_random_model,
     stock_logprobs,
@@ -27,6 +30,7 @@ from rollout import rollout
 from runtime import Runtime
 from support.model.actions import tool_call
 from support.records import ACTION, Passage
+from tree import Pack
 
 MARKER = r"<\|[^|<>\s{}]+\|>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>"
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
@@ -115,3 +119,24 @@ def test_a_family_calls_tools_matches_transformers_and_takes_a_capo_step(name, t
         routed, [episode], capo.probe(policy.model, engine, [episode], routed)
     )
     assert metrics["grad_norm_action"] > 0 and all(torch.isfinite(part).all() for part in gradient.values())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_familys_critic_reads_the_last_hidden_state_and_learns(name, tmp_path):
+    path = save_family(name, tmp_path)
+    updater = make_updater(make_config(model=path, critic={"lr": 0.01}))
+    critic = updater.critic.model
+    ids = torch.tensor([[5, 6]])
+    pack = Pack()
+    pack.add(0, make_call([5, 6], [7]))
+    [head] = [module for module in critic.children() if isinstance(module, torch.nn.Linear)]
+    seen = []
+    head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+
+    values = critic(**pack.inputs(ids.device, updater.critic.engine)).logits
+    assert values.tolist() == [[[0.0], [0.0]]]
+    assert torch.allclose(seen[0], stock_model(path).base_model(ids).last_hidden_state, atol=1e-4)
+
+    episodes = [episode_of(make_call([5, 6], [7]), reward=1.0)]
+    first, second = (updater.update(episodes, step)["value_loss"] for step in (1, 2))
+    assert first == pytest.approx(0.5) and second < 0.4  # (V - 1)^2 / 2

@@ -149,24 +149,39 @@ def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "tree" if engine == "tree" else None}
     kind = transformers.AutoModelForCausalLM
-    if critic:
+    as_classifier = critic and type(load_config(path)) in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
+    if as_classifier:
         kind = transformers.AutoModelForTokenClassification
         options["num_labels"] = 1
     model, report = _pretrained(kind, path, output_loading_info=True, **options)
     # transformers fills what a checkpoint lacks with random numbers.
-    missing = sorted(
-        name for name in report["missing_keys"] if not critic or name.startswith(model.base_model_prefix)
-    )
+    missing = sorted(report["missing_keys"])
+    if as_classifier:  # its head is new
+        missing = [name for name in missing if name.startswith(model.base_model_prefix)]
     if missing:
         unused = sorted(report["unexpected_keys"])
         hint = f"it has {unused[0]} and others like it; rename them" if unused else "save it again, whole"
         raise UserError(f"{path} lacks {len(missing)} weights, such as {missing[0]}; {hint}")
-    if not critic:
-        return model.eval()
-    for name, parameter in model.named_parameters():
-        if not name.startswith(model.base_model_prefix):
-            nn.init.zeros_(parameter)  # the new value head: the same on every rank, and V = 0 at first
+    if critic:
+        _start_value_head(model)
     return model.eval()
+
+
+def _start_value_head(model: Any) -> None:
+    """At 0: the same on every rank, and V = 0 at first.
+
+    For a family that transformers gives no token classifier, it takes the place of the vocabulary's head.
+    A scale or a soft cap that the family puts on its logits then acts on V too.
+    """
+    if vocabulary_head := model.get_output_embeddings():
+        value_head = nn.Linear(vocabulary_head.in_features, 1, dtype=model.dtype)
+        model.set_output_embeddings(value_head)
+        parameters = list(value_head.parameters())
+    else:
+        named = model.named_parameters()
+        parameters = [parameter for name, parameter in named if not name.startswith(model.base_model_prefix)]
+    for parameter in parameters:
+        nn.init.zeros_(parameter)
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
