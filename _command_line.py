@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import _lookahead
 import preflight
 from support.errors import UserError
 from support.model import cpu, loading, ranks
@@ -36,6 +37,7 @@ def train_command(arguments: Sequence[str] | None, run_stages: Callable[[Stages,
 
     with ranks.joined(first.device), folders.locked(run):
         opened = ranks.broadcast_from_main(open_folder)
+        ranks.broadcast_from_main(lambda: _lookahead.check_unbegun(opened, run))
         with recorded_launch(run):
             run_stages(opened, run)
         if ranks.is_main():

@@ -5,10 +5,11 @@ import random
 from pathlib import Path
 from statistics import fmean
 
+import _lookahead
 import harness
 from rewards import holds_answer
 from runtime import Runtime, load_advantage, load_loss
-from support.config import Config, stage_named
+from support.config import Config
 from support.corpus.sources import SOURCES
 from support.corpus.splits import Splits, is_function, listed, load_data
 from support.errors import UserError, require
@@ -53,15 +54,13 @@ def dry_run(stages: Stages) -> None:
         print(f"# stage {name}: {config.kind}, {config.steps} steps, harness {config.harness.name}")
         if not any(path.startswith("hf://") for path in _paths(config)):
             print(f"#   {_counts(load_data(config.data, config.retriever))}")
-        start = config
-        while (earlier := stage_named(start.model)) and earlier in stages:
-            start = stages[earlier]
-        path = loading.locate(start.model, config)
+        path = loading.locate(_lookahead.stand_in(config.model, stages), config)
         try:
             loading.load_config(path)
         except UserError as error:
             print(f"#   memory unknown: {error}")
             continue
+        _lookahead.check_stage(stages, name)
         print("#   engine {}: {}".format(*loading.choose_engine(path, config.engine)))
         for world in sorted({1, 8, int(os.environ.get("WORLD_SIZE", 1))}):
             parts = estimate_memory(config, path, world)

@@ -62,6 +62,13 @@ def loss_needs(config: Config) -> _Needs:
     return _Needs(bool(reference), bool(every_call))
 
 
+def _check_reference(config: Config, reference: ChatFormat, policy: ChatFormat) -> None:
+    """It reads the policy's ids, so they must mean the same."""
+    if reference.vocabulary != policy.vocabulary:
+        name = config.reference
+        raise UserError(f"the reference {name} has another tokenizer; choose one of the policy's family")
+
+
 class LocalModel:
     """A model in this process: an unsharded copy in the compute dtype, with a sampler of its own."""
 
@@ -150,11 +157,10 @@ class Runtime:
         return self._frozen[name]
 
     def reference(self) -> LocalModel:
-        """The model behind a loss's `ref_logprob`. It reads the policy's ids, so they must mean the same."""
-        name = self.config.reference
-        model = self.frozen(name)
-        if name and model.chat.vocabulary != self.policy.chat.vocabulary:
-            raise UserError(f"the reference {name} has another tokenizer; choose one of the policy's family")
+        """The model behind a loss's `ref_logprob`."""
+        model = self.frozen(self.config.reference)
+        if self.config.reference:
+            _check_reference(self.config, model.chat, self.policy.chat)
         return model
 
     @functools.cached_property
