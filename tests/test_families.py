@@ -121,9 +121,10 @@ def test_a_family_calls_tools_matches_transformers_and_takes_a_capo_step(name, t
     assert metrics["grad_norm_action"] > 0 and all(torch.isfinite(part).all() for part in gradient.values())
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# Cohere scales its logits by 1 / 16, and Llama 4 does not name its decoder.
+@pytest.mark.parametrize("name", [*FAMILIES, "cohere", "llama4_text"])
 def test_a_familys_critic_reads_the_last_hidden_state_and_learns(name, tmp_path):
-    path = save_family(name, tmp_path)
+    path = save_family(name, tmp_path) if name in FAMILIES else save_random_model(tmp_path, name)
     updater = make_updater(make_config(model=path, critic={"lr": 0.01}))
     critic = updater.critic.model
     ids = torch.tensor([[5, 6]])
@@ -135,7 +136,7 @@ def test_a_familys_critic_reads_the_last_hidden_state_and_learns(name, tmp_path)
 
     values = critic(**pack.inputs(ids.device, updater.critic.engine)).logits
     assert values.tolist() == [[[0.0], [0.0]]]
-    assert torch.allclose(seen[0], stock_model(path).base_model(ids).last_hidden_state, atol=1e-4)
+    assert torch.allclose(seen[0], stock_model(path).model(ids).last_hidden_state, atol=1e-4)
 
     episodes = [episode_of(make_call([5, 6], [7]), reward=1.0)]
     first, second = (updater.update(episodes, step)["value_loss"] for step in (1, 2))

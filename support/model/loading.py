@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from filelock import FileLock
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,6 +24,7 @@ from transformers.utils import find_adapter_config_file
 from support.config import Config, Lora, stage_named
 from support.errors import UserError, require
 from support.model import _rounding, cpu, ranks
+from support.model._critic import ValueModel
 from support.model._parity import declared_obstacle, tried_obstacle
 from support.model._swaps import for_training, training_kernels
 from support.model.chat import ChatFormat
@@ -96,6 +98,9 @@ def _merged_adapter(adapter: Path) -> Path:
 def _pretrained(kind: Any, path: str, **options: Any) -> Any:
     try:
         return kind.from_pretrained(path, **options)
+    except StrictDataclassError as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"cannot load model {path} ({cause}); correct its config.json") from None
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"cannot load model {path} ({cause}); give a hub name or a model's folder") from None
@@ -146,42 +151,29 @@ def compute_dtype(config: Config) -> torch.dtype:
 
 def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False) -> Any:
     """On the CPU, in eval mode for good: dropout would part the trainer's log-probs from the sampler's."""
+    if critic and type(load_config(path)) not in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+        return ValueModel(load_model(path, engine, dtype)).eval()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "tree" if engine == "tree" else None}
     kind = transformers.AutoModelForCausalLM
-    as_classifier = critic and type(load_config(path)) in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
-    if as_classifier:
+    if critic:
         kind = transformers.AutoModelForTokenClassification
         options["num_labels"] = 1
     model, report = _pretrained(kind, path, output_loading_info=True, **options)
     # transformers fills what a checkpoint lacks with random numbers.
-    missing = sorted(report["missing_keys"])
-    if as_classifier:  # its head is new
-        missing = [name for name in missing if name.startswith(model.base_model_prefix)]
+    missing = sorted(
+        name for name in report["missing_keys"] if not critic or name.startswith(model.base_model_prefix)
+    )
     if missing:
         unused = sorted(report["unexpected_keys"])
         hint = f"it has {unused[0]} and others like it; rename them" if unused else "save it again, whole"
         raise UserError(f"{path} lacks {len(missing)} weights, such as {missing[0]}; {hint}")
-    if critic:
-        _start_value_head(model)
+    if not critic:
+        return model.eval()
+    for name, parameter in model.named_parameters():
+        if not name.startswith(model.base_model_prefix):
+            nn.init.zeros_(parameter)  # the new value head: the same on every rank, and V = 0 at first
     return model.eval()
-
-
-def _start_value_head(model: Any) -> None:
-    """At 0: the same on every rank, and V = 0 at first.
-
-    For a family that transformers gives no token classifier, it takes the place of the vocabulary's head.
-    A scale or a soft cap that the family puts on its logits then acts on V too.
-    """
-    if vocabulary_head := model.get_output_embeddings():
-        value_head = nn.Linear(vocabulary_head.in_features, 1, dtype=model.dtype)
-        model.set_output_embeddings(value_head)
-        parameters = list(value_head.parameters())
-    else:
-        named = model.named_parameters()
-        parameters = [parameter for name, parameter in named if not name.startswith(model.base_model_prefix)]
-    for parameter in parameters:
-        nn.init.zeros_(parameter)
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
