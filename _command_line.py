@@ -1,12 +1,13 @@
 """The command lines of train.py and capo.py."""
 
 import argparse
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import _lookahead
 import preflight
+from _lookahead import Lookahead
 from support.errors import UserError
 from support.model import cpu, loading, ranks
 from support.records import read_episodes
@@ -22,11 +23,15 @@ def train_command(arguments: Sequence[str] | None, run_stages: Callable[[Stages,
     first = next(iter(stages.values()))
     cpu.tune_memory(first.memory.huge_pages)  # now, since a plug-in may make a tensor as it is imported
     preflight.check(stages)
+    run = Path(first.out)
+
+    def look_ahead() -> None:
+        Lookahead(stages, _kept_stages(args, stages, run), args.dry_run).check()
+
     if args.dry_run:
+        look_ahead()
         preflight.dry_run(stages)
         return
-
-    run = Path(first.out)
 
     def open_folder() -> Stages:
         if args.from_stage:
@@ -36,14 +41,28 @@ def train_command(arguments: Sequence[str] | None, run_stages: Callable[[Stages,
         return folders.start(run, stages)
 
     with ranks.joined(first.device), folders.locked(run):
+        ranks.broadcast_from_main(look_ahead)
         opened = ranks.broadcast_from_main(open_folder)
-        ranks.broadcast_from_main(lambda: _lookahead.check_unbegun(opened, run))
         with recorded_launch(run):
             run_stages(opened, run)
         if ranks.is_main():
             if any(run.glob("*/eval/summary.json")):
                 print(format_runs([run]))
             print(f"report: {run / 'report.html'}")
+
+
+def _kept_stages(args: argparse.Namespace, stages: Stages, run: Path) -> dict[str, Path]:
+    """The folders of those that this command does not start afresh."""
+    if args.from_stage:
+        source = args.from_run or run
+        reused = itertools.takewhile(lambda name: name != args.from_stage, stages)
+        return {name: source / name for name in reused}
+    kept = {}
+    for name in stages:
+        has_begun = folders.has_trained(run, name) or (run / name / "model").is_dir()
+        if args.resume and has_begun:
+            kept[name] = run / name
+    return kept
 
 
 def _train_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -1,8 +1,9 @@
-"""A stage's models and files, tried before the run starts, so that it does not fail after hours of others.
+"""Each stage's models and files, checked before a run starts, so that none fails after hours of the others.
 
 No weights are loaded. Servers are not asked, since they may be started later.
 """
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import capo
@@ -11,59 +12,91 @@ from support.config import Config, stage_named
 from support.errors import UserError, require, warn
 from support.model import loading
 from support.model.footprint import _weightless
-from support.run import folders
 from support.stages import Stages
 
 
-def check_unbegun(stages: Stages, run: Path) -> None:
-    """A stage that has begun may no longer need its files."""
-    for name, config in stages.items():
-        if not (folders.has_trained(run, name) or folders.is_finished(run / name, config.steps)):
-            check_stage(stages, name)
+@dataclass
+class Lookahead:
+    stages: Stages
+    kept: dict[str, Path]  # the folders of the stages that this command resumes or reuses
+    dry: bool = False  # a dry run may be on a machine that lacks the models
 
+    def check(self) -> None:
+        for name, config in self.stages.items():
+            if name in self.kept:  # it may no longer need its files
+                continue
+            try:
+                _check_settings(config)
+                self._check_models(config)
+            except UserError as error:
+                raise UserError(f"stage {name}: {error}") from None
+            for key, model in _models_on_demand(config).items():
+                try:
+                    self._locate(model, config)
+                except UserError as error:
+                    warn(f"stage {name} will fail if it uses {key}: {error}")
 
-def check_stage(stages: Stages, name: str) -> None:
-    config = stages[name]
-    try:
-        _check_files(config)
-        _check_models(config, stages)
-        if config.wandb:
-            require("wandb", "wandb")
-        if config.reward.name == "judge":
-            Runtime(config).role("judge")
-    except UserError as error:
-        raise UserError(f"stage {name}: {error}") from None
+    def stand_in(self, model: str) -> str:
+        """A stage's model differs only in its weights from the one that the stage starts from."""
+        for name, config in reversed(self.stages.items()):  # each may in turn start from an earlier one
+            if stage_named(model) != name:
+                continue
+            if name in self.kept and (self.kept[name] / "model").is_dir():
+                return str(self.kept[name] / "model")
+            model = config.model
+        return model
 
-    for key, model in _models_on_demand(config).items():
+    def _check_models(self, config: Config) -> None:
+        policy = self._locate(config.model, config, may_lack=self.dry)
+        if not policy:
+            return
+        chat = loading.load_chat(policy, config)
+        _check_engine(policy, config)
+        if config.capo._by_units:
+            capo._down_projections(_weightless(policy))
+        if config.reference and loss_needs(config).reference:
+            reference = self._locate(config.reference, config, may_lack=self.dry)
+            if reference:
+                _check_engine(reference, config)
+                _check_reference(config, loading.load_chat(reference, config), chat)
+
+    def _locate(self, model: str, config: Config, may_lack: bool = False) -> str | None:
+        """Where its architecture and tokenizer can be read, or None if they cannot be yet."""
+        path = self.stand_in(model)
+        is_kept = any(path == str(folder / "model") for folder in self.kept.values())
+        if _is_in_run(path, config) and not is_kept:
+            return None
+        if Path(path, "adapter_config.json").is_file():  # it would have to be merged first
+            return None
         try:
-            _locate(model, config, stages)
-        except UserError as error:
-            warn(f"stage {name} will fail if it uses {key}: {error}")
+            path = loading.locate(path, config)
+            loading.load_config(path)
+        except UserError:
+            if may_lack:
+                return None
+            raise
+        return path
 
 
-def _check_files(config: Config) -> None:
-    files = {}
+def _check_settings(config: Config) -> None:
     if config.capo.mode != "off":
-        files["capo.file"] = config.capo.file
+        _check_exists(config.capo.file, "capo.file", config)
     if config.kind == "sft":
-        files["demonstrations.file"] = config.demonstrations.file
-    for key, file in files.items():
-        if file and not Path(file).exists() and not _is_yet_to_be_written(file, config):
-            raise UserError(f"{file} does not exist; check {key}")
+        _check_exists(config.demonstrations.file, "demonstrations.file", config)
+    if config.kind == "rl" and config.reward.name == "judge":
+        Runtime(config).role("judge")
+    if config.wandb:
+        require("wandb", "wandb")
 
 
-def _check_models(config: Config, stages: Stages) -> None:
-    policy = _locate(config.model, config, stages)
-    if not policy:
-        return
-    if config.engine == "tree":
-        loading.choose_engine(policy, config.engine)
-    if config.capo._by_units:
-        capo._down_projections(_weightless(policy))
-    if config.reference and loss_needs(config).reference:
-        reference = _locate(config.reference, config, stages)
-        if reference:
-            _check_reference(config, loading.load_chat(reference, config), loading.load_chat(policy, config))
+def _check_exists(file: str | None, key: str, config: Config) -> None:
+    if file and not Path(file).exists() and not _is_in_run(file, config):
+        raise UserError(f"{file} does not exist; check {key}")
+
+
+def _check_engine(path: str, config: Config) -> None:
+    if config.engine == "tree":  # the other settings suit any model
+        loading.choose_engine(path, config.engine)
 
 
 def _models_on_demand(config: Config) -> dict[str, str]:
@@ -79,25 +112,6 @@ def _models_on_demand(config: Config) -> dict[str, str]:
     return models
 
 
-def stand_in(model: str, stages: Stages) -> str:
-    """For a stage's model that is not saved yet, the one that it starts from. They differ only in weights."""
-    for name, config in reversed(stages.items()):
-        if stage_named(model) == name and not Path(config.out, name, "model").is_dir():
-            model = config.model
-    return model
-
-
-def _locate(model: str, config: Config, stages: Stages) -> str | None:
-    """Where its architecture and tokenizer can be read, or None if nowhere yet."""
-    model = stand_in(model, stages)
-    if _is_yet_to_be_written(model, config):
-        return None
-    path = loading.locate(model, config)
-    loading.load_config(path)
-    return path
-
-
-def _is_yet_to_be_written(path: str, config: Config) -> bool:
-    """An earlier stage may write anything in the run's folder."""
-    in_run = Path(path).resolve().is_relative_to(Path(config.out).resolve())
-    return in_run and not Path(path).exists()
+def _is_in_run(path: str, config: Config) -> bool:
+    """The run may write or replace it before it is needed."""
+    return Path(path).resolve().is_relative_to(Path(config.out).resolve())

@@ -5,8 +5,8 @@ import random
 from pathlib import Path
 from statistics import fmean
 
-import _lookahead
 import harness
+from _lookahead import Lookahead
 from rewards import holds_answer
 from runtime import Runtime, load_advantage, load_loss
 from support.config import Config
@@ -54,13 +54,13 @@ def dry_run(stages: Stages) -> None:
         print(f"# stage {name}: {config.kind}, {config.steps} steps, harness {config.harness.name}")
         if not any(path.startswith("hf://") for path in _paths(config)):
             print(f"#   {_counts(load_data(config.data, config.retriever))}")
-        path = loading.locate(_lookahead.stand_in(config.model, stages), config)
+        start = Lookahead(stages, kept={}).stand_in(config.model)
+        path = loading.locate(start, config)
         try:
             loading.load_config(path)
         except UserError as error:
             print(f"#   memory unknown: {error}")
             continue
-        _lookahead.check_stage(stages, name)
         print("#   engine {}: {}".format(*loading.choose_engine(path, config.engine)))
         for world in sorted({1, 8, int(os.environ.get("WORLD_SIZE", 1))}):
             parts = estimate_memory(config, path, world)
