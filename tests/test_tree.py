@@ -101,9 +101,15 @@ def varlen_by_hand(q, k, v, starts_q, starts_k, longest_q, longest_k, scale, top
 
 @pytest.fixture
 def kernels():
+    """With nothing remembered from other tests, or left for them."""
+
+    def forget():
+        _kernels.flash_attn_2.cache_clear()
+        _kernels.flash_agrees.cache_clear()
+
+    forget()
     yield _kernels
-    _kernels.flash_attn_2.cache_clear()
-    _kernels.flash_agrees.cache_clear()
+    forget()
 
 
 @pytest.mark.parametrize("installed", ["flash-attn 2", "flash-attn-4", "neither"])
