@@ -57,10 +57,11 @@ def _kept_stages(args: argparse.Namespace, stages: Stages, run: Path) -> dict[st
         source = args.from_run or run
         reused = itertools.takewhile(lambda name: name != args.from_stage, stages)
         return {name: source / name for name in reused}
+    if not args.resume:
+        return {}
     kept = {}
     for name in stages:
-        has_begun = folders.has_trained(run, name) or (run / name / "model").is_dir()
-        if args.resume and has_begun:
+        if folders.has_trained(run, name) or (run / name / "model").is_dir():
             kept[name] = run / name
     return kept
 
