@@ -7,11 +7,11 @@ import argparse
 import textwrap
 from pathlib import Path
 
-from rollout import rollout
-from runtime import Runtime
-from support.errors import ServiceError, UserError, printable, run_command
-from support.records import Episode, Task
-from support.stages import find_model, load_settings
+from nanocapo.config import find_model, load_settings
+from nanocapo.errors import ServiceError, UserError, printable, run_command
+from nanocapo.records import Episode, Task
+from nanocapo.rollout import rollout
+from nanocapo.runtime import Runtime
 
 
 def transcript(episode: Episode) -> str:

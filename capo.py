@@ -31,18 +31,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sampler import new_pool
-from support import formats
-from support.config import Capo, Config
-from support.errors import UserError, run_command
-from support.model import _unit_gradients, loading
-from support.model._hooks import after_each
-from support.model._probing import with_every_role
-from support.model._shards import all_dot, local_rows, trained_parameters
-from support.plugins import load_plug
-from support.records import ACTION, ARGS, Action, Call, Episode
-from support.storage import read_json, write_json
-from tree import Layout, Pack, Run, pack_calls, token_logprobs
+from nanocapo import model as loading
+from nanocapo.config import Capo, Config
+from nanocapo.engine import _unit_gradients
+from nanocapo.engine._hooks import after_each
+from nanocapo.engine._probing import with_every_role
+from nanocapo.engine._shards import all_dot, local_rows, trained_parameters
+from nanocapo.errors import UserError, run_command
+from nanocapo.plugins import load_plug
+from nanocapo.records import ACTION, ARGS, Action, Call, Episode
+from nanocapo.sampler import new_pool
+from nanocapo.storage import read_json, write_json
+from nanocapo.tree import Layout, Pack, Run, pack_calls, token_logprobs
 
 SIGNAL_WEIGHTS = (0.35, 0.35, 0.30)  # `layers`: separation, gradient, damping
 DAMPING = 0.9
@@ -180,12 +180,12 @@ class Routing:
                 parameter.data *= torch.stack(weights).amax(0).to(parameter.device)
 
     def save(self, path: Path | str) -> None:
-        write_json(Path(path), asdict(self), indent=None, format=formats.ROUTING)
+        write_json(Path(path), asdict(self), indent=None)
 
 
 def load_routing(path: Path | str, model: Any, mode: str) -> Routing:
     try:
-        routing = Routing(**read_json(Path(path), formats.ROUTING))
+        routing = Routing(**read_json(Path(path)))
     except TypeError:
         raise UserError(f"{path} is not a routing file; write one with capo.py") from None
     if routing.fingerprint != loading.fingerprint(model):
@@ -415,7 +415,7 @@ def route(action_grad: Tensor, args_grad: Tensor, action_weight: Tensor, args_we
 
 
 def main() -> None:
-    from _command_line import probe_command
+    from nanocapo.command_line import probe_command
 
     probe_command(probe)
 

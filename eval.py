@@ -17,23 +17,29 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from evidence import share_found
-from rewards import holds_answer
-from scoring import read_predictions, score_predictions
-from support import formats
-from support.config import Config, Role, stage_named
-from support.corpus.layouts import read_tasks
-from support.corpus.splits import load_data
-from support.errors import ServiceError, UserError, run_command, warn
-from support.model import cpu
-from support.records import Episode, Task, write_episodes
-from support.run import summaries
-from support.run._staleness import Inputs, warn_of_a_moved_split
-from support.stages import SAVED_SETTINGS, load_settings, load_stages, with_defaults
-from support.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
+from nanocapo import cpu
+from nanocapo.config import (
+    SAVED_SETTINGS,
+    Config,
+    Role,
+    load_settings,
+    load_stages,
+    stage_named,
+    with_defaults,
+)
+from nanocapo.data import load_data
+from nanocapo.data.layouts import read_tasks
+from nanocapo.errors import ServiceError, UserError, run_command, warn
+from nanocapo.records import Episode, Task, write_episodes
+from nanocapo.rewards import holds_answer, share_found
+from nanocapo.run import scores as summaries
+from nanocapo.run.folders import warn_of_a_moved_split
+from nanocapo.run.scoring import read_predictions, score_predictions
+from nanocapo.run.staleness import Inputs
+from nanocapo.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
 
 if TYPE_CHECKING:  # what needs torch is imported on use, so that scoring starts at once
-    from runtime import Runtime
+    from nanocapo.runtime import Runtime
 
 # The settings that decide a prediction.
 GENERATION = {"model", "template", "data", "retriever", "roles", "budget", "harness", "precision", "seed"}
@@ -41,39 +47,39 @@ GENERATION = {"model", "template", "data", "retriever", "roles", "budget", "harn
 
 def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None = None) -> dict[str, Any]:
     """Predict and score. `out` gets predictions batch by batch, and keeps those that it has."""
-    from rollout import rollout
-    from support.model import ranks
+    from nanocapo import distributed
+    from nanocapo.rollout import rollout
 
     config = runtime.config
     folder = Path(out) if out else None
     inputs = Inputs(runtime)
     rows = {}  # by task id
     if folder:
-        rows = ranks.broadcast_from_main(
+        rows = distributed.broadcast_from_main(
             lambda: inputs.without_stale(_earlier_predictions(folder, config), tasks, folder)
         )
     todo = [task for task in tasks if task.id not in rows or rows[task.id]["status"] == "void"]
     runtime.outages.retried = {task.id for task in todo if task.id in rows}
 
-    size = config.memory.episodes * ranks.world_size()
-    hidden = None if ranks.is_main() else True
+    size = config.memory.episodes * distributed.world_size()
+    hidden = None if distributed.is_main() else True
     with tqdm(desc="eval", total=len(todo), leave=False, disable=hidden) as progress:
         for start in range(0, len(todo), size):
             batch = todo[start : start + size]
             episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=True, score=False)
             new_rows = list(map(prediction_row, batch, episodes))
-            if folder and ranks.is_main():
+            if folder and distributed.is_main():
                 new_rows = list(map(inputs.marked, batch, new_rows))
                 name = digest([task.id for task in batch])
                 write_episodes(folder / "episodes" / f"batch-{name}.jsonl", episodes)
-                append_rows(folder / "predictions.jsonl", new_rows, formats.EVALUATION)
+                append_rows(folder / "predictions.jsonl", new_rows)
             for row in new_rows:
                 rows[row["id"]] = row
             progress.update(len(batch))
 
     def score() -> dict[str, Any]:
         if folder:  # a void question that was tried again has two rows by now
-            write_rows(folder / "predictions.jsonl", rows.values(), formats.EVALUATION)
+            write_rows(folder / "predictions.jsonl", rows.values())
         predictions = [rows[task.id] for task in tasks]
         searched = any(row["searches"] for row in predictions)
         setup = config.model_dump(mode="json", include={"harness", "budget"})
@@ -82,7 +88,7 @@ def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None =
         judge = config.roles["judge"] if config.eval.judge else None
         return score_predictions(list(tasks), predictions, folder, judge, setup)
 
-    return ranks.broadcast_from_main(score)
+    return distributed.broadcast_from_main(score)
 
 
 def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
@@ -104,26 +110,26 @@ def score_stage(folder: Path, config: Config) -> None:
 
     That is done once. Only the questions that a failing service left unscored are tried again.
     """
-    from runtime import Runtime
-    from support.model import ranks
-    from support.run.folders import MAY_CHANGE
-    from support.run.report import write_report
+    from nanocapo import distributed
+    from nanocapo.run.folders import MAY_CHANGE
+    from nanocapo.run.report import write_report
+    from nanocapo.runtime import Runtime
 
     summary = folder / "eval" / "summary.json"
 
     def is_scored() -> bool:
-        return summary.exists() and not any(read_json(summary, formats.EVALUATION)["unscored"].values())
+        return summary.exists() and not any(read_json(summary)["unscored"].values())
 
     cpu.release_memory()
     data = functools.cache(lambda: load_data(config.data, config.retriever))  # a scored stage may need none
-    if config.data.split.test and ranks.is_main():  # even if it is scored: a later stage builds on it
+    if config.data.split.test and distributed.is_main():  # even if it is scored: a later stage builds on it
         warn_of_a_moved_split(folder, data())
-    if not ranks.broadcast_from_main(is_scored) and (tasks := data().test):
+    if not distributed.broadcast_from_main(is_scored) and (tasks := data().test):
         present = {key: getattr(config, key) for key in MAY_CHANGE}
         saved = load_settings(folder / "model").model_copy(update=present)
         evaluate(Runtime(saved), tasks, folder / "eval")
         cpu.release_memory()
-    ranks.broadcast_from_main(lambda: write_report(folder.parent))
+    distributed.broadcast_from_main(lambda: write_report(folder.parent))
 
 
 def _earlier_predictions(out: Path, config: Config) -> dict[str, dict[str, Any]]:
@@ -135,8 +141,8 @@ def _earlier_predictions(out: Path, config: Config) -> dict[str, dict[str, Any]]
             )
     elif (out / "predictions.jsonl").exists():
         raise UserError(f"{out} holds predictions from elsewhere; choose another --out")
-    write_json(out / "generation.json", settings, format=formats.EVALUATION)
-    return {row["id"]: row for row in read_rows(out / "predictions.jsonl", formats.EVALUATION)}
+    write_json(out / "generation.json", settings)
+    return {row["id"]: row for row in read_rows(out / "predictions.jsonl")}
 
 
 def _generation_settings(config: Config) -> dict[str, Any]:
@@ -148,7 +154,7 @@ def _generation_settings(config: Config) -> dict[str, Any]:
 
 
 def _stored_settings(file: Path) -> dict[str, Any]:
-    stored = read_json(file, formats.EVALUATION)
+    stored = read_json(file)
     return with_defaults(stored, GENERATION - {"model"}) | {"model": stored["model"]}
 
 
@@ -216,8 +222,8 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
 
 
 def generate(args: argparse.Namespace) -> None:
-    from runtime import Runtime
-    from support.model import ranks
+    from nanocapo import distributed
+    from nanocapo.runtime import Runtime
 
     cpu.tune_memory()  # first, since a plug-in may make a tensor as it is imported
     config, folder = resolve(args.config, args.overrides, args.stage)
@@ -227,9 +233,9 @@ def generate(args: argparse.Namespace) -> None:
     if config.data.split.test:
         warn_of_a_moved_split(folder, data)
     out = args.out or _default_folder(folder, config)
-    with ranks.joined(config.device):
+    with distributed.joined(config.device):
         summary = evaluate(Runtime(config), data.test, out)
-        if ranks.is_main():
+        if distributed.is_main():
             print(f"model: {config.model}")
             _print_summary(summary, out)
 

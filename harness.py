@@ -15,9 +15,9 @@ from typing import Any, Literal, get_args
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from support.errors import PolicyFailure, UserError
-from support.model.actions import defuse, run_tool
-from support.records import Env, Message, Passage, Reply
+from nanocapo.actions import defuse, run_tool
+from nanocapo.errors import PolicyFailure, UserError
+from nanocapo.records import Env, Message, Passage, Reply
 
 CENTRAL_PROMPT = "You lead a research team. Read your memory, then act. Finish with a short answer."
 RESEARCHER_PROMPT = "You are a researcher. Report briefly what the sources say about the task."

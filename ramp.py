@@ -4,7 +4,7 @@
 
 A config names the harness `fill`, the task source `curriculum` and `reward`; with `data.train:
 ramp.py:from_corpus` it needs no task file. See configs/masksearch_cpu.yaml and docs/masksearch.md.
-The rules that find spans are in support/corpus/spans.py. To mask in another way, start at `make_task`.
+The rules that find spans are in nanocapo/methods/spans.py. To mask in another way, start at `make_task`.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import heapq
 import math
 import random
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -23,19 +24,18 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, PositiveInt
 from tqdm import tqdm
 
-from harness import conversation, search
-from rewards import exact_match, judged, normalize, token_recall
-from support import formats
-from support._plumbing import run_async
-from support.api.endpoint import Endpoint
-from support.config import Config, Data, Role
-from support.corpus.layouts import read_passages
-from support.corpus.sources import TaskEnv
-from support.corpus.spans import MASK, find_spans, mask_passage, masked_task, usable_spans
-from support.errors import PolicyFailure, UserError, run_command
-from support.model.actions import unlisted
-from support.records import Call, Env, Episode, Passage, Task
-from support.storage import append_rows, digest, last_row, seed_of
+from nanocapo.actions import unlisted
+from nanocapo.batcher import run_async
+from nanocapo.config import Config, Data, Role
+from nanocapo.data.layouts import read_passages
+from nanocapo.data.tasks import TaskEnv
+from nanocapo.endpoint import Endpoint
+from nanocapo.errors import PolicyFailure, UserError, run_command
+from nanocapo.harness import conversation, search
+from nanocapo.methods.spans import MASK, find_spans, mask_passage, masked_task, usable_spans
+from nanocapo.records import Call, Env, Episode, Passage, Task
+from nanocapo.rewards import exact_match, judged, normalize, token_recall
+from nanocapo.storage import append_rows, digest, parse_record, seed_of
 
 Target = Literal["spans", "paragraph"]
 Surprise = Callable[[Passage, list[str], list[str]], list[float]]  # (passage, masked, candidates) -> NLL
@@ -199,8 +199,8 @@ def model_surprise(name: str) -> Surprise:
     """Each candidate's mean NLL under a model that sees neither it nor the spans already masked."""
     import torch  # here, so that random masking starts at once
 
-    from runtime import LocalModel
-    from tree import pack_calls, token_logprobs
+    from nanocapo.runtime import LocalModel
+    from nanocapo.tree import pack_calls, token_logprobs
 
     config = Config(model=name)
     scorer = LocalModel(name, config)
@@ -245,7 +245,7 @@ def write_tasks(args: argparse.Namespace) -> int:
     if chunk_words != _CHUNK_WORDS:
         options.append(chunk_words)
     read = functools.partial(read_passages, args.corpus, chunk_words=chunk_words)
-    last = last_row(args.out, formats.RAMP_TASKS)
+    last = last_row(args.out)
     # With a limit, passages come in a random order, so that the tasks are a sample. A file keeps its order.
     shuffled = last.get("recipe") != digest(*options) if last else bool(args.limit)
     recipe = digest(*options, "shuffled") if shuffled else digest(*options)
@@ -270,7 +270,7 @@ def write_tasks(args: argparse.Namespace) -> int:
                 if row:
                     count += 1
                     row |= {"number": count, "position": position, "recipe": recipe}
-                    append_rows(args.out, [row], formats.RAMP_TASKS)
+                    append_rows(args.out, [row])
                     progress.update()
     return count
 
@@ -281,6 +281,18 @@ def _batch_size(written: int, limit: int | None) -> int:
         return _BATCH
     wanted = max(limit - written, 0)
     return min(wanted, _BATCH)
+
+
+def last_row(path: Path) -> dict[str, Any] | None:
+    """The last complete row of a log that may be too large to hold; None if it has none yet."""
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        if not b'{"version"'.startswith(file.read(10)):
+            raise UserError(f"{path} was not written by nanocapo; choose another path")
+        file.seek(0)
+        lines = deque((line for line in file if line.endswith(b"\n")), maxlen=1)
+    return parse_record(lines[0], path) if lines else None
 
 
 def main() -> None:

@@ -23,18 +23,14 @@ import Stemmer
 from pydantic import ValidationError
 from tqdm import tqdm
 
-from support import formats
-from support._plumbing import well_formed
-from support.config import Data, Retrieval
-from support.errors import ServiceError, UserError, run_command
-from support.records import Passage
-from support.search._terms import first_terms, terms
-from support.search._titles import favour_mentions, has_link, named_first, without_brackets
-from support.search.index import Passages, last_line, open_index, reading
-from support.search.retrieve_client import public_url, retrieve
-from support.search.retrieve_server import serve
-from support.sockets import listen
-from support.storage import digest, write_json
+from nanocapo.config import Data, Retrieval
+from nanocapo.endpoint import listen
+from nanocapo.errors import ServiceError, UserError, run_command
+from nanocapo.records import Passage
+from nanocapo.search.index import Passages, last_line, open_index, reading
+from nanocapo.search.remote import public_url, retrieve, serve
+from nanocapo.search.terms import favour_mentions, first_terms, has_link, named_first, terms, without_brackets
+from nanocapo.storage import digest, well_formed, write_json
 
 MAX_QUERY_CHARS = 2000  # a longer query is cut
 _TERMS_FILE = "terms.json"  # an index of the first release has none
@@ -100,17 +96,15 @@ def _build_bm25(passages: Passages, folder: Path) -> None:
     bm25 = bm25s.BM25()
     bm25.index((documents, vocabulary), create_empty_token=False, show_progress=len(passages) > 100_000)
     bm25.save(folder, show_progress=False)
-    write_json(folder / _TERMS_FILE, {"terms": 2}, format=formats.INDEX)
+    write_json(folder / _TERMS_FILE, {"terms": 2})
 
 
 class Dense:
     """Cosine similarity between an encoder's vectors, searched by faiss."""
 
     def __init__(self, settings: Retrieval, data: Data) -> None:
-        from support.search import (
-            encoder,
-            vectors,  # here, so that other kinds load neither torch nor faiss
-        )
+        from nanocapo.search import dense as encoder
+        from nanocapo.search import vectors
 
         self._encoder = encoder.Encoder(settings)
         self._lock = threading.Lock()  # neither a tokenizer nor a GPU index is safe across threads
@@ -168,7 +162,7 @@ class Reranked:
     """Another retriever's best `rerank_depth` hits (or `k`, if that is more), in a cross-encoder's order."""
 
     def __init__(self, first: Retriever, settings: Retrieval) -> None:
-        from support.search.reranker import Reranker  # here, as for `Dense`
+        from nanocapo.search.reranker import Reranker
 
         reranker = Reranker(str(settings.reranker), settings.max_tokens)
         self.first = first

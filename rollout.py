@@ -14,19 +14,19 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from capo import label_routes
-from losses import overlong_penalty
-from runtime import LocalModel, Query, Runtime
-from sampler import Request
-from support._checks import checked_answer, checked_reward, checked_routes
-from support._scheduling import all_run
-from support.api.endpoint import Endpoint
-from support.batching import Batcher
-from support.errors import PolicyFailure, ServiceError, UserError
-from support.model.actions import parse_actions, tool_schema
-from support.model.chat import ReplyText, inline_tools
-from support.records import Call, Env, Episode, Message, Passage, Reply, Search, Task, Tool, Turn
-from support.storage import seed_of
+from nanocapo.actions import parse_actions, tool_schema
+from nanocapo.batcher import Batcher
+from nanocapo.capo import label_routes
+from nanocapo.chat import ReplyText, inline_tools
+from nanocapo.checks import checked_answer, checked_reward, checked_routes
+from nanocapo.endpoint import Endpoint
+from nanocapo.errors import PolicyFailure, ServiceError, UserError
+from nanocapo.losses import overlong_penalty
+from nanocapo.records import Call, Env, Episode, Message, Passage, Reply, Search, Task, Tool, Turn
+from nanocapo.runtime import LocalModel, Query, Runtime
+from nanocapo.sampler import Request
+from nanocapo.scheduling import all_run
+from nanocapo.storage import seed_of
 
 T = TypeVar("T")
 Teacher = Callable[[Task, Episode, Turn, Env], Awaitable[str]]

@@ -17,15 +17,14 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PositiveInt, ValidationError
 
-import teacher
-from harness import conversation, read, show
-from rewards import judged, normalize, span_match
-from support.config import Section, Share
-from support.corpus.sources import TaskEnv
-from support.errors import PolicyFailure, ServiceError, UserError, warn
-from support.model.actions import defuse
-from support.records import Env, Episode, Message, Passage, Task, Turn
-from support.stages import read_settings
+from nanocapo import sft as teacher
+from nanocapo.actions import defuse
+from nanocapo.config import Section, Share, read_settings
+from nanocapo.data.tasks import TaskEnv
+from nanocapo.errors import PolicyFailure, ServiceError, UserError, warn
+from nanocapo.harness import conversation, read, show
+from nanocapo.records import Env, Episode, Message, Passage, Task, Turn
+from nanocapo.rewards import judged, normalize, span_match
 
 PROMPT = (
     "Find passages for another model to answer from. Keep up to {select} of the latest results, as "

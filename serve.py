@@ -13,17 +13,16 @@ import secrets
 import sys
 from pathlib import Path
 
-from outside import search_for_agent
-from rollout import EpisodeEnv
-from runtime import Runtime
-from support.api.chat_protocol import ChatRequest, SearchRequest
-from support.api.chat_server import ANY_KEY, Account, ChatServer
-from support.api.endpoint import Endpoint
-from support.batching import Batcher
-from support.errors import UserError, run_command
-from support.records import Episode, Passage, Reply
-from support.sockets import listen
-from support.stages import find_model, load_settings
+from nanocapo.batcher import Batcher
+from nanocapo.chat_protocol import ChatRequest, SearchRequest
+from nanocapo.chat_server import ANY_KEY, Account, ChatServer
+from nanocapo.config import find_model, load_settings
+from nanocapo.endpoint import Endpoint, listen
+from nanocapo.errors import UserError, run_command
+from nanocapo.methods.outside import search_for_agent
+from nanocapo.records import Episode, Passage, Reply
+from nanocapo.rollout import EpisodeEnv
+from nanocapo.runtime import Runtime
 
 
 async def serve(runtime: Runtime, server: ChatServer, key: str) -> None:

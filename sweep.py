@@ -12,13 +12,13 @@ import re
 from collections import Counter
 from pathlib import Path
 
-import preflight
-from support.errors import UserError, run_command
-from support.run._jobs import Job, run_jobs, sole_sweep, train_job, trained_as
-from support.run._sweep_report import Arm, format_sweep, summarize_sweep, write_sweep
-from support.run.summaries import MEASURES
-from support.stages import Stages, dump_stages, load_stages
-from support.storage import digest
+from nanocapo import preflight
+from nanocapo.config import Stages, dump_stages, load_stages
+from nanocapo.errors import UserError, run_command
+from nanocapo.run.jobs import Job, run_jobs, sole_sweep, train_job, trained_as
+from nanocapo.run.scores import MEASURES
+from nanocapo.run.sweep_report import Arm, format_sweep, summarize_sweep, write_sweep
+from nanocapo.storage import digest
 
 _MAX_RUNS = 500
 

@@ -24,31 +24,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import capo
-import losses
-import ppo
-import preflight
-from _command_line import train_command
-from demonstrations import Demonstrations
-from eval import score_stage, validate
-from learner import Learner
-from minibatch import Minibatch, Sample, add_metrics, update_metrics
-from rollout import map_tasks, rollout
-from runtime import LocalModel, Runtime, load_advantage, load_loss, loss_needs
-from support._checks import checked_loss
-from support.config import Config
-from support.corpus.sources import SOURCES, TaskEnv
-from support.corpus.splits import Splits, load_data
-from support.errors import UserError, run_command
-from support.model import loading, ranks
-from support.plugins import load_plug
-from support.records import Episode, Task, group_episodes
-from support.run import _saving as saving
-from support.run import folders
-from support.run._outages import lost_too_many
-from support.run.monitor import Monitor, Row, episode_metrics, outage_metrics, rollout_metrics
-from support.stages import Stages
-from tree import Pack, pack_calls, token_logprobs
+from nanocapo import capo, distributed, losses, ppo, preflight
+from nanocapo import model as loading
+from nanocapo.checks import checked_loss
+from nanocapo.command_line import train_command
+from nanocapo.config import Config, Stages
+from nanocapo.data import Splits, load_data
+from nanocapo.data.tasks import SOURCES, TaskEnv
+from nanocapo.errors import UserError, run_command
+from nanocapo.eval import score_stage, validate
+from nanocapo.learner import Learner
+from nanocapo.minibatch import Minibatch, Sample, add_metrics, update_metrics
+from nanocapo.plugins import load_plug
+from nanocapo.records import Episode, Task, group_episodes
+from nanocapo.rollout import map_tasks, rollout
+from nanocapo.run import folders, saving
+from nanocapo.run.monitor import Monitor, Row, episode_metrics, outage_metrics, rollout_metrics
+from nanocapo.run.outages import lost_too_many
+from nanocapo.runtime import LocalModel, Runtime, load_advantage, load_loss, loss_needs
+from nanocapo.sft import Demonstrations
+from nanocapo.tree import Pack, pack_calls, token_logprobs
 
 PROBE_ATTEMPTS = 4  # a weak policy's successes come in clumps, and one draw may miss them
 
@@ -87,7 +82,9 @@ def learn(updater: "Updater", episodes: Sequence[Episode], step: int) -> Row:
         routed = capo.RouteGradients(policy.model, policy.routing, measure) if policy.routing else None
         for pack in batch.my_packs():
             route_losses = updater.route_losses(batch, pack, sums)  # 6. loss: one forward pass
-            route_losses = [loss * ranks.world_size() for loss in route_losses]  # FSDP averages over ranks
+            route_losses = [
+                loss * distributed.world_size() for loss in route_losses
+            ]  # FSDP averages over ranks
             if routed:
                 routed.backward(route_losses)  # 7. backward: with CAPO, a pass for each route, kept apart
             else:
@@ -261,7 +258,7 @@ class Stage:
             _corpus_hash=lambda: self.runtime.retriever.identity.get("corpus") if data.corpus else None,
         )
         self.demonstrations = Demonstrations(self.runtime, self.draw, self.folder, self.task_env.folder)
-        ranks.broadcast_from_main(lambda: preflight.describe_stage(self.runtime, self.folder, data))
+        distributed.broadcast_from_main(lambda: preflight.describe_stage(self.runtime, self.folder, data))
         saving.record_start(self.folder, config, self.runtime.policy.model)
 
         # The learner freezes what the routing does not let move: see `Routing.restrict`.
@@ -276,7 +273,7 @@ class Stage:
             for step in range(self.done + 1, self.config.steps + 1):
                 record(step, self.step(step))
         weights = self.learner.gather_weights()
-        ranks.broadcast_from_main(lambda: self.save_model(weights))
+        distributed.broadcast_from_main(lambda: self.save_model(weights))
 
     def step(self, step: int) -> Row:
         config = self.config
@@ -318,10 +315,10 @@ class Stage:
         else:
             episodes = [] if settings.mode == "random" else self.probe_episodes()
             probe = functools.partial(capo.probe, policy.model, policy.engine, episodes, self.config)
-            routing = ranks.broadcast_from_main(probe)
+            routing = distributed.broadcast_from_main(probe)
         if routing.routes != settings.routes:
             raise UserError(f"{file} has the routes {routing.routes}; set capo.routes to those")
-        ranks.broadcast_from_main(lambda: routing.save(self.folder / "routing.json"))
+        distributed.broadcast_from_main(lambda: routing.save(self.folder / "routing.json"))
         return routing
 
     def probe_episodes(self) -> list[Episode]:

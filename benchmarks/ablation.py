@@ -16,14 +16,14 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from matplotlib.figure import Figure
 
-from eval import evaluate
-from runtime import Runtime
-from support.corpus.splits import Splits, load_data
-from support.errors import UserError, run_command
-from support.run import summaries
-from support.run._jobs import Job, run_jobs, sole_sweep, train_job
-from support.stages import load_settings, load_stages
-from support.storage import read_json, write_json
+from nanocapo.config import load_settings, load_stages
+from nanocapo.data import Splits, load_data
+from nanocapo.errors import UserError, run_command
+from nanocapo.eval import evaluate
+from nanocapo.run import scores as summaries
+from nanocapo.run.jobs import Job, run_jobs, sole_sweep, train_job
+from nanocapo.runtime import Runtime
+from nanocapo.storage import read_json, write_json
 
 ARMS = {
     "grpo": ["capo.mode=off"],  # what the others are compared with

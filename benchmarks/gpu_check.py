@@ -24,21 +24,19 @@ import torch
 import transformers
 import workloads
 
-import capo
-import tree
-from learner import Learner
-from runtime import LocalModel, Runtime
-from sampler import Request
-from support.config import Config
-from support.model import _kernels as kernels
-from support.model import loading, ranks
-from support.model._swaps import for_training
-from support.model.chat import ReplyText
-from support.model.cpu import forwarding
-from support.model.tiny import tiny_model
-from support.plugins import HOME
-from support.storage import read_rows
-from train import Updater
+from nanocapo import capo, distributed, tree
+from nanocapo import model as loading
+from nanocapo.chat import ReplyText
+from nanocapo.config import Config
+from nanocapo.cpu import forwarding
+from nanocapo.engine import _kernels as kernels
+from nanocapo.engine._swaps import for_training
+from nanocapo.learner import Learner
+from nanocapo.runtime import LocalModel, Runtime
+from nanocapo.sampler import Request
+from nanocapo.storage import HOME, read_rows
+from nanocapo.tiny import tiny_model
+from nanocapo.train import Updater
 
 # Layers, width, MLP units, query heads, KV heads, vocabulary. The first two are Qwen2.5's.
 SHAPES = {
@@ -82,7 +80,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def kernel_parity(config: Config, flash: bool) -> str:
     """Tree attention and the swapped modules, against separate sequences through stock attention in fp32."""
-    device = ranks.pick_device(config.device)
+    device = distributed.pick_device(config.device)
     calls = []
     for number in range(4):
         prompt = workloads.ids(40, "shared") + workloads.ids(10 + number, number // 2)
@@ -223,10 +221,10 @@ def main() -> None:
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
 
     results = []
-    with tempfile.TemporaryDirectory() as scratch, ranks.joined(args.device):
+    with tempfile.TemporaryDirectory() as scratch, distributed.joined(args.device):
         results.append(passes("smoke config", whole_run, args.device, Path(scratch, "run")))
         for shape in args.shapes:
-            model = save_random_model(shape, Path(scratch, shape), ranks.pick_device(args.device))
+            model = save_random_model(shape, Path(scratch, shape), distributed.pick_device(args.device))
             bf16 = Config(model=model, device=args.device, precision="bf16")
             if shape == args.shapes[0]:
                 fp32 = bf16.model_copy(update={"precision": "fp32"})

@@ -8,14 +8,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-import multihop
-from eval import evaluate
-from retriever import Retriever
-from runtime import Runtime
-from support.config import Config, Plug
-from support.corpus.splits import Splits
-from support.records import Passage, Task
-from support.storage import digest, read_json, write_json
+from nanocapo.config import Config, Plug
+from nanocapo.data import Splits
+from nanocapo.eval import evaluate
+from nanocapo.methods import multihop
+from nanocapo.records import Passage, Task
+from nanocapo.retriever import Retriever
+from nanocapo.runtime import Runtime
+from nanocapo.storage import digest, read_json, write_json
 
 RULE_QUESTIONS = 800  # training questions on which the best rule is chosen
 ONE_SHOT, RULE = "one-shot search", "best fixed rule"

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from support.corpus.layouts import carries_paragraphs, read_passages, read_tasks, stem
-from support.errors import UserError, warn
-from support.records import Task
-from support.storage import _file_hash, digest, read_json, replacing, write_json
+from nanocapo.data.layouts import carries_paragraphs, read_passages, read_tasks, stem
+from nanocapo.errors import UserError, warn
+from nanocapo.records import Task
+from nanocapo.storage import digest, file_hash, read_json, replacing, write_json
 
 MAX_TRAIN = 5000  # more than the recipe's steps can use
 MAX_TEST = 400
@@ -34,7 +34,7 @@ def data_files(source: str, folder: Path) -> dict[str, Path]:
 
 
 def _local_hash(source: str) -> str | None:
-    return _file_hash(Path(source)) if Path(source).is_file() else None
+    return file_hash(Path(source)) if Path(source).is_file() else None
 
 
 def _ready_made(folder: Path) -> dict[str, Path]:

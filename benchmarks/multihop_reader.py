@@ -10,13 +10,14 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from support.api.chat_protocol import ApiError, ChatRequest, SearchRequest
-from support.api.chat_server import ANY_KEY, Account, ChatServer
-from support.config import Config
-from support.model import loading, ranks
-from support.records import Episode, Passage, Reply
-from support.sockets import listen
-from support.storage import append_rows, digest, read_rows
+from nanocapo import distributed
+from nanocapo import model as loading
+from nanocapo.chat_protocol import ApiError, ChatRequest, SearchRequest
+from nanocapo.chat_server import ANY_KEY, Account, ChatServer
+from nanocapo.config import Config
+from nanocapo.endpoint import listen
+from nanocapo.records import Episode, Passage, Reply
+from nanocapo.storage import append_rows, digest, read_rows
 
 PASSAGE_WORDS = 100
 BATCH = 8
@@ -40,7 +41,7 @@ class Reader:
     def model(self) -> Any:
         dtype = loading.compute_dtype(self.config)
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(self.name, dtype=dtype)
-        return model.to(ranks.pick_device(self.config.device))
+        return model.to(distributed.pick_device(self.config.device))
 
     def answer(self, prompts: list[str], quiet: bool = False) -> list[str]:
         todo = {prompt for prompt in prompts if digest(self.name, prompt) not in self.answers}

@@ -21,18 +21,15 @@ from multihop_baselines import ONE_SHOT, RULE, score_baselines
 from multihop_data import data_files
 from multihop_reader import Reader, read_all
 
-import train
-from eval import prediction_row
-from scoring import score_predictions
-from support import formats
-from support.config import Config
-from support.corpus.splits import load_data
-from support.errors import UserError, printable, run_command, warn
-from support.model import cpu
-from support.records import Task, read_episodes
-from support.run import summaries
-from support.stages import load_stages
-from support.storage import read_json, read_rows, write_text
+from nanocapo import cpu, train
+from nanocapo.config import Config, load_stages
+from nanocapo.data import load_data
+from nanocapo.errors import UserError, printable, run_command, warn
+from nanocapo.eval import prediction_row
+from nanocapo.records import Task, read_episodes
+from nanocapo.run import scores as summaries
+from nanocapo.run.scoring import score_predictions
+from nanocapo.storage import read_json, read_rows, write_text
 
 MAX_PASSES = 4  # over the training questions: a small file gets a shorter run
 FEW_QUESTIONS = 100  # a test set below this size proves nothing
@@ -63,7 +60,7 @@ def _check_alike(evaluations: dict[str, Path]) -> None:
     """A trained arm is scored once, and a baseline again whenever what it was played with is edited."""
     setups = {}
     for name, folder in evaluations.items():
-        setups[name] = read_json(folder / "summary.json", formats.EVALUATION)["setup"]
+        setups[name] = read_json(folder / "summary.json")["setup"]
     for name, setup in setups.items():
         again = f"delete {evaluations[name]} to score it again, or choose another OUT"
         if setup["retriever"] not in (None, setups[ONE_SHOT]["retriever"]):
@@ -89,7 +86,7 @@ def read_and_score(evaluation: Path, tasks: list[Task], reader: Reader) -> Path:
 
 
 def scores_table(arms: dict[str, Path]) -> list[str]:
-    scored = {name: read_json(folder / "summary.json", formats.EVALUATION) for name, folder in arms.items()}
+    scored = {name: read_json(folder / "summary.json") for name, folder in arms.items()}
     datasets = list(scored[ONE_SHOT]["datasets"])
     rows = [["", "recall", *datasets, "reader's F1", "passages", "searches", "tokens"]]
     for name, summary in scored.items():
@@ -126,7 +123,7 @@ def plot(out: Path, arms: dict[str, Path], seeds: list[int]) -> None:
     figure = Figure(figsize=(9, 3), layout="constrained")
     left, right = figure.subplots(1, 2)
     for seed in seeds:
-        rows = read_rows(out / f"seed-{seed}/metrics.jsonl", formats.METRICS)
+        rows = read_rows(out / f"seed-{seed}/metrics.jsonl")
         rewards = [row["reward"] for row in rows if row["stage"] == "rl" and "reward" in row]
         window = max(len(rewards) // 8, 1)
         ends = range(window, len(rewards) + 1)
@@ -135,7 +132,7 @@ def plot(out: Path, arms: dict[str, Path], seeds: list[int]) -> None:
     left.legend(frameon=False)
 
     for row, folder in enumerate(arms.values()):
-        summary = read_json(folder / "summary.json", formats.EVALUATION)
+        summary = read_json(folder / "summary.json")
         interval = summary["intervals"]["retrieval_recall"]
         right.plot(interval, [row, row], "-", [summary["retrieval_recall"]], [row], "o", color="C0")
     right.set(yticks=range(len(arms)), yticklabels=list(arms), title="test questions")

@@ -24,11 +24,11 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from retriever import open_retriever
-from support.config import Data, Retrieval
-from support.corpus.layouts import read_passages, read_tasks
-from support.errors import UserError, run_command
-from support.records import Passage
+from nanocapo.config import Data, Retrieval
+from nanocapo.data.layouts import read_passages, read_tasks
+from nanocapo.errors import UserError, run_command
+from nanocapo.records import Passage
+from nanocapo.retriever import open_retriever
 
 DEPTHS = (1, 5, 20)
 WORD = re.compile(r"\w+")

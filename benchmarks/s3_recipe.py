@@ -24,19 +24,16 @@ from multihop_data import data_files
 from multihop_reader import Reader, serve_reader
 from multihop_recipe import markdown
 
-import s3
-import train
-from eval import evaluate
-from runtime import Runtime
-from support import formats
-from support.config import Config, Plug
-from support.corpus.layouts import read_passages
-from support.corpus.splits import load_data
-from support.errors import UserError, printable, run_command
-from support.records import Env, Task
-from support.run._sweep_report import paired_differences, with_interval
-from support.stages import load_settings, load_stages
-from support.storage import read_json, read_rows, write_text
+from nanocapo import s3, train
+from nanocapo.config import Config, Plug, load_settings, load_stages
+from nanocapo.data import load_data
+from nanocapo.data.layouts import read_passages
+from nanocapo.errors import UserError, printable, run_command
+from nanocapo.eval import evaluate
+from nanocapo.records import Env, Task
+from nanocapo.run.sweep_report import paired_differences, with_interval
+from nanocapo.runtime import Runtime
+from nanocapo.storage import read_json, read_rows, write_text
 
 Arms = dict[str, dict[int, Path]]  # evaluation folders, by arm and seed
 Row = dict[str, Any]  # one step's metrics
@@ -73,7 +70,7 @@ def with_gold_passages(config: Config, tasks: list[Task], corpus: Path) -> Runti
 
 
 def score_of(evaluation: Path, measure: str) -> float:
-    summary = read_json(evaluation / "summary.json", formats.EVALUATION)
+    summary = read_json(evaluation / "summary.json")
     if any(summary["unscored"].values()):
         raise UserError(f"the generator failed on some questions in {evaluation}; run this again")
     return summary[measure]
@@ -97,7 +94,7 @@ def difference(ours: dict[int, Path], theirs: dict[int, Path]) -> str:
 
 
 def ppo_steps(run: Path) -> list[Row]:
-    rows = read_rows(run / "metrics.jsonl", formats.METRICS)
+    rows = read_rows(run / "metrics.jsonl")
     return [row for row in rows if row["stage"] == "rl" and "nonzero_rewards" in row]
 
 

@@ -25,8 +25,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 import workloads
 
-from support.config import Config
-from support.model import cpu, loading
+from nanocapo import cpu
+from nanocapo import model as loading
+from nanocapo.config import Config
 
 LONG_PROMPTS, LONG_REPLIES = {"prompt": 400, "reply": 30}, {"prompt": 30, "reply": 200}
 Side = tuple[str, dict[str, Any], dict[str, Any]]  # a workload, its arguments, and changes to the config

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 import transformers
 
-import losses
-from capo import probe
-from learner import Learner
-from runtime import LocalModel, Runtime
-from sampler import Request
-from support.config import Config
-from support.model import cpu, loading, ranks
-from support.model._swaps import cpu_kernels
-from support.model.chat import ReplyText
-from support.records import ACTION, ARGS, Call, Episode
-from train import Updater
+from nanocapo import cpu, distributed, losses
+from nanocapo import model as loading
+from nanocapo.capo import probe
+from nanocapo.chat import ReplyText
+from nanocapo.config import Config
+from nanocapo.engine._swaps import cpu_kernels
+from nanocapo.learner import Learner
+from nanocapo.records import ACTION, ARGS, Call, Episode
+from nanocapo.runtime import LocalModel, Runtime
+from nanocapo.sampler import Request
+from nanocapo.train import Updater
 
 Work = Callable[[], object]  # it may return a float: the operations that it did
 GROUP, SYSTEM, QUESTION, REPLY, OBSERVATION, TURNS = 8, 200, 20, 30, 100, 3
@@ -106,7 +106,7 @@ def decode(config: Config, matmuls_only: bool = False) -> Work:
 
 def matmul(config: Config) -> Work:
     """The best that this device does: large products in the compute dtype."""
-    x = torch.randn(2048, 2048).to(ranks.pick_device(config.device), loading.compute_dtype(config))
+    x = torch.randn(2048, 2048).to(distributed.pick_device(config.device), loading.compute_dtype(config))
 
     def work() -> float:
         for _ in range(20):

@@ -1,7 +1,7 @@
 """Demonstrations for agents_sdk.py, which a model too small to call tools untrained needs first."""
 
-from support.model.actions import tool_call
-from support.records import Env, Episode, Task, Turn
+from nanocapo.actions import tool_call
+from nanocapo.records import Env, Episode, Task, Turn
 
 
 async def teacher(task: Task, episode: Episode, turn: Turn, env: Env) -> str:

@@ -6,8 +6,8 @@ python train.py --config examples/calculator.yaml
 import random
 from collections.abc import Iterable, Iterator
 
-from support.model.actions import tool_call
-from support.records import Env, Episode, Passage, Task, Turn
+from nanocapo.actions import tool_call
+from nanocapo.records import Env, Episode, Passage, Task, Turn
 
 
 def multiply(a: int, b: int) -> int:

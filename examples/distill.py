@@ -6,7 +6,7 @@ python train.py --config quickstart stages.rl.loss=examples/distill.py:loss \\
 
 from dataclasses import replace
 
-from losses import Terms, Tokens, clipped
+from nanocapo.losses import Terms, Tokens, clipped
 
 
 def loss(tokens: Tokens) -> Terms:

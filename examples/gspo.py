@@ -5,7 +5,7 @@ python train.py --config quickstart stages.rl.loss=examples/gspo.py:gspo stages.
 
 import torch
 
-from losses import Terms, Tokens
+from nanocapo.losses import Terms, Tokens
 
 
 def gspo(tokens: Tokens, clip_low: float = 3e-4, clip_high: float = 4e-4) -> Terms:

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-import capo
-from support.config import Config
-from support.records import ARGS, Call
+from nanocapo import capo
+from nanocapo.config import Config
+from nanocapo.records import ARGS, Call
 
 REASONING = 2  # its place in capo.routes, after ARGS and ACTION
 

@@ -3,7 +3,7 @@
 python train.py --config quickstart stages.rl.loss=examples/truncated_importance.py:loss
 """
 
-from losses import Terms, Tokens, clipped
+from nanocapo.losses import Terms, Tokens, clipped
 
 
 def loss(tokens: Tokens, cap: float = 2.0) -> Terms:

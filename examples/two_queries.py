@@ -3,9 +3,9 @@
 python train.py --config examples/two_queries.yaml
 """
 
-from harness import conversation, read, show
-from rewards import token_f1
-from support.records import Env, Episode, Task
+from nanocapo.harness import conversation, read, show
+from nanocapo.records import Env, Episode, Task
+from nanocapo.rewards import token_f1
 
 PROMPT = "Write one search query for what the passage leaves open, as <search>query</search>."
 

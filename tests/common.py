@@ -8,16 +8,16 @@ from unittest.mock import patch
 import torch
 import transformers
 
-import train as train_script
-from learner import Learner
-from rollout import rollout
-from runtime import Runtime
-from support.config import Config
-from support.model import loading
-from support.model.tiny import tiny_model
-from support.records import Call, Episode, Task
-from support.storage import read_rows
-from train import Updater
+from nanocapo import model as loading
+from nanocapo import train as train_script
+from nanocapo.config import Config
+from nanocapo.learner import Learner
+from nanocapo.records import Call, Episode, Task
+from nanocapo.rollout import rollout
+from nanocapo.runtime import Runtime
+from nanocapo.storage import read_rows
+from nanocapo.tiny import tiny_model
+from nanocapo.train import Updater
 
 HOME = Path(__file__).resolve().parent.parent
 FAMILIES = ["llama", "qwen2", "qwen3"]

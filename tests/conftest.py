@@ -28,13 +28,14 @@ def warm_model(smoke_run):
 @pytest.fixture(autouse=True)
 def one_chart(request, monkeypatch):
     """Drawing every chart takes longer than a tiny run does, so only the report's own tests pay for it."""
-    if request.path.name != "test_report.py" and (report := sys.modules.get("support.run.report")):
+    if request.path.name != "test_report.py" and (report := sys.modules.get("nanocapo.run.report")):
         monkeypatch.setattr(report, "_CHARTS", report._CHARTS[:1])
 
 
 @pytest.fixture
 def small_models_too(monkeypatch):
-    from support.model import _products, _swaps, cpu
+    from nanocapo import cpu
+    from nanocapo.engine import _products, _swaps
 
     monkeypatch.setattr(_products, "_SMALLEST", 0)
     monkeypatch.setattr(cpu, "_SMALLEST_PACKED", 0)

@@ -13,10 +13,10 @@ from openai import AsyncOpenAI, BadRequestError, OpenAI
 from openai.resources import chat  # noqa: F401  (imported once here, and not again in every episode)
 
 sys.path.append(str(Path(__file__).parent.parent))
-import harness
-from support.errors import PolicyFailure
-from support.model.actions import parse_actions
-from support.records import Passage, Reply
+from nanocapo import harness
+from nanocapo.actions import parse_actions
+from nanocapo.errors import PolicyFailure
+from nanocapo.records import Passage, Reply
 
 
 def two_calls(question, base_url=None, api_key=None):

@@ -5,9 +5,9 @@ import os
 
 from common import run_script
 
-from support.corpus.layouts import read_tasks
-from support.stages import load_stages
-from support.storage import read_rows
+from nanocapo.config import load_stages
+from nanocapo.data.layouts import read_tasks
+from nanocapo.storage import read_rows
 
 
 def test_the_ablation_picks_rates_on_validation_questions_and_compares_with_grpo(warm_model, tmp_path):

@@ -9,14 +9,14 @@ import openai
 import pytest
 from common import call_main, command, make_config
 
-import ask
-from harness import Team
-from runtime import LocalModel
-from support.api.chat_server import Account, ChatServer
-from support.errors import UserError
-from support.model.actions import parse_actions, tool_call, tool_schema
-from support.records import Reply, read_episodes
-from support.sockets import listen
+from nanocapo import ask
+from nanocapo.actions import parse_actions, tool_call, tool_schema
+from nanocapo.chat_server import Account, ChatServer
+from nanocapo.endpoint import listen
+from nanocapo.errors import UserError
+from nanocapo.harness import Team
+from nanocapo.records import Reply, read_episodes
+from nanocapo.runtime import LocalModel
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]

@@ -11,14 +11,13 @@ from common import HOME, make_config, metrics, play_script, run_script, train
 from pydantic import BaseModel
 from servers import openai_mock
 
-import losses
-import support
-from support.config import Config
-from support.errors import UserError
-from support.model import footprint, loading, ranks
-from support.plugins import load_function
-from support.records import read_episodes
-from support.stages import dump_stages, load_stages
+from nanocapo import losses
+from nanocapo import model as loading
+from nanocapo.config import Config, dump_stages, load_stages
+from nanocapo.engine import footprint
+from nanocapo.errors import UserError
+from nanocapo.plugins import load_function
+from nanocapo.records import read_episodes
 
 SHIPPED = sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("examples/*.yaml")])
 PAPER_SIZED = [

@@ -7,14 +7,14 @@ import torch
 from common import FixedRetriever, episode_of, make_call, make_config, play_script
 from pytest import approx
 
-import losses
-from minibatch import Sample
-from ppo import assign_gae
-from runtime import load_advantage
-from support.config import Critic
-from support.errors import UserError
-from support.model.actions import tool_call
-from support.records import Passage, Task
+from nanocapo import losses
+from nanocapo.actions import tool_call
+from nanocapo.config import Critic
+from nanocapo.errors import UserError
+from nanocapo.minibatch import Sample
+from nanocapo.ppo import assign_gae
+from nanocapo.records import Passage, Task
+from nanocapo.runtime import load_advantage
 
 TASK = Task("q", "Who?", ["Ozma"], supporting_ids=["a", "b"])
 LETTERS = FixedRetriever(lambda query: [Passage(letter, letter.upper(), "Text.") for letter in query])

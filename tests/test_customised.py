@@ -9,12 +9,12 @@ import torch
 from common import make_call, make_config, save_random_model, stock_logprobs, stock_model
 from torch import nn
 
-from learner import Learner
-from runtime import LocalModel
-from sampler import Request
-from support.model import _decoding
-from support.model.chat import ReplyText
-from tree import pack_calls, token_logprobs
+from nanocapo.chat import ReplyText
+from nanocapo.engine import _decoding
+from nanocapo.learner import Learner
+from nanocapo.runtime import LocalModel
+from nanocapo.sampler import Request
+from nanocapo.tree import pack_calls, token_logprobs
 
 pytestmark = pytest.mark.usefixtures("small_models_too")
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from support.config import Data, Retrieval
-from support.corpus.splits import load_data
-from support.errors import UserError
+from nanocapo.config import Data, Retrieval
+from nanocapo.data import load_data
+from nanocapo.errors import UserError
 
 
 @pytest.fixture

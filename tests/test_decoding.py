@@ -16,14 +16,14 @@ from common import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import tree
-from runtime import LocalModel
-from sampler import Request
-from support.config import Memory
-from support.model import _kernels
-from support.model._decoding import COARSE, FINE, Step
-from support.model._graphs import Graphs
-from support.model.chat import ReplyText
+from nanocapo import tree
+from nanocapo.chat import ReplyText
+from nanocapo.config import Memory
+from nanocapo.engine import _kernels
+from nanocapo.engine._decoding import COARSE, FINE, Step
+from nanocapo.engine._graphs import Graphs
+from nanocapo.runtime import LocalModel
+from nanocapo.sampler import Request
 
 aten = torch.ops.aten
 

@@ -8,10 +8,10 @@ import traceback
 import pytest
 from servers import HANG_UP, STALL, TRICKLE, Response, completion, error, openai_mock
 
-from support.api.endpoint import Endpoint
-from support.config import Role
-from support.errors import PolicyFailure, ServiceError, UserError
-from support.records import Reply
+from nanocapo.config import Role
+from nanocapo.endpoint import Endpoint
+from nanocapo.errors import PolicyFailure, ServiceError, UserError
+from nanocapo.records import Reply
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "object"}
@@ -33,7 +33,7 @@ FAULTS = {
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("support.api.endpoint._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("nanocapo.endpoint._FIRST_PAUSE", 0.001)
 
 
 def chat(mock, role=None, times=1, **options):

@@ -25,12 +25,12 @@ from common import (
     update_gradient,
 )
 
-import capo
-from rollout import rollout
-from runtime import Runtime
-from support.model.actions import tool_call
-from support.records import ACTION, Passage
-from tree import Pack
+from nanocapo import capo
+from nanocapo.actions import tool_call
+from nanocapo.records import ACTION, Passage
+from nanocapo.rollout import rollout
+from nanocapo.runtime import Runtime
+from nanocapo.tree import Pack
 
 MARKER = r"<\|[^|<>\s{}]+\|>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>"
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}

@@ -17,15 +17,15 @@ from common import call_main, command, make_config, metrics, same_weights, train
 from safetensors import SafetensorError
 from servers import openai_mock
 
-import eval as eval_script
-from runtime import Runtime
-from support._secrets import with_keys
-from support.errors import ServiceError, UserError
-from support.model import loading
-from support.records import read_episodes
-from support.run import folders
-from support.run.monitor import Monitor, collapses
-from support.stages import load_stages
+from nanocapo import eval as eval_script
+from nanocapo import model as loading
+from nanocapo.config import load_stages
+from nanocapo.errors import ServiceError, UserError
+from nanocapo.keys import with_keys
+from nanocapo.records import read_episodes
+from nanocapo.run import folders
+from nanocapo.run.monitor import Monitor, collapses
+from nanocapo.runtime import Runtime
 
 KILLS = int(os.environ.get("KILLS", 3))
 
@@ -347,7 +347,7 @@ def test_a_resume_retries_the_final_evaluations_voids_and_rewrites_the_report(rl
 def test_test_questions_that_always_fail_do_not_stop_a_resume(rl, tmp_path):
     (tmp_path / "test.csv").write_text("question,answer\n" + "".join(f"{n}?,{n}\n" for n in range(10, 50)))
     (tmp_path / "h.py").write_text(
-        "from support.errors import ServiceError\n"
+        "from nanocapo.errors import ServiceError\n"
         "async def h(question, env):\n"
         "    if question.startswith('1'):\n"
         "        raise ServiceError('too long')\n"

@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.corpus import files
-from support.corpus.files import read_table, resolve
-from support.errors import UserError
+from nanocapo.data import files
+from nanocapo.data.files import read_table, resolve
+from nanocapo.errors import UserError
 
 ROWS = [{"id": "007", "text": 'Zoë said "no", twice; then left'}, {"id": "NA", "text": "1,000"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -6,12 +6,11 @@ import pytest
 import yaml
 from common import call_main, make_config, train
 
-import eval as eval_script
-from support import formats
-from support.errors import UserError
-from support.records import Episode, read_episodes, write_episodes
-from support.run import folders
-from support.storage import digest, read_json, read_rows, write_json, write_rows
+from nanocapo import eval as eval_script
+from nanocapo.errors import UserError
+from nanocapo.records import Episode, read_episodes, write_episodes
+from nanocapo.run import folders
+from nanocapo.storage import digest, read_json, read_rows, write_json, write_rows
 
 
 @pytest.mark.parametrize(
@@ -71,7 +70,7 @@ def test_one_format_moves_on_alone(tmp_path, monkeypatch):
         formats.EPISODES, "upgrades", (lambda row: row | {"question": row["question"].upper()},)
     )
     write_episodes(tmp_path / "new.jsonl", [Episode("q", "why?")])
-    write_rows(tmp_path / "metrics", [{"step": 1}], formats.METRICS)
+    write_rows(tmp_path / "metrics", [{"step": 1}])
     assert [episode.question for episode in read_episodes(tmp_path)] == ["why?", "WHO?"]
     assert (tmp_path / "metrics").read_text() == '{"version": 1, "step": 1}\n'
 

@@ -23,19 +23,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import openai_mock
 
-import sampler
-from capo import label_routes
-from rollout import rollout
-from runtime import Runtime
-from s3 import query_text, selection
-from support.config import Memory
-from support.errors import ServiceError, UserError
-from support.model import _decoding
-from support.model.actions import JOINER, parse_actions, tool_call
-from support.model.chat import ReplyText
-from support.records import ACTION, Passage
-from support.run.monitor import episode_metrics
-from tree import pack_calls
+from nanocapo import sampler
+from nanocapo.actions import JOINER, parse_actions, tool_call
+from nanocapo.capo import label_routes
+from nanocapo.chat import ReplyText
+from nanocapo.config import Memory
+from nanocapo.engine import _decoding
+from nanocapo.errors import ServiceError, UserError
+from nanocapo.records import ACTION, Passage
+from nanocapo.rollout import rollout
+from nanocapo.run.monitor import episode_metrics
+from nanocapo.runtime import Runtime
+from nanocapo.s3 import query_text, selection
+from nanocapo.tree import pack_calls
 
 LIBRARY = FixedRetriever(lambda query: [Passage(query, query, f"All about {query}.")])
 JOINT = {"researcher": "policy", "reporter": "policy"}

@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.corpus.columns import COLUMNS
-from support.corpus.layouts import read_passages, read_tasks, split_contents
-from support.errors import UserError
-from support.records import Passage, Task
+from nanocapo.data.layouts import COLUMNS, read_passages, read_tasks, split_contents
+from nanocapo.errors import UserError
+from nanocapo.records import Passage, Task
 
 GOLD, OTHER = ("Old Mill", "It stands in Varn. It is red."), ("Varn", "A town.")
 ASKED = {"id": "q", "question": "Where?"}

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from capo import label_routes
-from rewards import normalize
-from s3 import query_text, selection
-from support.corpus.layouts import read_passages, read_tasks
-from support.model.actions import defuse, parse_actions, unlisted
-from support.model.chat import inline_tools
-from support.records import ACTION, ARGS
+from nanocapo.actions import defuse, parse_actions, unlisted
+from nanocapo.capo import label_routes
+from nanocapo.chat import inline_tools
+from nanocapo.data.layouts import read_passages, read_tasks
+from nanocapo.records import ACTION, ARGS
+from nanocapo.rewards import normalize
+from nanocapo.s3 import query_text, selection
 
 LENGTH = 300_000
 UNITS = [

@@ -7,8 +7,8 @@ import pytest
 import transformers
 from common import metrics, save_random_model, train
 
-from support.errors import UserError
-from support.model import loading
+from nanocapo import model as loading
+from nanocapo.errors import UserError
 
 BRIEF = ["stages.warm.steps=1", "stages.rl.steps=1", "stages.rl.capo.mode=off", "data.test=null"]
 MISTAKES = {

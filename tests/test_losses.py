@@ -7,13 +7,13 @@ import torch
 from common import episode_of, make_call, make_config
 from pytest import approx
 
-import losses
-from losses import assign_advantages
-from minibatch import Sample
-from ppo import assign_gae
-from support.config import Critic
-from support.errors import UserError
-from train import schedule
+from nanocapo import losses
+from nanocapo.config import Critic
+from nanocapo.errors import UserError
+from nanocapo.losses import assign_advantages
+from nanocapo.minibatch import Sample
+from nanocapo.ppo import assign_gae
+from nanocapo.train import schedule
 
 
 def tokens(ratios, advantages, ref_gaps=None, entropy=None):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from common import HOME, train
 
-from support.model import cpu
+from nanocapo import cpu
 
 HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").is_dir() and cpu._glibc()
 

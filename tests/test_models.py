@@ -20,15 +20,16 @@ from common import (
 from safetensors.torch import load_file, save_file
 from test_tree import compare
 
-from capo import label_routes
-from learner import Learner
-from sampler import Request
-from support.config import Memory
-from support.errors import UserError
-from support.model import _syntaxes, loading
-from support.model.actions import JOINER, parse_actions, tool_call, tool_schema
-from support.model.chat import ChatFormat, ReplyText
-from support.records import ACTION, Passage, Turn
+from nanocapo import model as loading
+from nanocapo import syntaxes as _syntaxes
+from nanocapo.actions import JOINER, parse_actions, tool_call, tool_schema
+from nanocapo.capo import label_routes
+from nanocapo.chat import ChatFormat, ReplyText
+from nanocapo.config import Memory
+from nanocapo.errors import UserError
+from nanocapo.learner import Learner
+from nanocapo.records import ACTION, Passage, Turn
+from nanocapo.sampler import Request
 
 # How each family writes a call of `f`, as a template renders it and as a model would sample it.
 ARGUMENTS = "{% for k, v in f.arguments.items() %}"

@@ -12,16 +12,15 @@ import transformers
 from common import FixedRetriever, make_config, metrics, play_script, run_script, tokenizer
 from s3_recipe import signal_table
 
-import multihop
-from rollout import rollout
-from runtime import Runtime
-from support import formats
-from support.corpus.sources import TaskEnv
-from support.errors import UserError
-from support.records import Passage, Task, read_episodes
-from support.sockets import base_url, listen
-from support.stages import load_stages
-from support.storage import append_rows, write_json
+from nanocapo.config import load_stages
+from nanocapo.data.tasks import TaskEnv
+from nanocapo.endpoint import base_url, listen
+from nanocapo.errors import UserError
+from nanocapo.methods import multihop
+from nanocapo.records import Passage, Task, read_episodes
+from nanocapo.rollout import rollout
+from nanocapo.runtime import Runtime
+from nanocapo.storage import append_rows, write_json
 
 FILM = Passage("f", "Grey Harbour", "Grey Harbour is a film by Ines Varga, shot in Tollin.")
 PAGES = [FILM, *(Passage(str(n), f"Page {n}", "Text.") for n in range(5))]
@@ -267,7 +266,7 @@ def test_arms_that_searched_different_corpora_are_not_compared(tmp_path):
     arms = {multihop_baselines.ONE_SHOT: tmp_path / "new", "RL": tmp_path / "old"}
     for folder in arms.values():
         setup = {"retriever": {"corpus": folder.name}, "harness_files": "same"}
-        write_json(folder / "summary.json", {"setup": setup}, format=formats.EVALUATION)
+        write_json(folder / "summary.json", {"setup": setup})
     with pytest.raises(UserError, match="the corpus has changed since 'RL' was scored"):
         multihop_recipe._check_alike(arms)
 
@@ -317,7 +316,7 @@ def test_steps_with_no_reward_do_not_swamp_the_critics_explained_variance(tmp_pa
         {"stage": "rl", "nonzero_rewards": 0.0, "explained_variance": -180.0, "grad_norm": 5.0},
         {"stage": "rl", "nonzero_rewards": 0.2, "explained_variance": 0.3, "grad_norm": 2.0},
     ]
-    append_rows(tmp_path / "metrics.jsonl", steps, formats.METRICS)
+    append_rows(tmp_path / "metrics.jsonl", steps)
     assert signal_table({7: tmp_path})[-1] == "| 7 | 0.20 | 0.20 | 1 of 3 | 5.00 | 1.50 |"
 
 

@@ -13,14 +13,15 @@ import torch.nn.functional as F
 from common import make_call, make_config, stock_logprobs, stock_model
 from transformers.models.llama.modeling_llama import rotate_half
 
-from learner import Learner
-from runtime import LocalModel
-from sampler import Request
-from support.model import _decoding, _gradients, _native, _swaps, footprint, loading
-from support.model._kernels import Rectangle
-from support.model._packing import PackedDecoder, PackedLinear
-from support.model.chat import ReplyText
-from tree import Layout, Run, pack_calls, token_logprobs
+from nanocapo import model as loading
+from nanocapo.chat import ReplyText
+from nanocapo.engine import _decoding, _gradients, _native, _swaps, footprint
+from nanocapo.engine._kernels import Rectangle
+from nanocapo.engine._packing import PackedDecoder, PackedLinear
+from nanocapo.learner import Learner
+from nanocapo.runtime import LocalModel
+from nanocapo.sampler import Request
+from nanocapo.tree import Layout, Run, pack_calls, token_logprobs
 
 pytestmark = pytest.mark.skipif(not _native._compiler(), reason="the kernels need glibc and a C compiler")
 

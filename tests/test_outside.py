@@ -8,12 +8,12 @@ import pytest
 from common import HOME, TASK, make_config, metrics, relative_error, save_random_model, train, update_gradient
 from servers import openai_mock
 
-from rollout import rollout
-from runtime import Runtime
-from support.api import chat_server
-from support.errors import ServiceError, UserError
-from support.model.actions import tool_call
-from support.records import ACTION, Task, read_episodes
+from nanocapo import chat_server
+from nanocapo.actions import tool_call
+from nanocapo.errors import ServiceError, UserError
+from nanocapo.records import ACTION, Task, read_episodes
+from nanocapo.rollout import rollout
+from nanocapo.runtime import Runtime
 
 AGENTS = HOME / "tests" / "outside_agents.py"
 SDK_AGENT = {"name": "outside.py:agent", "function": f"{HOME}/examples/agents_sdk.py:answer"}

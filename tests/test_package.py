@@ -13,7 +13,7 @@ SAME_MODULES = """
 import sys
 import nanocapo.support.models
 assert (capo, losses, tree) == (sys.modules["capo"], sys.modules["losses"], sys.modules["tree"])
-assert nanocapo.support.models is sys.modules["support.model.loading"]
+assert nanocapo.support.models is sys.modules["nanocapo.model"]
 assert summary["n"] == 8 and metrics["grad_norm_action"] > 0
 """
 

@@ -6,9 +6,9 @@ from common import make_call, make_config, save_random_model, stock_logprobs, st
 from torch import nn
 from torch.profiler import profile
 
-from learner import Learner
-from support.model import _native, _products
-from tree import pack_calls, token_logprobs
+from nanocapo.engine import _native, _products
+from nanocapo.learner import Learner
+from nanocapo.tree import pack_calls, token_logprobs
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 needs_kernels = pytest.mark.skipif(not _native._compiler(), reason="a model gets them with the CPU kernels")

@@ -20,13 +20,13 @@ from common import (
 )
 from servers import openai_mock
 
-import ramp
-from harness import conversation
-from runtime import LocalModel
-from scoring import score_predictions
-from support.errors import UserError
-from support.records import Episode, Passage, Task, read_episodes
-from support.storage import read_rows
+from nanocapo import ramp
+from nanocapo.errors import UserError
+from nanocapo.harness import conversation
+from nanocapo.records import Episode, Passage, Task, read_episodes
+from nanocapo.run.scoring import score_predictions
+from nanocapo.runtime import LocalModel
+from nanocapo.storage import read_rows
 
 TEXT = (
     "Tolmar Bridge was built by Edwin Carrow in 1887. It crosses the Aldwen River near the town of Brisket."

@@ -25,12 +25,13 @@ from common import (
     weights,
 )
 
-import capo
-from rollout import rollout
-from runtime import Runtime
-from support.model import _swaps, loading, ranks
-from support.records import Task, read_episodes
-from support.storage import read_rows
+from nanocapo import capo, distributed
+from nanocapo import model as loading
+from nanocapo.engine import _swaps
+from nanocapo.records import Task, read_episodes
+from nanocapo.rollout import rollout
+from nanocapo.runtime import Runtime
+from nanocapo.storage import read_rows
 
 UNITS = {"capo": {"mode": "units"}, "memory": {"pack_nodes": 20}}
 UNMEASURED = UNITS | {"capo": {"mode": "units", "measure_every": 2}}
@@ -90,7 +91,7 @@ def experiments(path):
         config, [episode_of(make_call([5], [6], -1.0), make_call([7], [8] * 9, 0.0))]
     )
     broken = [episode_of(make_call([5], [6]), make_call([7], [8], float("nan")))]
-    found["broken"] = ranks.all_gather(make_updater(config).update(broken, 1)["nonfinite_steps"])
+    found["broken"] = distributed.all_gather(make_updater(config).update(broken, 1)["nonfinite_steps"])
 
     async def uneven(question, env):
         for _ in range(1 if question == "short" else 12):
@@ -188,16 +189,16 @@ def test_a_rank_that_fails_ends_the_run_with_its_reason(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_no_thread_of_gloo_is_left_to_abort_the_exit(tmp_path):
     (tmp_path / "join.py").write_text(
-        "from pathlib import Path\nfrom support.model import ranks\n"
+        "from pathlib import Path\nfrom nanocapo import distributed\n"
         "def count():\n"
         "    return sum('gloo' in f.read_text() for f in Path('/proc/self/task').glob('*/comm'))\n"
-        "with ranks.joined('cpu'):\n    inside = count()\nprint(inside > 0, count())\n"
+        "with distributed.joined('cpu'):\n    inside = count()\nprint(inside > 0, count())\n"
     )
     done = run_script(tmp_path / "join.py", ranks=1, env=os.environ | {"PYTHONPATH": str(HOME)})
     assert done.stdout.split() == ["True", "0"]
 
 
 if __name__ == "__main__":
-    with ranks.joined("cpu"):
+    with distributed.joined("cpu"):
         results = experiments(sys.argv[1])
-        ranks.broadcast_from_main(lambda: torch.save(results, f"{sys.argv[1]}/found.pt"))
+        distributed.broadcast_from_main(lambda: torch.save(results, f"{sys.argv[1]}/found.pt"))

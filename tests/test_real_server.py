@@ -6,14 +6,14 @@ import pytest
 from common import TASK, FixedRetriever, make_config, play_script
 from servers import SERVED_MODEL, transformers_serve
 
-import teacher
-from rollout import rollout
-from runtime import Runtime
-from scoring import score_predictions
-from support.api.endpoint import Endpoint
-from support.config import Role
-from support.model.actions import tool_call
-from support.records import Passage, Task
+from nanocapo import sft as teacher
+from nanocapo.actions import tool_call
+from nanocapo.config import Role
+from nanocapo.endpoint import Endpoint
+from nanocapo.records import Passage, Task
+from nanocapo.rollout import rollout
+from nanocapo.run.scoring import score_predictions
+from nanocapo.runtime import Runtime
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ import pytest
 from matplotlib.colors import to_hex
 from matplotlib.image import imread
 
-from support.records import ACTION, ARGS, Call, Episode, Passage, Search, write_episodes
-from support.run.report import write_report
-from support.storage import write_json, write_rows
+from nanocapo.records import ACTION, ARGS, Call, Episode, Passage, Search, write_episodes
+from nanocapo.run.report import write_report
+from nanocapo.storage import write_json, write_rows
 
 
 @dataclass

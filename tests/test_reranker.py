@@ -6,9 +6,9 @@ from test_retriever import corpus_of, ids
 from test_retriever_dense import TEXTS, make_encoder
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from retriever import open_retriever
-from support.config import Retrieval
-from support.errors import UserError
+from nanocapo.config import Retrieval
+from nanocapo.errors import UserError
+from nanocapo.retriever import open_retriever
 
 QUERY = "w1 w2 w3 w4 w5"
 

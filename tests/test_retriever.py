@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-import retriever
-from retriever import open_retriever
-from support.config import Data, Retrieval
-from support.errors import UserError
-from support.search import index
-from support.storage import _file_stamps
+from nanocapo import retriever
+from nanocapo.config import Data, Retrieval
+from nanocapo.errors import UserError
+from nanocapo.retriever import open_retriever
+from nanocapo.search import index
+from nanocapo.storage import file_stamps
 
 ROOT = Path(__file__).parents[1]
 
@@ -193,6 +193,6 @@ def test_a_link_to_a_folder_of_text_gives_the_ids_that_reading_it_does(tmp_path)
 def test_a_named_pipe_has_a_stamp_that_a_write_changes(tmp_path):
     pipe = tmp_path / "corpus.jsonl"
     os.mkfifo(pipe)
-    before = _file_stamps([pipe])
+    before = file_stamps([pipe])
     os.utime(pipe, ns=(0, 0))
-    assert _file_stamps([pipe]) != before
+    assert file_stamps([pipe]) != before

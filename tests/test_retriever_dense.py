@@ -13,10 +13,10 @@ from huggingface_hub import snapshot_download
 from test_retriever import corpus_of, ids, refuse
 from transformers import BertConfig, BertModel, BertTokenizer
 
-from retriever import open_retriever
-from support.config import Data, Retrieval
-from support.errors import UserError
-from support.search import vectors
+from nanocapo.config import Data, Retrieval
+from nanocapo.errors import UserError
+from nanocapo.retriever import open_retriever
+from nanocapo.search import vectors
 
 WORDS = [f"w{i}" for i in range(100)]
 TEXTS = [" ".join(random.Random(i).choices(WORDS, k=8 + i % 9)) for i in range(80)]

@@ -15,12 +15,13 @@ import pytest
 from servers import Response, openai_mock
 from test_retriever import ROOT, corpus_of
 
-from retriever import open_retriever
-from support import sockets
-from support.config import Data, Retrieval
-from support.errors import ServiceError, UserError
-from support.records import Passage
-from support.search import retrieve_client, retrieve_server
+from nanocapo import endpoint as sockets
+from nanocapo.config import Data, Retrieval
+from nanocapo.errors import ServiceError, UserError
+from nanocapo.records import Passage
+from nanocapo.retriever import open_retriever
+from nanocapo.search import remote as retrieve_client
+from nanocapo.search import remote as retrieve_server
 
 HIT = {"document": {"id": 7, "contents": '"Otter"\nIt swims.\nIt dives.'}, "score": 0.5}
 

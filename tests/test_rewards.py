@@ -6,10 +6,10 @@ import unicodedata
 
 import pytest
 
-import rewards
-from rewards import METRICS, exact_match, normalize, span_match, token_f1, token_recall, verdict
-from support.errors import PolicyFailure, ServiceError
-from support.records import Episode, Passage, Reply, Task
+from nanocapo import rewards
+from nanocapo.errors import PolicyFailure, ServiceError
+from nanocapo.records import Episode, Passage, Reply, Task
+from nanocapo.rewards import METRICS, exact_match, normalize, span_match, token_f1, token_recall, verdict
 
 
 def judged(*replies, prediction="Rome"):

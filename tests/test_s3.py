@@ -6,9 +6,9 @@ import pytest
 from common import TASK, FixedRetriever, make_config, metrics, play_script, same_weights, train
 from servers import openai_mock
 
-import s3
-from support.errors import ServiceError, UserError
-from support.records import ACTION, Passage, read_episodes
+from nanocapo import s3
+from nanocapo.errors import ServiceError, UserError
+from nanocapo.records import ACTION, Passage, read_episodes
 
 DONE = "<search_complete>True</search_complete>"
 LIBRARY = FixedRetriever(

@@ -18,12 +18,12 @@ from common import (
     update_gradient,
 )
 
-from rollout import rollout
-from runtime import LocalModel, Runtime
-from sampler import Request, pick
-from support.model import loading
-from support.model.chat import ChatFormat, ReplyText
-from tree import Trie
+from nanocapo import model as loading
+from nanocapo.chat import ChatFormat, ReplyText
+from nanocapo.rollout import rollout
+from nanocapo.runtime import LocalModel, Runtime
+from nanocapo.sampler import Request, pick
+from nanocapo.tree import Trie
 
 ENGINES = ["tree", "hf"]
 

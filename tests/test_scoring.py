@@ -6,11 +6,10 @@ import math
 import pytest
 from servers import STALL, error, openai_mock
 
-from scoring import score_predictions
-from support.config import Role
-from support.errors import UserError
-from support.records import Task
-from support.run.summaries import (
+from nanocapo.config import Role
+from nanocapo.errors import UserError
+from nanocapo.records import Task
+from nanocapo.run.scores import (
     bootstrap,
     compare,
     find_evaluations,
@@ -18,7 +17,8 @@ from support.run.summaries import (
     format_runs,
     format_table,
 )
-from support.storage import read_json, read_rows
+from nanocapo.run.scoring import score_predictions
+from nanocapo.storage import read_json, read_rows
 
 TASKS = [Task(str(number), f"Question {number}?", ["New York"], "ab"[number // 3]) for number in range(4)]
 

@@ -4,9 +4,9 @@ from itertools import groupby
 
 import pytest
 
-from support.corpus.sources import TaskEnv, grouped, shuffled
-from support.errors import UserError
-from support.records import Task
+from nanocapo.data.tasks import TaskEnv, grouped, shuffled
+from nanocapo.errors import UserError
+from nanocapo.records import Task
 
 TASKS = [Task(str(n), "?", ["a"], supporting_ids=[str(n % 4)]) for n in range(12)]
 

@@ -6,9 +6,9 @@ from itertools import combinations
 
 import pytest
 
-from support.corpus.spans import find_spans, mask_passage, masked_task, usable_spans
-from support.errors import UserError
-from support.records import Passage
+from nanocapo.errors import UserError
+from nanocapo.methods.spans import find_spans, mask_passage, masked_task, usable_spans
+from nanocapo.records import Passage
 
 PAINTER = Passage(
     "p1",

@@ -17,12 +17,13 @@ from common import (
     stock_model,
 )
 
-import tree
-from runtime import LocalModel
-from sampler import Request
-from support.config import Memory
-from support.model import _blocks, _swaps, cpu, loading
-from support.model.chat import ReplyText
+from nanocapo import cpu, tree
+from nanocapo import model as loading
+from nanocapo.chat import ReplyText
+from nanocapo.config import Memory
+from nanocapo.engine import _blocks, _swaps
+from nanocapo.runtime import LocalModel
+from nanocapo.sampler import Request
 
 
 @pytest.fixture(autouse=True)

@@ -16,14 +16,16 @@ import numpy as np
 import pytest
 from common import HOME, run_script
 
-import sweep
-import train
-from scoring import score_predictions
-from support.errors import UserError
-from support.records import Task
-from support.run import _jobs, _sweep_report, report, summaries
-from support.run._intervals import over_seeds_and_questions
-from support.stages import load_stages
+from nanocapo import sweep, train
+from nanocapo.config import load_stages
+from nanocapo.errors import UserError
+from nanocapo.records import Task
+from nanocapo.run import jobs as _jobs
+from nanocapo.run import report
+from nanocapo.run import scores as summaries
+from nanocapo.run import sweep_report as _sweep_report
+from nanocapo.run.scores import over_seeds_and_questions
+from nanocapo.run.scoring import score_predictions
 
 
 def arms(*vary, config=("smoke",), overrides=()):

@@ -6,14 +6,13 @@ import pytest
 from common import TASK, make_config, metrics, play_script, save_random_model, train
 from servers import completion, openai_mock
 
-from demonstrations import Demonstrations
-from rollout import rollout
-from runtime import Runtime
-from support.corpus.splits import load_data
-from support.errors import ServiceError, UserError
-from support.model.actions import tool_call
-from support.records import read_episodes, write_episodes
-from teacher import load_teacher
+from nanocapo.actions import tool_call
+from nanocapo.data import load_data
+from nanocapo.errors import ServiceError, UserError
+from nanocapo.records import read_episodes, write_episodes
+from nanocapo.rollout import rollout
+from nanocapo.runtime import Runtime
+from nanocapo.sft import Demonstrations, load_teacher
 
 
 def demonstrate(tasks=None, teacher="scripted", **settings):

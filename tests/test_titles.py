@@ -7,12 +7,13 @@ from unittest.mock import patch
 
 import pytest
 
-from retriever import BM25, open_retriever
-from runtime import Query, Runtime
-from support.config import Config, Data, Retrieval
-from support.errors import UserError
-from support.records import Passage
-from support.search._titles import favour_mentions, find_links
+from nanocapo.config import Config, Data, Retrieval
+from nanocapo.errors import UserError
+from nanocapo.methods.name_rules import find_links
+from nanocapo.records import Passage
+from nanocapo.retriever import BM25, open_retriever
+from nanocapo.runtime import Query, Runtime
+from nanocapo.search.terms import favour_mentions
 
 # Each page is longer than the last, so BM25 ranks them in this order for "Ines Varga".
 PAGES = {

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from support.corpus.toy import make_world, toy_file
-from support.errors import UserError
+from nanocapo.data.toy import make_world, toy_file
+from nanocapo.errors import UserError
 
 
 def test_each_question_is_a_chain_through_its_evidence():

@@ -7,12 +7,12 @@ import pytest
 from common import HOME, call_main, metrics, run_script, same_weights, train
 from servers import openai_mock
 
-import capo
-import eval as eval_script
-from support.errors import UserError
-from support.records import read_episodes
-from support.run._staleness import _named_files
-from support.storage import read_json, read_rows
+from nanocapo import capo
+from nanocapo import eval as eval_script
+from nanocapo.errors import UserError
+from nanocapo.records import read_episodes
+from nanocapo.run.staleness import _named_files
+from nanocapo.storage import read_json, read_rows
 
 
 def branch(smoke_run, out, *overrides):

@@ -19,10 +19,11 @@ from common import (
 )
 from torch.profiler import profile
 
-import tree
-from support.config import Memory
-from support.errors import UserError
-from support.model import _kernels, loading
+from nanocapo import model as loading
+from nanocapo import tree
+from nanocapo.config import Memory
+from nanocapo.engine import _kernels
+from nanocapo.errors import UserError
 
 SMALL_PACKS = Memory(pack_nodes=25, pack_positions=12, pack_keys=60)
 

@@ -23,12 +23,10 @@ from common import (
 from pytest import approx
 from torch.utils.flop_counter import FlopCounterMode
 
-import capo
-import losses
-import ppo
-from minibatch import Sample
-from support.model import loading
-from support.records import ACTION, ARGS
+from nanocapo import capo, losses, ppo
+from nanocapo import model as loading
+from nanocapo.minibatch import Sample
+from nanocapo.records import ACTION, ARGS
 
 SMALL_PACKS = {"pack_nodes": 30}
 

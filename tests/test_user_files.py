@@ -7,15 +7,15 @@ import pytest
 from common import call_main
 from servers import openai_mock
 
-import eval as eval_script
-from retriever import open_retriever
-from scoring import score_predictions
-from support.config import Data, Retrieval, Role
-from support.corpus.layouts import read_passages, read_tasks
-from support.errors import UserError
-from support.records import Task
-from support.search import _terms
-from support.storage import read_json
+from nanocapo import eval as eval_script
+from nanocapo.config import Data, Retrieval, Role
+from nanocapo.data.layouts import read_passages, read_tasks
+from nanocapo.errors import UserError
+from nanocapo.records import Task
+from nanocapo.retriever import open_retriever
+from nanocapo.run.scoring import score_predictions
+from nanocapo.search import terms as _terms
+from nanocapo.storage import read_json
 
 
 @pytest.fixture

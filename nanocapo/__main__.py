@@ -1,0 +1,20 @@
+"""The launcher of an installed nanocapo: `nanocapo train ...`, or `torchrun -m nanocapo train ...`."""
+
+import importlib
+import sys
+
+from nanocapo.errors import run_command
+
+COMMANDS = ("train", "sweep", "eval", "ask", "serve", "retriever", "capo", "ramp")
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
+        print(f"usage: nanocapo {{{','.join(COMMANDS)}}} [--help] ...")
+        sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
+    del sys.argv[0]
+    run_command(importlib.import_module(f"nanocapo.{sys.argv[0]}").main)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Task sources: `(step, env) -> tasks`. They keep no state, so a resumed run draws what it would have."""
+
+import functools
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import PositiveInt
+
+from nanocapo.errors import UserError
+from nanocapo.records import Env, Task
+from nanocapo.storage import digest, read_json, write_json
+
+T = TypeVar("T")
+
+
+@dataclass
+class TaskEnv:
+    """The `env` of a task source. It is the same on every rank."""
+
+    tasks: list[Task]  # data.train
+    size: int  # how many to return
+    steps: int  # in the stage; `step` counts from 1
+    seed: str
+    folder: Path  # for what `once` saves; other settings get another
+    # Await a function for each task, batched and shared among the ranks, with the env of a harness.
+    map: Callable[[Callable[[Task, Env], Awaitable[Any]], Sequence[Task]], list[Any]]
+    attempt: int = 0  # above 0 for a further draw within a step
+    cache: dict[Any, Any] = field(default_factory=dict)  # lasts from step to step, but not over a resume
+    _corpus_hash: Callable[[], str | None] = lambda: None  # asked on the main rank only
+
+    def draw(self, tasks: Sequence[Task], step: int) -> list[Task]:
+        """This step's part of an endless series of shuffles of `tasks`."""
+        if not tasks:
+            raise UserError("the task source has no tasks to draw from; check data.train and tasks")
+
+        def order(epoch: int) -> list[int]:
+            return _shuffle(len(tasks), f"{self.seed} {self.attempt} {epoch}")
+
+        first = (step - 1) * self.size
+        return [tasks[index] for index in epoch_slice(order, len(tasks), first, self.size)]
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """The JSON value that `compute` gives, saved for a resumed run with the same tasks and corpus."""
+        from nanocapo import distributed
+
+        path = self.folder / f"{name}.json"
+        tasks = digest([(task.id, task.question, task.answers) for task in self.tasks])
+        inputs = {"tasks": tasks, "corpus": distributed.broadcast_from_main(self._corpus_hash)}
+        saved = distributed.broadcast_from_main(lambda: path.exists() and read_json(path))
+        # An earlier release did not record the inputs.
+        if saved and all(saved.get(key, now) == now for key, now in inputs.items()):
+            return saved["value"]
+        saved = {"value": compute()} | inputs
+        distributed.broadcast_from_main(lambda: write_json(path, saved, indent=None))
+        return saved["value"]
+
+
+@functools.lru_cache(maxsize=8)
+def _shuffle(count: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
+
+
+def shuffled(step: int, env: TaskEnv) -> list[Task]:
+    return env.draw(env.tasks, step)
+
+
+def grouped(step: int, env: TaskEnv, min_size: PositiveInt = 1) -> list[Task]:
+    """Questions with the same gold evidence come together, so that the trie computes their passage once.
+
+    Leaving out evidence with fewer than `min_size` questions buys more questions for the same tokens.
+    """
+    if not env.cache:
+        for task in env.tasks:
+            evidence = tuple(task.supporting_ids or task.supporting_titles or [task.id])
+            env.cache.setdefault(evidence, []).append(task)
+    if not (groups := [group for group in env.cache.values() if len(group) >= min_size]):
+        raise UserError(f"no {min_size} questions share their evidence; lower tasks.min_size")
+
+    def order(epoch: int) -> list[Task]:
+        tasks = []
+        for index in _shuffle(len(groups), f"{env.seed} {epoch}"):
+            tasks += groups[index]
+        return tasks
+
+    first = (env.attempt * env.steps + step - 1) * env.size
+    return epoch_slice(order, sum(map(len, groups)), first, env.size)
+
+
+SOURCES = {"shuffled": shuffled, "grouped": grouped}
+
+
+def epoch_slice(order: Callable[[int], Sequence[T]], length: int, first: int, count: int) -> list[T]:
+    """`count` items from place `first` of the endless series order(0), order(1), ..., each `length` long."""
+    order = functools.cache(order)
+    items = []
+    for place in range(first, first + count):
+        epoch, index = divmod(place, length)
+        items.append(order(epoch)[index])
+    return items

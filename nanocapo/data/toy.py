@@ -1,0 +1,163 @@
+"""An invented encyclopedia, generated from a seed, with questions of one to three hops.
+
+No model can answer from memory. Train, valid and test each have entities of their own; one corpus holds all.
+In a config: `toy:train`, `toy:valid`, `toy:test`, `toy:corpus`, each with options such as `?seed=1&hops=2`.
+"""
+
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl
+
+from nanocapo.errors import UserError
+from nanocapo.storage import cache_folder, digest, write_text
+
+Row = dict[str, Any]
+SPLITS = {"train": 4, "valid": 1, "test": 1}  # relative sizes
+
+
+@dataclass(frozen=True)
+class Relation:
+    subject: str
+    target: str  # a kind of entity, or a kind of plain value, which ends a chain
+    facts: tuple[str, ...]  # {} is the target
+    questions: tuple[str, ...]  # {} is the subject
+    descriptions: tuple[str, ...] = ()  # the target, named through the subject
+
+
+# fmt: off
+RELATIONS = [
+    Relation("person", "town", ("was born in {}", "is a native of {}"),
+             ("Where was {} born?", "In which town was {} born?"),
+             ("the birthplace of {}", "the home town of {}")),
+    Relation("person", "company", ("works for {}", "is employed by {}"),
+             ("Which company employs {}?", "Who does {} work for?"), ("the employer of {}",)),
+    Relation("company", "person", ("was founded by {}", "was started by {}"),
+             ("Who founded {}?", "Who started {}?"), ("the founder of {}",)),
+    Relation("company", "year", ("opened in {}", "dates from {}"),
+             ("In what year did {} open?", "When did {} open?")),
+    Relation("town", "person", ("is governed by {}", "has {} as its mayor"),
+             ("Who governs {}?", "Who is the mayor of {}?"), ("the mayor of {}",)),
+    Relation("town", "river", ("lies on the river {}", "stands by the river {}"),
+             ("Which river flows through {}?", "On which river is {}?")),
+]
+# fmt: on
+INTRODUCTIONS = {
+    "person": ("a painter", "a sailor", "a doctor", "a poet", "a baker", "a judge"),
+    "company": ("a bank", "a shipyard", "a brewery", "a publisher"),
+    "town": ("a town", "a market town", "a port", "a village"),
+}
+
+
+@dataclass(eq=False)
+class Entity:
+    name: str
+    kind: str
+    links: dict[Relation, "Entity"] = field(default_factory=dict)
+
+
+def make_world(
+    seed: int = 0, hops: int = 3, size: int = 100, min_hops: int = 1
+) -> tuple[list[Row], dict[str, list[Row]]]:
+    """Passages, and questions by split. A held-out split has `size` entities a kind, and a question each."""
+    rng = random.Random(seed)
+    names = _names(rng)
+    passages = []
+    questions = {}
+    for split, scale in SPLITS.items():
+        entities = _entities(rng, names, size * scale)
+        passages += [_passage(rng, entity) for entity in entities]
+        passages += [_distractor(rng, next(names), entities) for _ in range(size * scale)]
+        # Its own generator, so that the corpus does not depend on `hops`.
+        questions[split] = _questions(
+            random.Random(f"{seed} {split}"), entities, split, range(min_hops, hops + 1)
+        )
+    rng.shuffle(passages)
+    return passages, questions
+
+
+def _names(rng: random.Random) -> Iterator[str]:
+    """Distinct words with endings that a stemmer leaves alone, so that a name finds its own article."""
+    starts = [c + v for c in "BDFGHKLMNPRSTVZ" for v in "aeiou"]
+    middles = [c + v for c in "bdklmnrstv" for v in "aeiou"]
+    words = [a + b + c for a in starts for b in middles for c in ("k", "th", "x", "sh", "v", "z", "nd", "rn")]
+    rng.shuffle(words)
+    return iter(words)
+
+
+def _entities(rng: random.Random, names: Iterator[str], count: int) -> list[Entity]:
+    kinds = {kind: [Entity(next(names), kind) for _ in range(count)] for kind in [*INTRODUCTIONS, "river"]}
+    kinds["year"] = [Entity(str(rng.randrange(1700, 2000)), "year") for _ in range(count)]
+    for relation in RELATIONS:
+        for entity in kinds[relation.subject]:
+            entity.links[relation] = rng.choice(kinds[relation.target])
+    return [entity for kind in INTRODUCTIONS for entity in kinds[kind]]
+
+
+def _passage(rng: random.Random, entity: Entity) -> Row:
+    facts = [rng.choice(relation.facts).format(target.name) for relation, target in entity.links.items()]
+    rng.shuffle(facts)
+    pronoun = "who" if entity.kind == "person" else "that"
+    text = f"{entity.name} is {rng.choice(INTRODUCTIONS[entity.kind])} {pronoun} {' and '.join(facts)}."
+    return {"id": entity.name, "title": entity.name, "text": text}
+
+
+def _distractor(rng: random.Random, name: str, entities: list[Entity]) -> Row:
+    """It mentions real entities and the words of our questions, and answers none of them."""
+    first, second = rng.sample(entities, 2)
+    plot = rng.choice(["a mayor born by a river", "the founder of a company", "a town that opened its gates"])
+    return {
+        "id": name,
+        "title": name,
+        "text": f"{name} is a play about {plot}, {first.name} and {second.name}.",
+    }
+
+
+def _questions(rng: random.Random, entities: list[Entity], split: str, lengths: range) -> list[Row]:
+    rows = []
+    for number, start in enumerate(rng.sample(entities, len(entities))):
+        hops = lengths[number % len(lengths)]
+        chain = [start]
+        phrase = start.name
+        for _ in range(hops - 1):
+            onward = [r for r, target in chain[-1].links.items() if r.descriptions and target not in chain]
+            if onward:
+                relation = rng.choice(onward)
+                phrase = rng.choice(relation.descriptions).format(phrase)
+                chain.append(chain[-1].links[relation])
+        relation, answer = rng.choice([link for link in chain[-1].links.items() if link[1] not in chain])
+        evidence = [entity.name for entity in chain]
+        rows.append(
+            {
+                "id": f"{split}-{number}",
+                "dataset": f"toy-{len(chain)}hop",
+                "question": rng.choice(relation.questions).format(phrase),
+                "golden_answers": [answer.name],
+                "supporting_ids": evidence,
+                "supporting_titles": evidence,
+            }
+        )
+    return rows
+
+
+def toy_file(path: str) -> Path:
+    """The JSONL file for a `toy:` path."""
+    part, _, query = path.removeprefix("toy:").partition("?")
+    options = {key: int(value) if value.isdecimal() else -1 for key, value in parse_qsl(query, True)}
+    limits = {"seed": range(2**31), "hops": range(1, 4), "size": range(5, 1001)}
+    limits["min_hops"] = range(1, options.get("hops", 3) + 1)
+    allowed = all(value in limits.get(key, ()) for key, value in options.items())
+    if part not in (*SPLITS, "corpus") or not allowed:
+        raise UserError(
+            f"{path} is not a toy path; write toy:train, toy:valid, toy:test or toy:corpus, "
+            "perhaps with ?seed=0&min_hops=1&hops=3&size=100 (hops 1 to 3, size 5 to 1000)"
+        )
+    passages, questions = make_world(**options)
+    text = "".join(json.dumps(row) + "\n" for row in questions.get(part, passages))
+    file = cache_folder() / "toy" / digest(text) / f"toy-{part}.jsonl"
+    if not file.exists():
+        write_text(file, text)
+    return file

@@ -1,0 +1,1 @@
+"""Methods that plug in as a user's file would, such as `multihop.py:searcher`."""

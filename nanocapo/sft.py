@@ -1,0 +1,335 @@
+"""An SFT stage's data: have a teacher play episodes, keep the good ones, and deal them out in batches."""
+
+import math
+import random
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from nanocapo import distributed
+from nanocapo.actions import MALFORMED, defuse, parse_actions, tool_call, unlisted
+from nanocapo.config import Config, Share
+from nanocapo.data.tasks import epoch_slice
+from nanocapo.errors import PolicyFailure, UserError, warn
+from nanocapo.harness import conversation
+from nanocapo.plugins import load_plug
+from nanocapo.records import Env, Episode, Passage, Task, Turn, read_episodes, write_episodes
+from nanocapo.rewards import span_match
+from nanocapo.rollout import Teacher, rollout
+from nanocapo.runtime import Runtime
+from nanocapo.storage import remove
+
+PLANNER_PROMPT = (
+    "Plan in two sentences how to answer by searching. On a last line, write the first search query."
+)
+REWRITER_PROMPT = "Rewrite this search query in up to three different ways, one a line. Write nothing else."
+OBSERVER_PROMPT = (
+    "Say in two sentences what the search results show. On a last line, write either "
+    "'Search: ' and a query for what is still missing, or 'Answer: ' and the answer alone."
+)
+
+
+async def scripted(
+    task: Task,
+    episode: Episode,
+    turn: Turn,
+    env: Env,
+    queries: Sequence[Literal["title", "question"]] = ("title", "question"),
+    k: PositiveInt = 1,
+    stop_early: Share = 0.0,
+    guess: bool = True,
+) -> str:
+    """Search until the gold evidence is found, then give the gold answer, in the turn's own syntax.
+
+    A query is the question, or the title of missing evidence that the agent has already seen named: the first
+    kind in `queries` that finds some in its top `k`. On a share `stop_early` of questions it gives up after
+    one search and answers with the next title, which leaves RL something to learn. `guess: false` drops
+    the episodes in which the answer is nowhere in the agent's own prompt.
+    """
+    tools = turn.tool_parameters
+    if turn.role in ("reporter", "researcher"):
+        if "search" in tools and len(turn.messages) == 2:
+            return tool_call("search", query=turn.messages[1]["content"].removeprefix("Task: "))
+        return _report(task, turn.messages[-1]["content"])
+
+    delegates = "delegate" in tools
+    answer = task.answers[0]
+    # A tag would join the word beside it, and hide an answer that ends a passage.
+    prompt = [re.sub(r"</?\w+>", " ", message["content"]) for message in turn.messages[1:]]
+    in_prompt = _holds_answer(task, prompt)
+    unfounded = not guess and not in_prompt
+    if not delegates and "search" not in turn.actions:  # a reader
+        if unfounded:
+            raise PolicyFailure("no_evidence")
+        return answer
+
+    seen = episode.passages
+    missing = missing_evidence(task, seen)
+    in_passages = _holds_answer(task, [passage.text for passage in seen])
+    if seen and missing and random.Random(task.id).random() < stop_early:
+        _, title = missing[0]
+        answer = title or "unknown"
+    elif query := await next_query(task, seen, env, queries, k):
+        if delegates:
+            return tool_call("delegate", agent="researcher", task=query)
+        return f"<search>{query}</search>"
+    elif unfounded or (missing and not in_passages):
+        raise PolicyFailure("no_evidence")  # an answer from nowhere would teach the model to guess
+    return tool_call("finish", answer=answer) if delegates else f"<answer>{answer}</answer>"
+
+
+def _holds_answer(task: Task, texts: Sequence[str]) -> bool:
+    """Whether each part of the answer (each mask, for a masked task) is in some text."""
+    return all(any(span_match(text, forms) for text in texts) for forms in task.answer_parts)
+
+
+def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[tuple[str, str]]:
+    """(id, title) of the gold passages not among `seen`. A file may give ids, titles or both."""
+    ids = task.supporting_ids
+    titles = task.supporting_titles
+    if not ids and not titles:
+        raise UserError(
+            f"question {task.id} has no gold evidence for the scripted teacher; "
+            "set demonstrations.teacher to model, or to null to sample the policy"
+        )
+    if not ids:
+        return [("", title) for title in titles if all(p.title != title for p in seen)]
+    pairs = zip(ids, titles if len(titles) == len(ids) else [""] * len(ids))
+    return [(id, title) for id, title in pairs if all(p.id != id for p in seen)]
+
+
+async def next_query(
+    task: Task, seen: Sequence[Passage], env: Env, kinds: Sequence[str], k: int
+) -> str | None:
+    missing = missing_evidence(task, seen)
+    if not missing:
+        return None
+    known = " ".join([task.question, *(passage.text for passage in seen)])
+    names = [_bare(title) for _, title in missing]
+    options = {
+        "question": [task.question],
+        "title": [name for name in names if name and span_match(known, [name])],
+    }
+    for kind in kinds:
+        for query in options[kind]:
+            hits = await env.search(query, k)
+            if missing_evidence(task, [*seen, *hits]) != missing:
+                return query
+    return None
+
+
+def _bare(title: str) -> str:
+    """A page called "Mercury (planet)" is mentioned as "Mercury"."""
+    return title.partition(" (")[0] if title.endswith(")") else title
+
+
+def _report(task: Task, sources: str) -> str:
+    """The sentences that hold the answer or name other evidence."""
+    evidence, *_ = re.split(r"\nTask: |\n\nQuestion: ", sources)
+    sentences = re.split(r"(?<=[.!?])\s+|\n+", evidence)
+    wanted = [*task.answers, *task.supporting_titles[1:]]
+    return " ".join([s for s in sentences if span_match(s, wanted)][:2]) or "The sources do not say."
+
+
+async def model(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "teacher") -> str:
+    """Whatever serves `role`, often a larger model at an endpoint, answers in the policy's place."""
+    reply = await env.chat(turn.messages, role=role, tools=turn.tools, actions=turn.actions, stop=turn.stop)
+    if reply.finish == "length":  # written down, it would end its turn in mid-sentence
+        raise PolicyFailure("length")
+    return reply.text
+
+
+async def team(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "teacher") -> str:
+    """Three specialists whose work is written down as one agent's turn in the `search` harness.
+
+    Each is served by `roles.planner`, `roles.rewriter` or `roles.observer` if set, and else by `role`.
+    """
+    if "search" not in turn.actions:
+        raise UserError("the team teacher writes for the search harness; set harness=search")
+
+    async def ask(name: str, prompt: str, text: str) -> list[str]:
+        reply = await env.chat(conversation(prompt, text), role=name if name in env.roles else role)
+        return [line.strip() for line in reply.conclusion.splitlines() if line.strip()] or [""]
+
+    # It starts with the agent's instruction, which says what the task is and what form the answer takes.
+    transcript = "\n\n".join(message["content"] for message in turn.messages)
+    first = len(turn.messages) == 2
+    specialist = ("planner", PLANNER_PROMPT) if first else ("observer", OBSERVER_PROMPT)
+    *thought, last_line = await ask(*specialist, transcript)
+    think = f"<think>{defuse(' '.join(thought))}</think>" if thought else ""
+    is_query, text = _decision(last_line)
+    if not first and not is_query:
+        return f"{think}<answer>{defuse(text)}</answer>"
+    rewrites = [unlisted(line) for line in await ask("rewriter", REWRITER_PROMPT, text)]
+    queries = "\n".join(dict.fromkeys([text, *rewrites[:3]])).strip()
+    return f"{think}<search>{defuse(queries)}</search>"
+
+
+def _decision(line: str) -> tuple[bool, str]:
+    """Whether a line asks for a search, and its text: from "**Search query:** x" or "<answer>x</answer>"."""
+    for action in parse_actions(line, tags=["search", "answer"]):
+        if not action.error:
+            return action.name == "search", action.text
+    label, colon, rest = line.partition(":")
+    for clause in reversed(label.lower().split(",")):  # as in "Given the search results, the answer is: x"
+        if colon and (kind := re.search(r"\b(answer|search|query)\b", clause)):
+            return kind[1] != "answer", rest.strip('*" ')
+    return False, line.strip('*" ')
+
+
+TEACHERS: dict[str, Callable[..., Any]] = {"scripted": scripted, "model": model, "team": team}
+
+
+def load_teacher(config: Config) -> Teacher | None:
+    plug = config.demonstrations.teacher
+    return load_plug(plug, "demonstrations.teacher", TEACHERS, takes=4) if plug else None
+
+
+PART = 512  # questions tried between saves: a large teacher's work should outlast a kill
+
+
+class Demonstrations:
+    """An SFT stage's batches. Its steps are cut into rounds: generate, filter, then train on all kept so far.
+
+    The configured teacher writes the first round, and the model in training each later one.
+    """
+
+    def __init__(
+        self, runtime: Runtime, draw: Callable[[int, int], list[Task]], folder: Path, scratch: Path
+    ) -> None:
+        self.runtime = runtime
+        self.config = runtime.config
+        self.draw = draw
+        self.folder = folder
+        self.scratch = scratch
+        self.rounds: list[list[Episode]] = []
+
+    def batch(self, step: int) -> list[Episode]:
+        current = self._round_of(step)
+        while len(self.rounds) <= current:
+            self.rounds.append(self._round(len(self.rounds)))
+        pool = self.kept(current + 1)
+
+        # If the pool holds more than one pass needs, batches are spread over it, so as to reach its end.
+        steps = self._steps_of(current)
+        size = self.config.batch_size
+        covered = max(size * len(steps), len(pool))
+        first = steps.index(step) * covered // len(steps)
+
+        def order(epoch: int) -> list[Episode]:
+            if epoch == 0 and current == 0:  # as the tasks were drawn, which keeps a curriculum
+                return pool
+            return random.Random(f"{self.config.seed} {current} {epoch}").sample(pool, len(pool))
+
+        return epoch_slice(order, len(pool), first, size)
+
+    def kept(self, rounds: int) -> list[Episode]:
+        episodes = []
+        for written in self.rounds[:rounds]:
+            episodes += written
+        return episodes
+
+    def _round_of(self, step: int) -> int:
+        return (step - 1) * self.config.demonstrations.rounds // self.config.steps
+
+    def _steps_of(self, number: int) -> list[int]:
+        return [step for step in range(1, self.config.steps + 1) if self._round_of(step) == number]
+
+    def _round(self, number: int) -> list[Episode]:
+        settings = self.config.demonstrations
+        path = self.folder / "episodes" / f"demonstrations-{number + 1}.jsonl"
+        if distributed.broadcast_from_main(path.exists):
+            return read_episodes(path)
+        if settings.file and number == 0:
+            episodes = self._recorded(settings.file)
+        else:
+            tasks = self._tasks(self._steps_of(number))
+            episodes = []
+            for start in range(0, len(tasks), PART):
+                episodes += self._play(number, tasks, start)
+
+        kept = list(filter(self._is_good, episodes))
+        if number == 0 and (problem := self._problem(kept, len(episodes))):
+            distributed.broadcast_from_main(lambda: remove(self.scratch / "drafts"))
+            raise UserError(problem)
+        for episode in kept:
+            for call in episode.calls:
+                call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
+
+        def save() -> None:
+            print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
+            write_episodes(path, kept)
+            remove(self.scratch / "drafts")
+
+        distributed.broadcast_from_main(save)
+        return kept
+
+    def _recorded(self, file: str) -> list[Episode]:
+        """Their prompts and CAPO labels are trained as they were recorded."""
+        episodes = read_episodes(file)
+        self.runtime.policy.chat.check(episodes, file)
+        capo = self.config.capo
+        if capo.mode == "off":
+            return episodes
+        if capo.labels:
+            warn(f"capo.labels does not act on {file}, whose tokens keep their recorded routes")
+        for episode in episodes:
+            for call in episode.trained_calls:
+                if max(call.routes, default=0) >= len(capo.routes):  # those tokens would get no gradient
+                    raise UserError(f"{file} has more routes than {capo.routes}; name them in capo.routes")
+        return episodes
+
+    def _is_good(self, episode: Episode) -> bool:
+        if episode.status != "ok" or not episode.trained_calls:
+            return False
+        least = self.config.demonstrations.min_reward
+        if least is None:
+            return True
+        slipped = any(MALFORMED in call.actions for call in episode.trained_calls)  # SFT would teach that too
+        return not slipped and (episode.reward or 0.0) >= least
+
+    def _problem(self, kept: list[Episode], tried: int) -> str | None:
+        if not kept:
+            return (
+                f"none of {tried} demonstrations finished with enough reward; "
+                "use a better teacher, raise demonstrations.samples or lower demonstrations.min_reward"
+            )
+        settings = self.config.demonstrations
+        scripted = not settings.file and settings.teacher and settings.teacher.name == "scripted"
+        outside = self.config.harness.name.endswith("outside.py:agent")
+        if scripted and outside and not any(episode.searches for episode in kept):
+            return (
+                "the scripted teacher does not know how this agent searches, and would teach it to guess; "
+                "set demonstrations.teacher to model, or to your own as in examples/agents_sdk_teacher.py"
+            )
+        return None
+
+    def _play(self, number: int, tasks: list[Task], start: int) -> list[Episode]:
+        draft = self.scratch / "drafts" / f"{number}-{start}-of-{len(tasks)}.jsonl"
+        if distributed.broadcast_from_main(draft.exists):
+            return read_episodes(draft)
+        episodes = rollout(
+            self.runtime,
+            tasks[start : start + PART],
+            key=(self.folder.name, "demonstrations", number, start),
+            samples=self.config.demonstrations.samples,
+            teacher=load_teacher(self.config) if number == 0 else None,
+            label="demonstrations",
+        )
+        distributed.broadcast_from_main(lambda: write_episodes(draft, episodes))
+        return episodes
+
+    def _tasks(self, steps: list[int]) -> list[Task]:
+        """The task source's draws for these steps. For more it is asked again; fewer are spread out."""
+        one_pass = len(steps) * self.config.batch_size
+        count = self.config.demonstrations.tasks or one_pass
+        tasks = []
+        for step in steps:
+            for attempt in range(math.ceil(count / one_pass)):
+                tasks += self.draw(step, attempt)
+        if len(tasks) <= count:
+            return tasks
+        return [tasks[number * len(tasks) // count] for number in range(count)]

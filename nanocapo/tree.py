@@ -1,0 +1,283 @@
+"""The token trie, its packs, and what attention over it means.
+
+The calls of a step share long prefixes: the system prompt, a group's question, an episode's earlier turns.
+Insert them into a trie one after another: each adds an unbranched run of new nodes, the end of its own path.
+A run attends to its path, causally, with position = depth. So a stock model computes every shared prefix
+once, and gives exactly what it would give on the separate sequences.
+
+    sequences   a b c d      nodes  0 1 2 3     runs  [a b c d] sees 0 1 2 3
+                a b x y             0 1 4 5           [x y]     sees 0 1 4 5
+
+A pack is as many calls as fit in one forward pass. Start at `token_logprobs`.
+The `hf` engine is the plain way, for models whose attention this cannot express: one sequence a pack.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from nanocapo.config import Memory
+from nanocapo.engine import _kernels as kernels
+from nanocapo.errors import UserError
+from nanocapo.records import Call
+
+ROOT = -1
+FOLD_LIMIT = 2**20  # queries x keys of a run, up to which a CPU uses its faster, hungrier kernel
+HAS_FLASH = True  # torch has a flash kernel of its own; set this to False to attend with SDPA alone
+
+
+class Trie:
+    """Nodes are numbered from 0 as they are made. Numbers freed by `keep` are used again."""
+
+    def __init__(self) -> None:
+        self.child: dict[tuple[int, int], int] = {}  # (parent, token) -> node
+        self.freed: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.child)
+
+    def add(self, parent: int, token: int) -> int:
+        edge = (parent, token)
+        if edge not in self.child:
+            self.child[edge] = self.freed.pop() if self.freed else len(self.child)
+        return self.child[edge]
+
+    def match(self, tokens: Sequence[int]) -> list[int]:
+        """The path of the longest prefix that is already here."""
+        path = []
+        node = ROOT
+        for token in tokens:
+            if (node, token) not in self.child:
+                break
+            node = self.child[node, token]
+            path.append(node)
+        return path
+
+    def insert(self, tokens: Sequence[int]) -> tuple[list[int], int]:
+        """The path of `tokens`, and how many nodes at its end are new."""
+        path = self.match(tokens)
+        new_tokens = tokens[len(path) :]
+        for token in new_tokens:
+            parent = path[-1] if path else ROOT
+            path.append(self.add(parent, token))
+        return path, len(new_tokens)
+
+    def keep(self, nodes: set[int]) -> None:
+        """The sampler's eviction: drop every other node. `nodes` must hold its members' ancestors."""
+        for edge, node in list(self.child.items()):
+            if node not in nodes:
+                del self.child[edge]
+                self.freed.append(node)
+
+
+@dataclass
+class Run:
+    tokens: Sequence[int]  # those to compute: the last of the path
+    path: list[int]  # nodes, from the root
+
+
+# Attention.
+
+
+class Layout(kernels.Ragged):
+    """The runs of one forward pass, laid end to end as one row of N tokens.
+
+    In training, a node's number is its place in that row. In sampling, it is a slot in the KV `pool`.
+    """
+
+    def __init__(
+        self, runs: Sequence[Run], device: torch.device, pool: dict[int, Tensor] | None = None
+    ) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        nodes: list[int] = []
+        keys: list[int] = []
+        for run in runs:
+            depth = len(run.path)
+            start = depth - len(run.tokens)
+            tokens += run.tokens
+            positions += range(start, depth)
+            nodes += run.path[start:]
+            keys += run.path
+
+        self.pool = pool
+        self.tokens = _as_tensor(tokens, device)  # [N]
+        self.positions = _as_tensor(positions, device)  # [N]
+        self.nodes = _as_tensor(nodes, device)  # [N]
+        queries = [len(run.tokens) for run in runs]  # how many tokens each run computes
+        depths = [len(run.path) for run in runs]  # and how many it sees; `keys` lists those, run after run
+        super().__init__(queries, depths, _as_tensor(keys, device))
+
+    def inputs(self) -> dict[str, Any]:
+        """Keyword arguments for a model whose attention is `tree`."""
+        return {"input_ids": self.tokens[None], "position_ids": self.positions[None], "layout": self}
+
+
+def _as_tensor(numbers: list[int], device: torch.device) -> Tensor:
+    array = np.array(numbers, np.int64)  # several times as fast as torch.tensor on a long list
+    return torch.from_numpy(array).to(device)
+
+
+def tree_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: query [1, H, N, d], key and value [1, Hkv, N, d] -> [1, N, H, d].
+
+    On a CPU, a twin in support/model/_c stands in while the two agree. NANOCAPO_CPU_KERNELS=0 turns it off.
+    """
+    window = kwargs.get("sliding_window")
+    if kwargs.get("softcap") or (window and window < max(layout.depths)):
+        raise UserError("tree attention has no sliding window or soft cap; use the hf engine")
+    # Under autocast, a stock rotary embedding leaves queries and keys in fp32.
+    q = query[0].transpose(0, 1).to(value.dtype)  # [N, H, d]
+    k = key[0].transpose(0, 1).to(value.dtype)
+    v = value[0].transpose(0, 1)
+    scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
+    if layout.pool is not None:  # sampling: the new keys join those of the nodes computed before
+        cached_keys, cached_values = layout.pool[module.layer_idx]  # type: ignore[index]
+        k = cached_keys.index_copy_(0, layout.nodes, k)
+        v = cached_values.index_copy_(0, layout.nodes, v)
+
+    # Three shortcuts, which give what the loop below gives.
+    if max(layout.queries) == 1:
+        return kernels.decode(q, k, v, layout, scale)[None], None
+    if use_flash(q):
+        return kernels.flash(q, k, v, layout, scale)[None], None
+    if q.is_cpu and q.dtype == torch.bfloat16 and (blocks := layout._blocks(FOLD_LIMIT)):
+        return blocks.attend(q, k, v, scale)[None], None
+
+    # One gather and one split: slicing run by run would give each slice a full-size gradient.
+    run_queries = q.split(layout.queries)
+    path_keys = kernels.gather(k, layout.keys).split(layout.depths)
+    path_values = kernels.gather(v, layout.keys).split(layout.depths)
+    outputs = []
+    for queries, keys, values in zip(run_queries, path_keys, path_values):
+        outputs.append(kernels.causal(queries, keys, values, layout, scale, FOLD_LIMIT))
+    return torch.cat(outputs)[None], None
+
+
+AttentionInterface.register("tree", tree_attention)
+
+
+def use_flash(q: Tensor) -> bool:
+    suits = HAS_FLASH and q.is_cuda and q.dtype != torch.float32
+    return suits and kernels.flash_agrees(q.device, q.dtype, q.shape[-1])
+
+
+# Packs.
+
+
+@dataclass
+class Pack:
+    """Whole calls that go through the model together. An empty pack is padding that keeps ranks in step."""
+
+    members: list[int] = field(default_factory=list)  # indices of its calls
+    trie: Trie = field(default_factory=Trie)
+    runs: list[Run] = field(default_factory=list)
+    # Only sampled tokens are listed here, so prompts and search results carry no loss and need no mask.
+    predictors: list[int] = field(default_factory=list)  # per sampled token, the node before it
+    targets: list[int] = field(default_factory=list)  # per sampled token, its id
+
+    def add(self, index: int, call: Call) -> None:
+        tokens = _context(call)
+        path, new = self.trie.insert(tokens)
+        if new:
+            self.runs.append(Run(tokens[-new:], path))
+        self.members.append(index)
+        self.targets += call.sampled_ids
+        self.predictors += path[-len(call.sampled_ids) :]
+
+    def inputs(self, device: torch.device, engine: str) -> dict[str, Any]:
+        padding = [Run([0], [0])]
+        layout = Layout(self.runs or padding, device)
+        if engine == "tree":
+            return {**layout.inputs(), "use_cache": False}
+        if layout.depths[-1:] != [len(layout.tokens)]:
+            raise UserError(
+                "this pack branches, which the hf engine cannot run; pack the calls with engine='hf'"
+            )
+        return {"input_ids": layout.tokens[None], "use_cache": False}
+
+
+def _context(call: Call) -> list[int]:
+    return call.prompt_ids + call.sampled_ids[:-1]  # the last sampled token predicts nothing
+
+
+def pack_calls(
+    calls: Sequence[Call], limits: Memory, engine: str = "tree", together: Sequence[int] | None = None
+) -> list[Pack]:
+    """Sort calls, so that neighbours share the longest prefixes, and cut the list where a cap is reached.
+
+    Calls with the same number in `together` are never parted. What is over a cap by itself gets a pack of
+    its own.
+    """
+    order = sorted(range(len(calls)), key=lambda index: _context(calls[index]))
+    bundles = [[index] for index in order]
+    if together:
+        order.sort(key=together.__getitem__)
+        bundles = [list(indices) for _, indices in groupby(order, together.__getitem__)]
+
+    packs: list[Pack] = []
+    for indices in bundles:
+        bundle = [calls[index] for index in indices]
+        if not packs or not _fits(packs[-1], bundle, limits, engine):
+            packs.append(Pack())
+        for index, call in zip(indices, bundle):
+            if engine == "hf" and _branches(packs[-1], call):
+                raise UserError(
+                    "the hf engine cannot pack an episode that branches; unset memory.pack_whole_episodes"
+                )
+            packs[-1].add(index, call)
+    return packs
+
+
+def _branches(pack: Pack, call: Call) -> bool:
+    shared = pack.trie.match(_context(call))
+    return len(shared) < len(pack.trie)
+
+
+def _fits(pack: Pack, bundle: Sequence[Call], limits: Memory, engine: str) -> bool:
+    if engine == "hf" and _branches(pack, bundle[0]):
+        return False
+    nodes = len(pack.trie)  # each costs activations
+    positions = len(set(pack.predictors))  # each a row of logits
+    keys = sum(len(run.path) for run in pack.runs)  # each a copy of a key and value
+    bundled = Trie()
+    for call in bundle:
+        tokens = _context(call)
+        new_to_pack = len(tokens) - len(pack.trie.match(tokens))
+        _, new_to_bundle = bundled.insert(tokens)
+        nodes += min(new_to_pack, new_to_bundle)
+        positions += len(call.sampled_ids)
+        keys += len(tokens)
+    return nodes <= limits.pack_nodes and positions <= limits.pack_positions and keys <= limits.pack_keys
+
+
+def token_logprobs(model: Any, pack: Pack, engine: str, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+    """log p and entropy of a pack's T sampled tokens, in order; p = softmax(logits / temperature).
+
+    Logits are made once for each of the P distinct predicting nodes, however many calls pass through it.
+    """
+    has_tree_attention = model.config.get_text_config()._attn_implementation == "tree"
+    if has_tree_attention != (engine == "tree"):  # stock attention would let one branch see another
+        raise UserError("the tree engine, and no other, needs a model loaded with attn_implementation='tree'")
+    predictors = _as_tensor(pack.predictors, model.device)
+    targets = _as_tensor(pack.targets, model.device)
+    nodes, rows = predictors.unique(return_inverse=True)  # [P], and each token's row among them [T]
+    if not pack.members:
+        nodes = nodes.new_zeros(1)
+
+    # The root model picks the positions: its head, called apart, fails under FSDP2 and may skip a scaling.
+    output = model(**pack.inputs(model.device, engine), logits_to_keep=nodes)
+    logits = output.logits[0].float()  # [P, vocab]
+    if temperature != 1:
+        logits = logits / temperature
+    logp = logits.log_softmax(-1)
+    entropy = -(logp.exp() * logp).sum(-1)
+    return logp[rows, targets], entropy[rows]

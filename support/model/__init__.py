@@ -1,1 +1,0 @@
-"""Models: loading and sharding, chat templates, action syntax, kernels, ranks and memory."""
