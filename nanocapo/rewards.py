@@ -20,59 +20,6 @@ from nanocapo.reasoning import conclusion, is_thinking
 from nanocapo.records import Call, Env, Episode, Message, Passage, Search, Task
 from nanocapo.storage import digest
 
-_VALUES = dict.fromkeys(["yes", "true", "1", "y"], True) | dict.fromkeys(["no", "false", "0", "n"], False)
-
-# `correct: no` says the opposite of its first word. So do `correct? no` and `<correct>no`.
-_FIELD = re.compile(
-    r"(?:\bis )?\b(?P<name>(?:in)?correct|wrong)\b ?"
-    rf"(?:[-:=?>|,(\n][-:=>| \n]*(?P<value>{'|'.join(_VALUES)})\b(?![/-]|\.\d| or\b| \w)|[:=?])"
-)
-# In prose, a verdict ends its clause ("the correct answer is Rome" holds none), and a pass also opens
-# one or follows "is" ("partly correct" is none).
-_VERDICT = re.compile(
-    r"(?:(?P<fail>\bincorrect|\bwrong|\bnot correct|n't correct)|(?:^|[.,:] ?|\bis )correct)"
-    r"(?= ?(?:$|[.,:;!(){}-]|because\b))",
-    re.MULTILINE,
-)
-_UNDECIDED = re.compile(r"\b(whether|if)\b[^.,:\n]*|correct or incorrect|\bnot (wrong|incorrect)")
-
-
-def read_verdict(reply: str) -> bool | None:
-    if is_thinking(reply):  # cut short while reasoning
-        return None
-    text = conclusion(reply).lower()
-    passes = _in_json(text) or _in_prose(text)
-    if passes and not passes[-1]:
-        return False
-    # A pass that follows a fail may be a quotation of the candidate, so it settles nothing.
-    return True if passes and all(passes) else None
-
-
-def _in_json(text: str) -> list[bool]:
-    try:
-        fields = json.loads(text.strip("`").removeprefix("json"))
-        if "verdict" in fields:
-            return [{"correct": True, "incorrect": False}[fields["verdict"]]]
-        return [_VALUES[str(fields.get("correct", fields.get("is_correct"))).lower()]]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        return []
-
-
-def _in_prose(text: str) -> list[bool]:
-    text = re.sub(r"[*`\"#]", "", text)
-    text = re.sub(r"[ \t\r_]+", " ", text).strip()
-    text = _UNDECIDED.sub("?", _FIELD.sub(_as_a_word, text))
-    return [match["fail"] is None for match in _VERDICT.finditer(text)]
-
-
-def _as_a_word(field: re.Match[str]) -> str:
-    name = field["name"]
-    if not field["value"]:  # "Incorrect: it names Rome" is a fail, but "correct: partly" is no pass
-        return "?" if name == "correct" or "?" in field[0] else field[0]
-    passed = _VALUES[field["value"]] == (name == "correct")
-    return "correct." if passed else "incorrect."
-
-
 # Text metrics. Each is from 0 to 1, and takes the best over the gold answers.
 
 _DECIMAL_POINT = r"(?<=\d)\.\d"
@@ -114,10 +61,7 @@ def span_match(prediction: str, answers: Sequence[str]) -> float:
 def holds_answer(task: Task, passages: Sequence[Passage]) -> bool:
     """Whether each part of the answer is in some passage."""
     texts = [f"{passage.title} {passage.text}" for passage in passages]
-    for forms in task.answer_parts:
-        if not any(span_match(text, forms) for text in texts):
-            return False
-    return True
+    return all(any(span_match(text, forms) for text in texts) for forms in task.answer_parts)
 
 
 METRICS = {"em": exact_match, "f1": token_f1, "recall": token_recall, "span": span_match}
@@ -172,6 +116,27 @@ _SCHEMA = {
     "additionalProperties": False,
 }
 JUDGE_PROMPT_HASH = digest(_INSTRUCTIONS, _EXAMPLES, _REMINDER, _SCHEMA)
+
+_WORDS = {"correct": True, "incorrect": False, "wrong": False}
+_VALUES = _WORDS | {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
+_LABELS = ("verdict", "correct", "is_correct")
+_FIELD = re.compile(rf"^[ #-]*(?:final )?(?:{'|'.join(_LABELS)}) ?:(.*)", re.MULTILINE)
+
+
+def read_verdict(reply: str) -> bool | None:
+    """From JSON, a line such as `correct: no`, or a bare word. Prose is easy to misread, so it gives None."""
+    if is_thinking(reply):  # cut short while reasoning
+        return None
+    text = re.sub(r"```json|[`*]", "", conclusion(reply).lower()).strip()
+    try:
+        fields = json.loads(text)
+        values = [str(fields[label]).lower() for label in _LABELS if label in fields]
+    except (ValueError, TypeError, RecursionError):
+        values = _FIELD.findall(text)
+    if not values:
+        return _WORDS.get(text.strip('."!'))
+    verdicts = {_VALUES.get(value.strip().strip('."!')) for value in values}
+    return verdicts.pop() if len(verdicts) == 1 else None
 
 
 async def verdict(ask: Ask, question: str, answers: Sequence[str], prediction: str) -> bool:
@@ -241,21 +206,18 @@ def _parts(task: Task, episode: Episode, total: str, **parts: float) -> dict[str
     return parts | {"total": parts[total]}
 
 
-_AnswerScore = Literal["em", "f1", "recall", "span", "judge"]
-
-
-async def reward(
+async def evidence(
     task: Task,
     episode: Episode,
     env: Env,
     recall: float = 1.0,
     rank: float = 0.0,
     depth: PositiveInt = 20,
-    answer: dict[_AnswerScore, float] | None = None,
+    answer: dict[Literal["em", "f1", "recall", "span", "judge"], float] | None = None,
 ) -> dict[str, float]:
     """A weighted sum of recall, rank and answer scores. What a search adds to it is credited to its call."""
     fetched: list[Passage] = []
-    discounts = [0.0] * len(_ranks(task, []))  # the best so far, for each piece
+    discounts = [0.0] * len(evidence_ranks(task, []))  # the best so far, for each piece
     parts = {"evidence_recall": 0.0, "evidence_rank": 0.0}
     total = 0.0
     for search in episode.searches:
@@ -265,7 +227,7 @@ async def reward(
         if rank and not complete and len(ranking) < depth:
             ranked_or_skipped = [passage.id for passage in ranking] + search.skipped
             ranking += await env.search(search.query, depth - len(ranking), skip=ranked_or_skipped)
-        for piece, place in enumerate(_ranks(task, ranking)):
+        for piece, place in enumerate(evidence_ranks(task, ranking)):
             discounts[piece] = max(discounts[piece], 1 / math.log2(2 + place))
 
         parts["evidence_recall"] = share_found(task, fetched)
@@ -289,11 +251,11 @@ async def reward(
 
 def share_found(task: Task, passages: Sequence[Passage]) -> float:
     """The recall of a question's evidence."""
-    ranks = _ranks(task, passages)
+    ranks = evidence_ranks(task, passages)
     return sum(place < math.inf for place in ranks) / len(ranks)
 
 
-def _ranks(task: Task, ranking: Sequence[Passage]) -> list[float]:
+def evidence_ranks(task: Task, ranking: Sequence[Passage]) -> list[float]:
     """For each piece of evidence, the place of the first passage that supplies it; inf if none does."""
     if task.supporting_ids:
         matches = [[p.id == id for p in ranking] for id in dict.fromkeys(task.supporting_ids)]
@@ -310,3 +272,7 @@ def _policy_call(episode: Episode, search: Search) -> Call | None:
     while index is not None and not episode.calls[index].trained:
         index = episode.calls[index].parent
     return None if index is None else episode.calls[index]
+
+
+REWARDS: dict[str, Any] = {f.__name__: f for f in (em, f1, recall, span, judge, evidence)}
+reward = evidence

@@ -170,7 +170,7 @@ def test_hub_addresses_name_a_file_or_a_folder_of_shards(tmp_path, monkeypatch):
     assert asked[0][2] is None
     assert asked[1] == ("some/set", "dataset", "refs/convert/parquet", ["nq", "nq/*"])
     for path, message in [
-        ("set/x", "no file or folder x"),
+        ("set/x", "set/x does not exist"),
         ("typo/x", "404 not found"),
         ("set", "owner/name"),
     ]:

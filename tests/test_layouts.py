@@ -230,7 +230,7 @@ def test_a_structure_printed_by_numpy_is_refused(tmp_path):
 def test_passages_are_not_lost_in_a_folder_of_questions(tmp_path):
     (tmp_path / "hotpot.jsonl").write_text(json.dumps(CARRIERS["hotpotqa"]))
     (tmp_path / "wiki.jsonl").write_text(json.dumps({"title": "Otter", "text": "It swims."}))
-    with pytest.raises(UserError, match=r"wiki\.jsonl:1 is a passage among questions"):
+    with pytest.raises(UserError, match=r"wiki\.jsonl:row 1 is a passage among questions"):
         list(read_passages(str(tmp_path)))
 
 

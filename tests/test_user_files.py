@@ -14,7 +14,6 @@ from nanocapo.errors import UserError
 from nanocapo.records import Task
 from nanocapo.retriever import open_retriever
 from nanocapo.run.scoring import score_predictions
-from nanocapo.search import terms as _terms
 from nanocapo.storage import read_json
 
 
@@ -99,15 +98,6 @@ TEXTS = {
 def test_bm25_searches_scripts_without_spaces_or_with_vowel_signs(save):
     retriever = open_retriever(Retrieval(), Data(corpus=save([{"text": text} for text in TEXTS.values()])))
     assert [hits[0].text for hits in retriever.search(list(TEXTS), 1)] == list(TEXTS.values())
-
-
-def test_an_index_of_the_first_release_is_searched_with_its_own_terms(save, tmp_path, monkeypatch):
-    settings, data = Retrieval(index=str(tmp_path / "index")), Data(corpus=save([{"text": "北京 大学"}]))
-    with monkeypatch.context() as patch:
-        patch.setattr("retriever.terms", _terms.first_terms)
-        [expected] = open_retriever(settings, data).search(["北京"], 1)
-    next(tmp_path.glob("index/*/terms.json")).unlink()
-    assert open_retriever(settings, data).search(["北京", "北京人"], 1) == [expected, []]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import PositiveInt
 
+from nanocapo.distributed import broadcast_from_main
 from nanocapo.errors import UserError
 from nanocapo.records import Env, Task
 from nanocapo.storage import digest, read_json, write_json
@@ -44,17 +45,15 @@ class TaskEnv:
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
         """The JSON value that `compute` gives, saved for a resumed run with the same tasks and corpus."""
-        from nanocapo import distributed
-
         path = self.folder / f"{name}.json"
         tasks = digest([(task.id, task.question, task.answers) for task in self.tasks])
-        inputs = {"tasks": tasks, "corpus": distributed.broadcast_from_main(self._corpus_hash)}
-        saved = distributed.broadcast_from_main(lambda: path.exists() and read_json(path))
-        # An earlier release did not record the inputs.
+        inputs = {"tasks": tasks, "corpus": broadcast_from_main(self._corpus_hash)}
+        saved = broadcast_from_main(lambda: path.exists() and read_json(path))
+        # A file that the first release saved has no record of its inputs.
         if saved and all(saved.get(key, now) == now for key, now in inputs.items()):
             return saved["value"]
         saved = {"value": compute()} | inputs
-        distributed.broadcast_from_main(lambda: write_json(path, saved, indent=None))
+        broadcast_from_main(lambda: write_json(path, saved, indent=None))
         return saved["value"]
 
 
@@ -80,10 +79,7 @@ def grouped(step: int, env: TaskEnv, min_size: PositiveInt = 1) -> list[Task]:
         raise UserError(f"no {min_size} questions share their evidence; lower tasks.min_size")
 
     def order(epoch: int) -> list[Task]:
-        tasks = []
-        for index in _shuffle(len(groups), f"{env.seed} {epoch}"):
-            tasks += groups[index]
-        return tasks
+        return [task for index in _shuffle(len(groups), f"{env.seed} {epoch}") for task in groups[index]]
 
     first = (env.attempt * env.steps + step - 1) * env.size
     return epoch_slice(order, sum(map(len, groups)), first, env.size)
@@ -95,8 +91,5 @@ SOURCES = {"shuffled": shuffled, "grouped": grouped}
 def epoch_slice(order: Callable[[int], Sequence[T]], length: int, first: int, count: int) -> list[T]:
     """`count` items from place `first` of the endless series order(0), order(1), ..., each `length` long."""
     order = functools.cache(order)
-    items = []
-    for place in range(first, first + count):
-        epoch, index = divmod(place, length)
-        items.append(order(epoch)[index])
-    return items
+    places = (divmod(place, length) for place in range(first, first + count))
+    return [order(epoch)[index] for epoch, index in places]

@@ -8,6 +8,7 @@ import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -64,7 +65,12 @@ def make_world(
 ) -> tuple[list[Row], dict[str, list[Row]]]:
     """Passages, and questions by split. A held-out split has `size` entities a kind, and a question each."""
     rng = random.Random(seed)
-    names = _names(rng)
+    # Distinct words with endings that a stemmer leaves alone, so that a name finds its own article.
+    endings = ("k", "th", "x", "sh", "v", "z", "nd", "rn")
+    words = list(map("".join, product("BDFGHKLMNPRSTVZ", "aeiou", "bdklmnrstv", "aeiou", endings)))
+    rng.shuffle(words)
+    names = iter(words)
+
     passages = []
     questions = {}
     for split, scale in SPLITS.items():
@@ -72,20 +78,10 @@ def make_world(
         passages += [_passage(rng, entity) for entity in entities]
         passages += [_distractor(rng, next(names), entities) for _ in range(size * scale)]
         # Its own generator, so that the corpus does not depend on `hops`.
-        questions[split] = _questions(
-            random.Random(f"{seed} {split}"), entities, split, range(min_hops, hops + 1)
-        )
+        question_rng = random.Random(f"{seed} {split}")
+        questions[split] = _questions(question_rng, entities, split, range(min_hops, hops + 1))
     rng.shuffle(passages)
     return passages, questions
-
-
-def _names(rng: random.Random) -> Iterator[str]:
-    """Distinct words with endings that a stemmer leaves alone, so that a name finds its own article."""
-    starts = [c + v for c in "BDFGHKLMNPRSTVZ" for v in "aeiou"]
-    middles = [c + v for c in "bdklmnrstv" for v in "aeiou"]
-    words = [a + b + c for a in starts for b in middles for c in ("k", "th", "x", "sh", "v", "z", "nd", "rn")]
-    rng.shuffle(words)
-    return iter(words)
 
 
 def _entities(rng: random.Random, names: Iterator[str], count: int) -> list[Entity]:
@@ -109,11 +105,8 @@ def _distractor(rng: random.Random, name: str, entities: list[Entity]) -> Row:
     """It mentions real entities and the words of our questions, and answers none of them."""
     first, second = rng.sample(entities, 2)
     plot = rng.choice(["a mayor born by a river", "the founder of a company", "a town that opened its gates"])
-    return {
-        "id": name,
-        "title": name,
-        "text": f"{name} is a play about {plot}, {first.name} and {second.name}.",
-    }
+    text = f"{name} is a play about {plot}, {first.name} and {second.name}."
+    return {"id": name, "title": name, "text": text}
 
 
 def _questions(rng: random.Random, entities: list[Entity], split: str, lengths: range) -> list[Row]:
@@ -130,16 +123,10 @@ def _questions(rng: random.Random, entities: list[Entity], split: str, lengths: 
                 chain.append(chain[-1].links[relation])
         relation, answer = rng.choice([link for link in chain[-1].links.items() if link[1] not in chain])
         evidence = [entity.name for entity in chain]
-        rows.append(
-            {
-                "id": f"{split}-{number}",
-                "dataset": f"toy-{len(chain)}hop",
-                "question": rng.choice(relation.questions).format(phrase),
-                "golden_answers": [answer.name],
-                "supporting_ids": evidence,
-                "supporting_titles": evidence,
-            }
-        )
+        question = rng.choice(relation.questions).format(phrase)
+        row: Row = {"id": f"{split}-{number}", "dataset": f"toy-{len(chain)}hop", "question": question}
+        row |= {"golden_answers": [answer.name], "supporting_ids": evidence, "supporting_titles": evidence}
+        rows.append(row)
     return rows
 
 
