@@ -9,13 +9,13 @@ The rules that find spans are in nanocapo/methods/spans.py. To mask in another w
 
 import argparse
 import asyncio
-import functools
 import heapq
 import math
 import random
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -32,7 +32,7 @@ from nanocapo.data.tasks import TaskEnv
 from nanocapo.endpoint import Endpoint
 from nanocapo.errors import PolicyFailure, UserError, run_command
 from nanocapo.harness import conversation, search
-from nanocapo.methods.spans import MASK, find_spans, mask_passage, masked_task, usable_spans
+from nanocapo.methods.spans import MASK, find_spans, usable_spans
 from nanocapo.records import Call, Env, Episode, Passage, Task
 from nanocapo.rewards import exact_match, judged, normalize, token_recall
 from nanocapo.storage import append_rows, digest, parse_record, seed_of
@@ -51,9 +51,8 @@ EXTRACT_PROMPT = (
     "Copy each exactly, one a line, and write nothing else."
 )
 CLOZE_PROMPT = f"Write the words that {MASK} stands for."
-_CHUNK_WORDS = Data().chunk_words
-_BETWEEN_GUESSES = re.compile(r"(?<!\d),|,(?!\d{3}\b)|[/|;]")  # but not the comma of 1,000
-_BATCH = 64  # passages whose spans an LLM is asked for at once
+CHUNK_WORDS = Data().chunk_words
+BATCH = 64  # passages whose spans an LLM is asked for at once
 
 
 # Training: the harness, the curriculum and the reward.
@@ -89,7 +88,7 @@ async def reward(
 ) -> dict[str, float]:
     """(format + answer) / 2. On a downstream question, the answer is one span with several gold forms."""
     masks = task.extra.get("masks", [])
-    if task._is_cloze:  # the i-th part of the reply answers the i-th mask
+    if task.answers == ["; ".join(masks)]:  # the i-th part of the reply answers the i-th mask
         said = episode.answer.split(";") + [""] * len(masks)  # a mask with no part is answered with nothing
         pairs = [(part, [mask]) for part, mask in zip(said, masks)]
     else:
@@ -109,15 +108,11 @@ async def reward(
 
 def length_penalty(answer: str, gold: Sequence[str], slack: float = 2.0) -> float:
     """0.2 x clamp(log2(answer length / (slack x gold length)), 0, 4), in words: no free guesses."""
-    longest_gold = max(1, *map(_length, gold))
-    ratio = _length(answer) / (slack * longest_gold)
+    # Guesses may be joined by commas or slashes alone. The comma of 1,000 joins none.
+    spaced = [re.sub(r"(?<!\d),|,(?!\d{3}\b)|[/|;]", " ", text) for text in (answer, *gold)]
+    length, *gold_lengths = [len(normalize(text).split()) for text in spaced]
+    ratio = length / (slack * max(1, *gold_lengths))
     return 0.2 * min(math.log2(max(ratio, 1.0)), 4.0)
-
-
-def _length(text: str) -> int:
-    """In words, even if guesses are joined by commas or slashes alone."""
-    spaced = _BETWEEN_GUESSES.sub(" ", text)
-    return len(normalize(spaced).split())
 
 
 # Making tasks.
@@ -146,8 +141,13 @@ def make_task(
     else:
         chosen = rng.sample(spans, count)
 
-    row = masked_task(passage, chosen)
-    row["dataset"] = f"ramp-k{count}"
+    masks = sorted(chosen, key=passage.text.find)
+    text = passage.text
+    for span in masks:  # each occurs once
+        text = text.replace(span, MASK)
+    row: dict[str, Any] = {"id": f"{passage.id}-{digest(masks)[:8]}"}
+    row["question"] = f"Title: {passage.title}\n{text}"
+    row |= {"masks": masks, "k": count, "passage_id": passage.id, "dataset": f"ramp-k{count}"}
     if target == "paragraph":
         row["answers"] = [passage.text]
     if hide_source:
@@ -164,20 +164,20 @@ def from_corpus(
     target: Target = "spans",
 ) -> Iterator[dict[str, Any]]:
     """Rule-based tasks, made as a run starts: `data.train: ramp.py:from_corpus?limit=1000` takes a sample."""
-    # Each passage draws a lot, and the highest stay. This is a heap of (lot, position, task).
+    # Reservoir sampling: a heap of (random key, position, task) keeps the `limit` highest keys.
     sample: list[tuple[int, int, dict[str, Any]]] = []
     for position, passage in enumerate(passages):
-        lot = seed_of(seed, passage.id)
+        key = seed_of(seed, passage.id)
         is_full = len(sample) == limit
-        if is_full and lot < sample[0][0]:
+        if is_full and key < sample[0][0]:
             continue
         if row := make_task(passage, find_spans(passage), seed, max_masks, None, hide_source, target):
             add = heapq.heapreplace if is_full else heapq.heappush
-            add(sample, (lot, position, row))
+            add(sample, (key, position, row))
     return (row for _, _, row in sorted(sample, key=lambda entry: entry[1]))
 
 
-async def extract(passages: Sequence[Passage], role: Role) -> list[list[str]]:
+async def extract(passages: Iterable[Passage], role: Role) -> list[list[str]]:
     """Candidate spans from an LLM. What it invents or gives away, `usable_spans` drops."""
     endpoint = Endpoint(role)
 
@@ -205,16 +205,16 @@ def model_surprise(name: str) -> Surprise:
     config = Config(model=name)
     scorer = LocalModel(name, config)
 
-    def cloze(passage: Passage, masked: list[str], span: str) -> Call:
-        text, _ = mask_passage(passage, [span])
-        for other in masked:
-            text = text.replace(other, "...")
-        prompt = scorer.chat.prompt_ids(conversation(CLOZE_PROMPT, f"{passage.title}\n{text}"))
-        return Call("", "", None, [], prompt_ids=prompt, sampled_ids=scorer.chat.encode(span))
-
     @torch.no_grad()
     def surprise(passage: Passage, masked: list[str], candidates: list[str]) -> list[float]:
-        calls = [cloze(passage, masked, span) for span in candidates]
+        text = passage.text
+        for span in masked:
+            text = text.replace(span, "...")
+        calls = []
+        for span in candidates:
+            messages = conversation(CLOZE_PROMPT, f"{passage.title}\n{text.replace(span, MASK)}")
+            prompt = scorer.chat.prompt_ids(messages)
+            calls.append(Call("", "", None, [], prompt_ids=prompt, sampled_ids=scorer.chat.encode(span)))
         nll = [0.0] * len(calls)
         for pack in pack_calls(calls, config.memory, scorer.engine):
             logprobs, _ = token_logprobs(scorer.model, pack, scorer.engine)
@@ -226,73 +226,63 @@ def model_surprise(name: str) -> Surprise:
     return surprise
 
 
-def _shuffled(read: Callable[[], Iterable[Passage]], seed: int, chunk: int = 250_000) -> Iterator[Passage]:
+def shuffled(read: Callable[[], Iterable[Passage]], seed: int, chunk: int = 250_000) -> Iterator[Passage]:
     """Every passage once. The corpus is read again for each chunk, since it may not fit in memory."""
-    done = (-1, -1)
+    last_key = (-1, -1)
     while True:
-        lots = (((seed_of(seed, p.id), position), p) for position, p in enumerate(read()))
-        drawn = heapq.nsmallest(chunk, (entry for entry in lots if entry[0] > done))
+        keyed = (((seed_of(seed, p.id), position), p) for position, p in enumerate(read()))
+        drawn = heapq.nsmallest(chunk, (entry for entry in keyed if entry[0] > last_key))
         yield from (passage for _, passage in drawn)
         if len(drawn) < chunk:
             return
-        done = drawn[-1][0]
+        last_key = drawn[-1][0]
 
 
-def write_tasks(args: argparse.Namespace) -> int:
-    """Stream the corpus. Each row says where it came from, so a rerun resumes from the file itself."""
-    options = [args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target]
-    chunk_words = getattr(args, "chunk_words", _CHUNK_WORDS)  # a caller's own namespace may lack it
-    if chunk_words != _CHUNK_WORDS:
-        options.append(chunk_words)
-    read = functools.partial(read_passages, args.corpus, chunk_words=chunk_words)
-    last = last_row(args.out)
-    # With a limit, passages come in a random order, so that the tasks are a sample. A file keeps its order.
-    shuffled = last.get("recipe") != digest(*options) if last else bool(args.limit)
-    recipe = digest(*options, "shuffled") if shuffled else digest(*options)
-    passages = enumerate(_shuffled(read, args.seed) if shuffled else read())
-    count = 0
-    if last:
-        found = last.get("recipe") == recipe and next(islice(passages, last["position"], None), None)
-        if not found or found[1].id != last["passage_id"]:
-            raise UserError(f"{args.out} was written from another corpus or options; choose another --out")
-        count = last["number"]
-    llm = args.llm_url and Role(url=args.llm_url, model=args.llm_model, api_key_env=args.llm_key_env)
-    surprise = model_surprise(args.perplexity) if args.perplexity else None
-
-    with tqdm(total=args.limit, initial=count, unit=" tasks", disable=None) as progress:
-        while batch := list(islice(passages, _batch_size(count, args.limit))):
-            texts = [passage for _, passage in batch]
-            found_spans = run_async(extract(texts, llm)) if llm else map(find_spans, texts)
-            for (position, passage), spans in zip(batch, found_spans):
-                row = make_task(
-                    passage, spans, args.seed, args.max_masks, surprise, args.hide_source, args.target
-                )
-                if row:
-                    count += 1
-                    row |= {"number": count, "position": position, "recipe": recipe}
-                    append_rows(args.out, [row])
-                    progress.update()
-    return count
-
-
-def _batch_size(written: int, limit: int | None) -> int:
-    """A passage gives at most one task, so no batch overshoots the limit."""
-    if not limit:
-        return _BATCH
-    wanted = max(limit - written, 0)
-    return min(wanted, _BATCH)
-
-
-def last_row(path: Path) -> dict[str, Any] | None:
-    """The last complete row of a log that may be too large to hold; None if it has none yet."""
+def last_row(path: Path) -> dict[str, Any]:
+    """The last complete row of a file that may be too large to hold; empty if it has none yet."""
     if not path.exists():
-        return None
+        return {}
     with path.open("rb") as file:
         if not b'{"version"'.startswith(file.read(10)):
             raise UserError(f"{path} was not written by nanocapo; choose another path")
         file.seek(0)
         lines = deque((line for line in file if line.endswith(b"\n")), maxlen=1)
-    return parse_record(lines[0], path) if lines else None
+    return parse_record(lines[0], path) if lines else {}
+
+
+def write_tasks(args: argparse.Namespace) -> int:
+    """Stream the corpus. Each row says where it came from, so a rerun resumes from the file itself."""
+    options = [args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target]
+    if args.chunk_words != CHUNK_WORDS:
+        options.append(args.chunk_words)
+    read = partial(read_passages, args.corpus, chunk_words=args.chunk_words)
+    last = last_row(args.out)
+    # With a limit, passages come in a random order, so that the tasks are a sample. A file keeps its order.
+    is_sample = last.get("recipe") != digest(*options) if last else bool(args.limit)
+    recipe = digest(*options, "shuffled") if is_sample else digest(*options)
+    passages = enumerate(shuffled(read, args.seed) if is_sample else read())
+    if last:
+        found = last.get("recipe") == recipe and next(islice(passages, last["position"], None), None)
+        if not found or found[1].id != last["passage_id"]:
+            raise UserError(f"{args.out} was written from another corpus or options; choose another --out")
+    llm = args.llm_url and Role(url=args.llm_url, model=args.llm_model, api_key_env=args.llm_key_env)
+    surprise = model_surprise(args.perplexity) if args.perplexity else None
+
+    count = last.get("number", 0)
+    limit = args.limit or math.inf
+    with tqdm(total=args.limit, initial=count, unit=" tasks", disable=None) as progress:
+        # A passage gives at most one task, so no batch overshoots the limit.
+        while count < limit and (batch := dict(islice(passages, min(BATCH, limit - count)))):
+            proposed = run_async(extract(batch.values(), llm)) if llm else map(find_spans, batch.values())
+            for (position, passage), spans in zip(batch.items(), proposed):
+                row = make_task(
+                    passage, spans, args.seed, args.max_masks, surprise, args.hide_source, args.target
+                )
+                if row:
+                    count += 1
+                    append_rows(args.out, [row | {"number": count, "position": position, "recipe": recipe}])
+                    progress.update()
+    return count
 
 
 def main() -> None:
@@ -302,14 +292,12 @@ def main() -> None:
     parser.add_argument("--limit", type=int, help="stop at this many tasks, from passages drawn at random")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-masks", type=int, default=4)
-    parser.add_argument("--chunk-words", type=int, default=_CHUNK_WORDS, help="as data.chunk_words will be")
+    parser.add_argument("--chunk-words", type=int, default=CHUNK_WORDS, help="as data.chunk_words will be")
     parser.add_argument("--llm-url", help="find spans with the model at this endpoint, not by rules")
     parser.add_argument("--llm-model")
     parser.add_argument("--llm-key-env", metavar="VARIABLE", help="the variable that holds its key")
     parser.add_argument("--perplexity", metavar="MODEL", help="mask the spans that surprise this model most")
-    parser.add_argument(
-        "--hide-source", action="store_true", help="search never returns a task's own passage"
-    )
+    parser.add_argument("--hide-source", action="store_true", help="search never finds a task's own passage")
     parser.add_argument("--target", choices=list(ANSWER_FORMS), default="spans", help="what an answer holds")
     args = parser.parse_args()
     if min(args.max_masks, args.chunk_words) < 1 or (args.limit is not None and args.limit < 1):

@@ -17,7 +17,6 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PositiveInt, ValidationError
 
-from nanocapo import sft as teacher
 from nanocapo.actions import defuse
 from nanocapo.config import Section, Share, read_settings
 from nanocapo.data.tasks import TaskEnv
@@ -25,9 +24,10 @@ from nanocapo.errors import PolicyFailure, ServiceError, UserError, warn
 from nanocapo.harness import conversation, read, show
 from nanocapo.records import Env, Episode, Message, Passage, Task, Turn
 from nanocapo.rewards import judged, normalize, span_match
+from nanocapo.sft import missing_evidence, next_query
 
 PROMPT = (
-    "Find passages for another model to answer from. Keep up to {select} of the latest results, as "
+    "Find passages for another model to answer from. Keep up to $select of the latest results, as "
     "<important_info>[1, 2]</important_info>. Then search again with <query>words</query>, or end with "
     "<search_complete>True</search_complete>."
 )
@@ -36,10 +36,10 @@ STOP = ("</query>", "True</search_complete>")
 BASELINE = "rag_accuracy"  # the key in a task's `extra`
 
 
-class _Wording(Section):
+class Wording(Section):
     """Templates, in which $name stands for a value."""
 
-    system: str = PROMPT.format(select="$select")  # empty for none
+    system: str = PROMPT  # empty for none
     prompt: str = "Question: $question\n$results"
     results: str = "<information>$passages</information>"
     passage: str | None = None  # a line, of $number, $title and $text; by default as harness.show has it
@@ -56,9 +56,9 @@ class _Wording(Section):
 
 
 @functools.cache
-def _read_wording(file: str | None) -> _Wording:
+def read_wording(file: str | None) -> Wording:
     try:
-        words = _Wording.model_validate(read_settings(file) if file else {})
+        words = Wording.model_validate(read_settings(file) if file else {})
     except ValidationError as errors:
         error = errors.errors()[0]
         raise UserError(f"{file}: {error['loc'][0]}: {error['msg']}; see docs/s3.md") from None
@@ -70,9 +70,8 @@ def _read_wording(file: str | None) -> _Wording:
     return words
 
 
-def _checked_wording(file: str) -> str:
-    """Read with the config, so that a mistake need not wait for the first episode."""
-    _read_wording(file)
+def check_wording(file: str) -> str:
+    read_wording(file)  # with the config, so that a mistake need not wait for the first episode
     return file
 
 
@@ -83,14 +82,14 @@ async def searcher(
     select: PositiveInt = 3,
     turns: PositiveInt = 3,
     rag_k: PositiveInt = 3,
-    wording: Annotated[str, AfterValidator(_checked_wording)] | None = None,
+    wording: Annotated[str, AfterValidator(check_wording)] | None = None,
 ) -> str:
     """Search, select, stop. "8-3-3" is `k` retrieved a search, `select` kept of them, and `turns` searches.
 
     The first block is naive RAG's. Selections index the retriever's own results, so none can be forged.
     `wording` is a YAML file with the prompt and formats of a searcher that was trained elsewhere.
     """
-    words = _read_wording(wording)
+    words = read_wording(wording)
     block = await env.search(question, rag_k)
     values = {"question": question, "select": select, "results": words.show(block, env)}
     system = Template(words.system).safe_substitute(values)
@@ -99,8 +98,8 @@ async def searcher(
     so_far = ""  # of a continued reply
     kept: dict[str, Passage] = {}
     for searches_left in range(turns, -1, -1):
-        begun: list[Message] = [{"role": "assistant", "content": so_far, "prefix": True}] if so_far else []
-        reply = await env.chat(messages + begun, role="searcher", actions=TAGS, stop=STOP)
+        prefix: list[Message] = [{"role": "assistant", "content": so_far, "prefix": True}] if so_far else []
+        reply = await env.chat(messages + prefix, role="searcher", actions=TAGS, stop=STOP)
         said = {action.name: action.text for action in reply.actions}
         for passage in selection(block, said.get("important_info"), select):
             kept.setdefault(passage.id, passage)
@@ -140,9 +139,7 @@ async def generate(question: str, passages: Sequence[Passage], env: Env) -> str:
     try:
         return await read(question, passages, env, role="generator")
     except PolicyFailure:  # the generator's limit is not the searcher's fault, so it must not be scored
-        raise ServiceError(
-            "the passages do not fit the generator's context; lower budget.observation"
-        ) from None
+        raise ServiceError("the generator's context is too short; lower budget.observation") from None
 
 
 async def accuracy(task: Task, answer: str, env: Env) -> float:
@@ -169,7 +166,7 @@ def rag_misses(
     if "pool" not in env.cache:
         tasks = [task for task in env.tasks if not {"yes", "no"} & set(map(normalize, task.answers))]
         tasks = random.Random(env.seed).sample(tasks, min(limit or len(tasks), len(tasks)))
-        baseline = env.once("naive-rag", lambda: _naive_rag(tasks, env, rag_k))
+        baseline = env.once("naive-rag", lambda: naive_rag(tasks, env, rag_k))
         pool = []
         for task in tasks:
             if task.id in baseline and (keep_hits or not baseline[task.id]):
@@ -180,7 +177,7 @@ def rag_misses(
     return env.draw(env.cache["pool"], step)
 
 
-def _naive_rag(tasks: Sequence[Task], task_env: TaskEnv, k: int) -> dict[str, float]:
+def naive_rag(tasks: Sequence[Task], task_env: TaskEnv, k: int) -> dict[str, float]:
     """Accuracy by id. Where a service fails, the question is left out: a baseline is never made up."""
 
     async def score(task: Task, env: Env) -> float | ServiceError:
@@ -208,7 +205,7 @@ async def scripted(
     k: PositiveInt = 3,
     repeat: Share = 0.0,
 ) -> str:
-    """Select the gold evidence and search for what is missing, as `teacher.scripted` does.
+    """Select the gold evidence and search for what is missing, as `sft.scripted` does.
 
     On a share `repeat` of questions it searches for the question again, which adds nothing to naive RAG.
     A generator that the policy serves is taught the answer where the passages hold it, and else "unknown".
@@ -218,9 +215,9 @@ async def scripted(
         return next((answer for answer in task.answers if span_match(passages, [answer])), "unknown")
     *earlier, block = (search.passages for search in episode.searches)
     seen = [passage for passages in earlier for passage in passages]
-    missing = teacher.missing_evidence(task, seen)
-    numbers = [n for n, p in enumerate(block, 1) if teacher.missing_evidence(task, [*seen, p]) != missing]
-    query = await teacher.next_query(task, [*seen, *block], env, queries, k)
+    missing = missing_evidence(task, seen)
+    numbers = [n for n, p in enumerate(block, 1) if missing_evidence(task, [*seen, p]) != missing]
+    query = await next_query(task, [*seen, *block], env, queries, k)
     if query and random.Random(task.id).random() < repeat:
         query = None if earlier else task.question
     step = f"<query>{query}</query>" if query else "<search_complete>True</search_complete>"

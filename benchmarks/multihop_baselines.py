@@ -47,7 +47,7 @@ def harness_settings(config: Config, *keys: str) -> dict[str, Any]:
 def with_rules(config: Config, rules: Sequence[str]) -> Runtime:
     """A rule sees as much of each passage as the policy does."""
     settings = harness_settings(config, "view", "later_view", "head_start")
-    return with_harness(config, "by_rule", rules=rules, **settings)
+    return with_harness(config, "searcher", rules=rules, turns=len(rules), **settings)
 
 
 def with_one_search(config: Config) -> Runtime:
@@ -83,7 +83,7 @@ def best_rules(config: Config, tasks: list[Task], turns: int, folder: Path) -> l
             write_json(file, {"recall": recalls})
         return recalls[name]
 
-    return list(best_plan(multihop.RULES, turns, recall))
+    return list(best_plan(list(multihop.RULES), turns, recall))
 
 
 def score_baselines(config: Config, data: Splits, folder: Path) -> tuple[dict[str, Path], list[str]]:

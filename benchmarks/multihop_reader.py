@@ -1,8 +1,10 @@
 """One fixed reader, an encoder-decoder model, which answers from whatever passages a searcher fetched."""
 
-import asyncio
 import functools
+import json
 import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,9 @@ import transformers
 from tqdm import tqdm
 
 from nanocapo import distributed
-from nanocapo import model as loading
-from nanocapo.chat_protocol import ApiError, ChatRequest, SearchRequest
-from nanocapo.chat_server import ANY_KEY, Account, ChatServer
 from nanocapo.config import Config
-from nanocapo.endpoint import listen
-from nanocapo.records import Episode, Passage, Reply
+from nanocapo.model import compute_dtype
+from nanocapo.records import Episode
 from nanocapo.storage import append_rows, digest, read_rows
 
 PASSAGE_WORDS = 100
@@ -39,7 +38,7 @@ class Reader:
 
     @functools.cached_property
     def model(self) -> Any:
-        dtype = loading.compute_dtype(self.config)
+        dtype = compute_dtype(self.config)
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(self.name, dtype=dtype)
         return model.to(distributed.pick_device(self.config.device))
 
@@ -75,26 +74,33 @@ def _prompt(episode: Episode) -> str:
 
 def serve_reader(reader: Reader, port: int) -> None:
     """Put it at a chat endpoint on loopback until this process ends, so that it can serve a role."""
-    server = ChatServer(listen("127.0.0.1", port))
     waiting: list[str] = []
-    ready = threading.Event()
+    lock = threading.Lock()
 
-    async def chat(request: ChatRequest) -> Reply:
-        prompt = "\n".join(message["content"] for message in request.chat)
-        waiting.append(prompt)
-        await asyncio.sleep(GATHER_SECONDS)
-        answers = reader.answer([prompt, *waiting], quiet=True)
-        waiting.clear()
-        return Reply(answers[0])
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            prompt = "\n".join(message["content"] for message in request["messages"])
+            waiting.append(prompt)
+            time.sleep(GATHER_SECONDS)
+            with lock:  # the first to get here answers all that wait, and the rest find theirs in the cache
+                others = [waiting.pop() for _ in range(len(waiting))]
+                answer, *_ = reader.answer([prompt, *others], quiet=True)
+            choice = {
+                "index": 0,
+                "message": {"role": "assistant", "content": answer},
+                "finish_reason": "stop",
+            }
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [choice]}).encode())
 
-    async def search(request: SearchRequest) -> list[Passage]:
-        raise ApiError(404, "unknown_url", "the reader does not search")
+        def log_message(self, *arguments: Any) -> None:
+            pass
 
-    async def serve() -> None:
-        server.accounts[ANY_KEY] = Account(chat, search, [reader.name], recording=False)
-        ready.set()
-        await asyncio.Event().wait()
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256  # a whole rollout connects at once
 
     _ = reader.tokenizer, reader.model  # loaded now, so that a mistake shows before any training
-    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
-    ready.wait()
+    threading.Thread(target=Server(("127.0.0.1", port), Handler).serve_forever, daemon=True).start()

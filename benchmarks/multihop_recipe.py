@@ -24,10 +24,10 @@ from multihop_reader import Reader, read_all
 from nanocapo import cpu, train
 from nanocapo.config import Config, load_stages
 from nanocapo.data import load_data
-from nanocapo.errors import UserError, printable, run_command, warn
+from nanocapo.errors import UserError, printable, run_command
 from nanocapo.eval import prediction_row
 from nanocapo.records import Task, read_episodes
-from nanocapo.run import scores as summaries
+from nanocapo.run.scores import compare
 from nanocapo.run.scoring import score_predictions
 from nanocapo.storage import read_json, read_rows, write_text
 
@@ -56,17 +56,15 @@ def shared_config(overrides: list[str]) -> Config:
     return stages["warm"]
 
 
-def _check_alike(evaluations: dict[str, Path]) -> None:
-    """A trained arm is scored once, and a baseline again whenever what it was played with is edited."""
-    setups = {}
-    for name, folder in evaluations.items():
-        setups[name] = read_json(folder / "summary.json")["setup"]
-    for name, setup in setups.items():
-        again = f"delete {evaluations[name]} to score it again, or choose another OUT"
-        if setup["retriever"] not in (None, setups[ONE_SHOT]["retriever"]):
+def check_same_index(evaluations: dict[str, Path]) -> None:
+    """A trained arm is scored once, and the baselines on every run."""
+    searched = {
+        name: read_json(path / "summary.json")["setup"]["retriever"] for name, path in evaluations.items()
+    }
+    for name, retriever in searched.items():
+        if retriever not in (None, searched[ONE_SHOT]):
+            again = f"delete {evaluations[name]} to score it again, or choose another OUT"
             raise UserError(f"the corpus has changed since '{name}' was scored; {again}")
-        if setup.get("harness_files") not in (None, setups[ONE_SHOT]["harness_files"]):
-            warn(f"'{name}' was scored with other code than the baselines' harness; {again}")
 
 
 def read_and_score(evaluation: Path, tasks: list[Task], reader: Reader) -> Path:
@@ -105,7 +103,7 @@ def gains_table(arms: dict[str, Path], seeds: list[int]) -> list[str]:
     rows = [["gain of RL, with its paired 95% interval", "recall", "reader's F1"]]
     for seed in seeds:
         for baseline in (ONE_SHOT, RULE, f"warm start, seed {seed}"):
-            measures = summaries.compare([arms[f"RL, seed {seed}"]], [arms[baseline]])["measures"]
+            measures = compare([arms[f"RL, seed {seed}"]], [arms[baseline]])["measures"]
             cells = []
             for name in ("retrieval_recall", "f1"):
                 low, high = measures[name]["interval"]
@@ -170,7 +168,7 @@ def main() -> None:
         trained[f"RL, seed {seed}"] = run / "rl/eval"
     cpu.release_memory()
     baselines, rules = score_baselines(config, data, args.out / "baselines")
-    _check_alike(baselines | trained)
+    check_same_index(baselines | trained)
     reader = Reader(args.reader, args.out / "answers.jsonl", config)
     arms = {}
     for name, evaluation in (baselines | trained).items():

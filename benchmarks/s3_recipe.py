@@ -5,8 +5,7 @@
 DATA is as for multihop_recipe.py. The config has the stages `warm` and `rl`. Run it again to go on after a
 stop. It writes table.md and curve.png beside the runs. See docs/results.md.
 
-It serves an encoder-decoder generator itself, which needs the `serve` extra. With --no-serve, the
-endpoint that `roles.generator` names is your own.
+It serves an encoder-decoder generator itself. With --no-serve, the endpoint in `roles.generator` is your own.
 """
 
 import argparse

@@ -1,18 +1,23 @@
-"""An SFT stage's data: have a teacher play episodes, keep the good ones, and deal them out in batches."""
+"""An SFT stage's data: a teacher plays episodes in the real harness, and the good ones make the batches.
+
+A teacher is `async (task, episode, turn, env) -> str`, and writes one reply in the policy's place.
+"""
 
 import math
 import random
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from nanocapo import distributed
 from nanocapo.actions import MALFORMED, defuse, parse_actions, tool_call, unlisted
 from nanocapo.config import Config, Share
 from nanocapo.data.tasks import epoch_slice
+from nanocapo.distributed import broadcast_from_main
 from nanocapo.errors import PolicyFailure, UserError, warn
 from nanocapo.harness import conversation
 from nanocapo.plugins import load_plug
@@ -22,6 +27,7 @@ from nanocapo.rollout import Teacher, rollout
 from nanocapo.runtime import Runtime
 from nanocapo.storage import remove
 
+PART = 512  # questions tried between saves: a large teacher's work should outlast a kill
 PLANNER_PROMPT = (
     "Plan in two sentences how to answer by searching. On a last line, write the first search query."
 )
@@ -59,8 +65,7 @@ async def scripted(
     answer = task.answers[0]
     # A tag would join the word beside it, and hide an answer that ends a passage.
     prompt = [re.sub(r"</?\w+>", " ", message["content"]) for message in turn.messages[1:]]
-    in_prompt = _holds_answer(task, prompt)
-    unfounded = not guess and not in_prompt
+    unfounded = not guess and not _holds_answer(task, prompt)
     if not delegates and "search" not in turn.actions:  # a reader
         if unfounded:
             raise PolicyFailure("no_evidence")
@@ -104,11 +109,12 @@ def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[tuple[str, str
 async def next_query(
     task: Task, seen: Sequence[Passage], env: Env, kinds: Sequence[str], k: int
 ) -> str | None:
-    missing = missing_evidence(task, seen)
-    if not missing:
+    """The first query, of the given kinds, whose top `k` holds some missing evidence."""
+    if not (missing := missing_evidence(task, seen)):
         return None
     known = " ".join([task.question, *(passage.text for passage in seen)])
-    names = [_bare(title) for _, title in missing]
+    # A page called "Mercury (planet)" is mentioned as "Mercury".
+    names = [title.partition(" (")[0] if title.endswith(")") else title for _, title in missing]
     options = {
         "question": [task.question],
         "title": [name for name in names if name and span_match(known, [name])],
@@ -119,11 +125,6 @@ async def next_query(
             if missing_evidence(task, [*seen, *hits]) != missing:
                 return query
     return None
-
-
-def _bare(title: str) -> str:
-    """A page called "Mercury (planet)" is mentioned as "Mercury"."""
-    return title.partition(" (")[0] if title.endswith(")") else title
 
 
 def _report(task: Task, sources: str) -> str:
@@ -180,156 +181,132 @@ def _decision(line: str) -> tuple[bool, str]:
     return False, line.strip('*" ')
 
 
-TEACHERS: dict[str, Callable[..., Any]] = {"scripted": scripted, "model": model, "team": team}
-
-
 def load_teacher(config: Config) -> Teacher | None:
+    teachers: dict[str, Callable[..., Any]] = {"scripted": scripted, "model": model, "team": team}
     plug = config.demonstrations.teacher
-    return load_plug(plug, "demonstrations.teacher", TEACHERS, takes=4) if plug else None
+    return load_plug(plug, "demonstrations.teacher", teachers, takes=4) if plug else None
 
 
-PART = 512  # questions tried between saves: a large teacher's work should outlast a kill
-
-
+@dataclass
 class Demonstrations:
     """An SFT stage's batches. Its steps are cut into rounds: generate, filter, then train on all kept so far.
 
     The configured teacher writes the first round, and the model in training each later one.
     """
 
-    def __init__(
-        self, runtime: Runtime, draw: Callable[[int, int], list[Task]], folder: Path, scratch: Path
-    ) -> None:
-        self.runtime = runtime
-        self.config = runtime.config
-        self.draw = draw
-        self.folder = folder
-        self.scratch = scratch
-        self.rounds: list[list[Episode]] = []
+    runtime: Runtime
+    draw: Callable[[int, int], list[Task]]  # (step, attempt) -> tasks
+    folder: Path  # the stage's
+    scratch: Path  # for the finished parts of an unfinished round
+    rounds: list[list[Episode]] = field(default_factory=list)
 
     def batch(self, step: int) -> list[Episode]:
-        current = self._round_of(step)
-        while len(self.rounds) <= current:
-            self.rounds.append(self._round(len(self.rounds)))
+        config = self.runtime.config
+        rounds = config.demonstrations.rounds
+        round_of = {s: (s - 1) * rounds // config.steps for s in range(1, config.steps + 1)}
+        current = round_of[step]
+        for number in range(current + 1):
+            steps = [s for s in round_of if round_of[s] == number]
+            if number == len(self.rounds):
+                self.rounds.append(self.load_round(number, steps))
         pool = self.kept(current + 1)
-
-        # If the pool holds more than one pass needs, batches are spread over it, so as to reach its end.
-        steps = self._steps_of(current)
-        size = self.config.batch_size
-        covered = max(size * len(steps), len(pool))
-        first = steps.index(step) * covered // len(steps)
 
         def order(epoch: int) -> list[Episode]:
             if epoch == 0 and current == 0:  # as the tasks were drawn, which keeps a curriculum
                 return pool
-            return random.Random(f"{self.config.seed} {current} {epoch}").sample(pool, len(pool))
+            return random.Random(f"{config.seed} {current} {epoch}").sample(pool, len(pool))
 
-        return epoch_slice(order, len(pool), first, size)
+        # If the pool holds more than one pass needs, batches are spread over it, so as to reach its end.
+        covered = max(config.batch_size * len(steps), len(pool))
+        first = steps.index(step) * covered // len(steps)
+        return epoch_slice(order, len(pool), first, config.batch_size)
 
     def kept(self, rounds: int) -> list[Episode]:
-        episodes = []
-        for written in self.rounds[:rounds]:
-            episodes += written
-        return episodes
+        return [episode for episodes in self.rounds[:rounds] for episode in episodes]
 
-    def _round_of(self, step: int) -> int:
-        return (step - 1) * self.config.demonstrations.rounds // self.config.steps
-
-    def _steps_of(self, number: int) -> list[int]:
-        return [step for step in range(1, self.config.steps + 1) if self._round_of(step) == number]
-
-    def _round(self, number: int) -> list[Episode]:
-        settings = self.config.demonstrations
+    def load_round(self, number: int, steps: list[int]) -> list[Episode]:
+        """The round's good episodes: as an earlier start saved them, or made and saved now."""
+        config = self.runtime.config
+        settings = config.demonstrations
         path = self.folder / "episodes" / f"demonstrations-{number + 1}.jsonl"
-        if distributed.broadcast_from_main(path.exists):
+        if broadcast_from_main(path.exists):
             return read_episodes(path)
-        if settings.file and number == 0:
-            episodes = self._recorded(settings.file)
-        else:
-            tasks = self._tasks(self._steps_of(number))
-            episodes = []
-            for start in range(0, len(tasks), PART):
-                episodes += self._play(number, tasks, start)
+        file = settings.file if number == 0 else None
+        episodes = recorded(file, self.runtime) if file else self.play(number, steps)
+        kept = [episode for episode in episodes if is_good(episode, settings.min_reward)]
 
-        kept = list(filter(self._is_good, episodes))
-        if number == 0 and (problem := self._problem(kept, len(episodes))):
-            distributed.broadcast_from_main(lambda: remove(self.scratch / "drafts"))
-            raise UserError(problem)
-        for episode in kept:
-            for call in episode.calls:
-                call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
-
-        def save() -> None:
-            print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
-            write_episodes(path, kept)
-            remove(self.scratch / "drafts")
-
-        distributed.broadcast_from_main(save)
-        return kept
-
-    def _recorded(self, file: str) -> list[Episode]:
-        """Their prompts and CAPO labels are trained as they were recorded."""
-        episodes = read_episodes(file)
-        self.runtime.policy.chat.check(episodes, file)
-        capo = self.config.capo
-        if capo.mode == "off":
-            return episodes
-        if capo.labels:
-            warn(f"capo.labels does not act on {file}, whose tokens keep their recorded routes")
-        for episode in episodes:
-            for call in episode.trained_calls:
-                if max(call.routes, default=0) >= len(capo.routes):  # those tokens would get no gradient
-                    raise UserError(f"{file} has more routes than {capo.routes}; name them in capo.routes")
-        return episodes
-
-    def _is_good(self, episode: Episode) -> bool:
-        if episode.status != "ok" or not episode.trained_calls:
-            return False
-        least = self.config.demonstrations.min_reward
-        if least is None:
-            return True
-        slipped = any(MALFORMED in call.actions for call in episode.trained_calls)  # SFT would teach that too
-        return not slipped and (episode.reward or 0.0) >= least
-
-    def _problem(self, kept: list[Episode], tried: int) -> str | None:
+        problem = None
+        is_scripted = not file and settings.teacher and settings.teacher.name == "scripted"
+        is_outside = config.harness.name.endswith("outside.py:agent")
         if not kept:
-            return (
-                f"none of {tried} demonstrations finished with enough reward; "
+            problem = (
+                f"none of {len(episodes)} demonstrations finished with enough reward; "
                 "use a better teacher, raise demonstrations.samples or lower demonstrations.min_reward"
             )
-        settings = self.config.demonstrations
-        scripted = not settings.file and settings.teacher and settings.teacher.name == "scripted"
-        outside = self.config.harness.name.endswith("outside.py:agent")
-        if scripted and outside and not any(episode.searches for episode in kept):
-            return (
+        elif is_scripted and is_outside and not any(episode.searches for episode in kept):
+            problem = (
                 "the scripted teacher does not know how this agent searches, and would teach it to guess; "
                 "set demonstrations.teacher to model, or to your own as in examples/agents_sdk_teacher.py"
             )
-        return None
+        if problem and number == 0:
+            broadcast_from_main(lambda: remove(self.scratch / "drafts"))
+            raise UserError(problem)
 
-    def _play(self, number: int, tasks: list[Task], start: int) -> list[Episode]:
-        draft = self.scratch / "drafts" / f"{number}-{start}-of-{len(tasks)}.jsonl"
-        if distributed.broadcast_from_main(draft.exists):
-            return read_episodes(draft)
-        episodes = rollout(
-            self.runtime,
-            tasks[start : start + PART],
-            key=(self.folder.name, "demonstrations", number, start),
-            samples=self.config.demonstrations.samples,
-            teacher=load_teacher(self.config) if number == 0 else None,
-            label="demonstrations",
-        )
-        distributed.broadcast_from_main(lambda: write_episodes(draft, episodes))
-        return episodes
+        for episode in kept:
+            for call in episode.calls:
+                call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
+        summary = f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations"
+        broadcast_from_main(lambda: print(summary))
+        broadcast_from_main(lambda: write_episodes(path, kept))
+        broadcast_from_main(lambda: remove(self.scratch / "drafts"))
+        return kept
 
-    def _tasks(self, steps: list[int]) -> list[Task]:
+    def play(self, number: int, steps: list[int]) -> list[Episode]:
         """The task source's draws for these steps. For more it is asked again; fewer are spread out."""
-        one_pass = len(steps) * self.config.batch_size
-        count = self.config.demonstrations.tasks or one_pass
+        config = self.runtime.config
+        one_pass = len(steps) * config.batch_size
+        count = config.demonstrations.tasks or one_pass
         tasks = []
         for step in steps:
             for attempt in range(math.ceil(count / one_pass)):
                 tasks += self.draw(step, attempt)
-        if len(tasks) <= count:
-            return tasks
-        return [tasks[number * len(tasks) // count] for number in range(count)]
+        if len(tasks) > count:
+            tasks = [tasks[place * len(tasks) // count] for place in range(count)]
+
+        teacher = load_teacher(config) if number == 0 else None
+        samples = config.demonstrations.samples
+        episodes = []
+        for start in range(0, len(tasks), PART):
+            draft = self.scratch / "drafts" / f"{number}-{start}-of-{len(tasks)}.jsonl"
+            if broadcast_from_main(draft.exists):
+                played = read_episodes(draft)
+            else:
+                key = (self.folder.name, "demonstrations", number, start)
+                part = tasks[start : start + PART]
+                played = rollout(self.runtime, part, key, samples, teacher=teacher, label="demonstrations")
+                broadcast_from_main(partial(write_episodes, draft, played))
+            episodes += played
+        return episodes
+
+
+def recorded(file: str, runtime: Runtime) -> list[Episode]:
+    """Their prompts and CAPO labels are trained as they were recorded."""
+    episodes = read_episodes(file)
+    runtime.policy.chat.check(episodes, file)
+    capo = runtime.config.capo
+    if capo.mode == "off":
+        return episodes
+    if capo.labels:
+        warn(f"capo.labels does not act on {file}, whose tokens keep their recorded routes")
+    for episode in episodes:
+        for call in episode.trained_calls:
+            if max(call.routes, default=0) >= len(capo.routes):  # those tokens would get no gradient
+                raise UserError(f"{file} has more routes than {capo.routes}; name them in capo.routes")
+    return episodes
+
+
+def is_good(episode: Episode, min_reward: float | None) -> bool:
+    if episode.status != "ok" or not episode.trained_calls:
+        return False
+    malformed = any(MALFORMED in call.actions for call in episode.trained_calls)  # SFT would teach that too
+    return min_reward is None or (not malformed and (episode.reward or 0.0) >= min_reward)

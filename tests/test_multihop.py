@@ -1,20 +1,22 @@
 """The multi-hop recipe: its harness, its baselines, its split and its command."""
 
+import asyncio
 import functools
 import json
+import socket
 from dataclasses import replace
+from types import SimpleNamespace
 
 import multihop_baselines
 import multihop_data
 import multihop_recipe
 import pytest
 import transformers
-from common import FixedRetriever, make_config, metrics, play_script, run_script, tokenizer
+from common import FixedRetriever, call_main, make_config, metrics, play_script, run_script, tokenizer
 from s3_recipe import signal_table
 
 from nanocapo.config import load_stages
 from nanocapo.data.tasks import TaskEnv
-from nanocapo.endpoint import base_url, listen
 from nanocapo.errors import UserError
 from nanocapo.methods import multihop
 from nanocapo.records import Passage, Task, read_episodes
@@ -27,8 +29,8 @@ PAGES = [FILM, *(Passage(str(n), f"Page {n}", "Text.") for n in range(5))]
 TASK = Task("q", "Where was the director of Grey Harbour born?", ["Pell"], supporting_ids=["f", "1"])
 
 
-def config(harness="searcher"):
-    return make_config(harness=f"multihop.py:{harness}", reward="evidence", budget={"reply": 99})
+def config():
+    return make_config(harness="multihop.py:searcher", reward="evidence", budget={"reply": 99})
 
 
 def queries(episode):
@@ -53,8 +55,7 @@ def test_every_episode_fetches_three_different_passages(reply):
 
 
 def test_the_teacher_and_the_rule_agree_and_use_no_label():
-    def played(harness, task, teacher=None):
-        runtime = Runtime(config(harness))
+    def played(runtime, task, teacher=None):
         runtime.retriever = FixedRetriever(PAGES)
         return queries(rollout(runtime, [task], "key", teacher=teacher, score=False)[0])
 
@@ -63,7 +64,24 @@ def test_the_teacher_and_the_rule_agree_and_use_no_label():
 
     expected = [TASK.question, *["where was the director of born [[Ines Varga Tollin]]"] * 2]
     unlabelled = replace(TASK, answers=[], supporting_ids=[])
-    assert played("by_rule", unlabelled) == played("searcher", unlabelled, teacher) == expected
+    by_rule = multihop_baselines.with_rules(config(), ["all_read", "asked"])
+    assert played(by_rule, unlabelled) == played(Runtime(config()), unlabelled, teacher) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "links"),
+    [
+        ("Romeo was born in Rome, not in New York.", ["Romeo", "Rome", "New York"]),
+        ("From New York to York, and back to NEW YORK.", ["New York", "York", "NEW YORK"]),
+        ("A house doctor wrote House.", ["House"]),
+        ("Romeos in a house.", []),
+    ],
+)
+def test_links_are_whole_capitalised_mentions_of_pages(text, links):
+    async def search(query, k):
+        return [Passage(title, title, "") for title in ("York", "New York", "Rome", "Romeo", "House (film)")]
+
+    assert asyncio.run(multihop.find_links(text, SimpleNamespace(search=search))) == links
 
 
 def test_the_link_teacher_searches_for_whole_names_that_have_a_page_and_uses_no_label():
@@ -265,29 +283,32 @@ def test_prepared_files_are_not_taken_for_those_of_a_changed_source(tmp_path):
 def test_arms_that_searched_different_corpora_are_not_compared(tmp_path):
     arms = {multihop_baselines.ONE_SHOT: tmp_path / "new", "RL": tmp_path / "old"}
     for folder in arms.values():
-        setup = {"retriever": {"corpus": folder.name}, "harness_files": "same"}
+        setup = {"retriever": {"corpus": folder.name}}
         write_json(folder / "summary.json", {"setup": setup})
     with pytest.raises(UserError, match="the corpus has changed since 'RL' was scored"):
-        multihop_recipe._check_alike(arms)
+        multihop_recipe.check_same_index(arms)
 
 
-def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path):
+def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(multihop, "RULES", {name: multihop.RULES[name] for name in ("asked", "read")})
     write_questions_and_reader(tmp_path)
     out = tmp_path / "out"
     arguments = [tmp_path / "hotpot.json", "model=tiny", "group_size=2", "budget.reply=40"]
     arguments += ["--out", out, "--reader", tmp_path / "reader"]
-    said = run_script("benchmarks/multihop_recipe.py", *arguments).stdout
+    call_main(multihop_recipe, *arguments)
+    said = capsys.readouterr().out
     table, before = (out / "table.md").read_text(), metrics(out / "seed-0")
     assert table in said and "So few questions prove nothing" in table
     assert table.count("| 2.00 |") >= 4 and "| best fixed rule | 1.000 |" in table
-    assert table in run_script("benchmarks/multihop_recipe.py", *arguments).stdout
+    call_main(multihop_recipe, *arguments)
+    assert table in capsys.readouterr().out
     assert metrics(out / "seed-0") == before and [row["stage"] for row in before] == ["warm"] * 2 + ["rl"] * 2
 
 
 def test_the_s3_command_serves_its_generator_and_gives_it_each_arms_passages(tmp_path):
     write_questions_and_reader(tmp_path)
-    with listen("127.0.0.1", 0) as free:
-        url = f"{base_url(free)}/v1"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"http://127.0.0.1:{free.getsockname()[1]}/v1"
     out = tmp_path / "out"
     arguments = [tmp_path / "hotpot.json", "--out", out, "model=tiny", "budget.reply=40"]
     arguments += ["steps=1", "batch_size=2", "group_size=2", "demonstrations.tasks=2"]

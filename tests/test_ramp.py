@@ -192,7 +192,7 @@ def test_a_limit_takes_a_sample_of_the_corpus(tmp_path):
     for rows in (list(ramp.from_corpus(passages, limit=40)), read_rows(tmp_path / "out.jsonl")):
         numbers = {int(row["passage_id"]) for row in rows}
         assert len(numbers) == 40 and 10 < sum(number >= 200 for number in numbers) < 30
-    assert sorted(int(p.id) for p in ramp._shuffled(lambda: passages, 0, chunk=100)) == list(range(400))
+    assert sorted(int(p.id) for p in ramp.shuffled(lambda: passages, 0, chunk=100)) == list(range(400))
 
 
 def test_a_task_names_its_passage_as_a_run_with_the_same_chunks_will(tmp_path):

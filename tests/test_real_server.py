@@ -6,7 +6,7 @@ import pytest
 from common import TASK, FixedRetriever, make_config, play_script
 from servers import SERVED_MODEL, transformers_serve
 
-from nanocapo import sft as teacher
+from nanocapo import sft
 from nanocapo.actions import tool_call
 from nanocapo.config import Role
 from nanocapo.endpoint import Endpoint
@@ -72,6 +72,6 @@ def test_the_teachers_three_roles(served, monkeypatch):
     monkeypatch.setattr(Endpoint, "chat", chat)
     roles = {"teacher": {"url": served, "model": SERVED_MODEL, "max_tokens": 16}}
     runtime = Runtime(make_config(harness={"name": "search", "k": 1, "turns": 2}, roles=roles))
-    [episode] = rollout(runtime, [TASK], "key", teacher=teacher.team)
-    assert asked[:3] == [teacher.PLANNER_PROMPT, teacher.REWRITER_PROMPT, teacher.OBSERVER_PROMPT]
+    [episode] = rollout(runtime, [TASK], "key", teacher=sft.team)
+    assert asked[:3] == [sft.PLANNER_PROMPT, sft.REWRITER_PROMPT, sft.OBSERVER_PROMPT]
     assert episode.calls[0].actions[-1] == "search" and episode.searches and not episode.void

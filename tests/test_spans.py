@@ -6,8 +6,8 @@ from itertools import combinations
 
 import pytest
 
-from nanocapo.errors import UserError
-from nanocapo.methods.spans import find_spans, mask_passage, masked_task, usable_spans
+from nanocapo.methods.spans import find_spans, usable_spans
+from nanocapo.ramp import make_task
 from nanocapo.records import Passage
 
 PAINTER = Passage(
@@ -22,6 +22,12 @@ def plain(text):
     characters = unicodedata.normalize("NFD", text.lower())
     kept = [c if c.isalnum() else " " for c in characters if unicodedata.category(c) != "Mn"]
     return f" {' '.join(''.join(kept).split())} "
+
+
+def masked_task(passage, spans):
+    """The task of the first seed that masks them all."""
+    tasks = (make_task(passage, spans, seed, max_masks=len(spans)) for seed in range(200))
+    return next(task for task in tasks if task["k"] == len(spans))
 
 
 def check_task(passage, spans):
@@ -48,6 +54,9 @@ def test_a_short_invented_passage_makes_a_task():
         "masks": ["Quenby", "Orrin Dask"],
         "k": 2,
         "passage_id": "p1",
+        "dataset": "ramp-k2",
+        "supporting_ids": ["p1"],
+        "supporting_titles": ["Velmora Tash"],
     }
 
 
@@ -120,12 +129,6 @@ def test_candidates_come_back_distinct_in_order_and_without_overlap():
 def test_a_generic_word_elsewhere_gives_nothing_away():
     passage = Passage("p", "A", "She left one university for the University of Quenby.")
     assert usable_spans(passage, ["University of Quenby"]) == ["University of Quenby"]
-
-
-@pytest.mark.parametrize("spans", [["Tarn"], ["Quenby", "Quenby"], ["Orrin Dask", "Dask"]])
-def test_masking_refuses_absent_repeated_and_overlapping_spans(spans):
-    with pytest.raises(UserError, match="cannot mask"):
-        mask_passage(PAINTER, spans)
 
 
 def test_arbitrary_text_gives_only_valid_tasks():

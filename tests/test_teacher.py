@@ -111,7 +111,7 @@ def test_in_later_rounds_the_model_in_training_is_the_teacher(tmp_path):
 
 
 def test_a_teachers_finished_parts_outlast_a_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr("demonstrations.PART", 8)
+    monkeypatch.setattr("nanocapo.sft.PART", 8)
     with openai_mock(*["Ozma"] * 8, *[500] * 8, "Ozma") as mock:
         settings = [
             f"out={tmp_path}",

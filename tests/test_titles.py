@@ -1,15 +1,12 @@
 """Search by a page's name: `retriever.title_depth`."""
 
-import asyncio
 import json
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 from nanocapo.config import Config, Data, Retrieval
 from nanocapo.errors import UserError
-from nanocapo.methods.name_rules import find_links
 from nanocapo.records import Passage
 from nanocapo.retriever import BM25, open_retriever
 from nanocapo.runtime import Query, Runtime
@@ -114,19 +111,3 @@ def test_a_batch_keeps_its_order_and_only_a_query_with_a_name_searches_deep(data
         ("band", 1),
         ("Ines Varga", 9),
     }
-
-
-@pytest.mark.parametrize(
-    ("text", "links"),
-    [
-        ("Romeo was born in Rome, not in New York.", ["Romeo", "Rome", "New York"]),
-        ("From New York to York, and back to NEW YORK.", ["New York", "York", "NEW YORK"]),
-        ("A house doctor wrote House.", ["House"]),
-        ("Romeos in a house.", []),
-    ],
-)
-def test_links_are_whole_capitalised_mentions_of_pages(text, links):
-    async def search(query, k):
-        return [Passage(title, title, "") for title in ("York", "New York", "Rome", "Romeo", "House (film)")]
-
-    assert asyncio.run(find_links(text, SimpleNamespace(search=search))) == links

@@ -1,19 +1,15 @@
-"""A searcher for multi-hop questions, and the baselines that it has to beat. See docs/multihop.md.
+"""A searcher for multi-hop questions, with its baselines, teachers and task sources. See docs/multihop.md.
 
 On each turn the policy fetches one passage: it writes a query, or asks for the next hit of the last one,
 which at first is the question. So every episode ends with the same number of passages, and only better
-choices can raise its recall. The policy never answers; a reader does that from the passages.
-
-configs/multihop.yaml names the harness `searcher`, the `link_teacher` and the task source `distinct`;
-multihop_short.yaml has a head start, the plainer `teacher` and `bridged`.
-To change what the policy sees or can do, start at `_play`.
+choices can raise its recall. To change what the policy sees or can do, start at `searcher`.
 """
 
 import random
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import get_args
+from itertools import chain
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -21,21 +17,33 @@ from nanocapo import s3
 from nanocapo.actions import defuse, parse_actions
 from nanocapo.config import Share
 from nanocapo.data.tasks import TaskEnv
+from nanocapo.errors import UserError
 from nanocapo.harness import conversation
-from nanocapo.methods.name_rules import Rule, Sight, full_names
+from nanocapo.methods.spans import find_names
 from nanocapo.records import Env, Episode, Message, Passage, Reply, Task, Turn
 from nanocapo.rewards import span_match
 from nanocapo.search.terms import content_words, page_name
 
-_PROMPT = "Find what the question needs. Write <search>words</search>, or <more></more> for the next hit."
-_TAGS = ("search", "more")
-_STOP = ("</search>", "</more>")
-_VIEW = 60  # words of the first passage
-_QUERY_WORDS = 6
-_MALFORMED = -0.1  # the process reward of a reply with no action, which is played as <more>
+PROMPT = "Find what the question needs. Write <search>words</search>, or <more></more> for the next hit."
+TAGS = ("search", "more")
+STOP = ("</search>", "</more>")
+VIEW = 60  # words of the first passage
+QUERY_WORDS = 6
+PENALTY = -0.1  # the process reward of too long a query, or of no action, which is played as <more>
 
-RULES: tuple[Rule, ...] = get_args(Rule)
-_Decide = Callable[[list[Message], list[Passage]], Awaitable[Reply]]
+# A rule picks the names to search for, from those in the question and those in each passage; none is <more>.
+RULES: dict[str, Callable[[list[str], list[list[str]]], list[str]]] = {
+    "more": lambda asked, read: [],
+    "asked": lambda asked, read: asked[:1],
+    "read": lambda asked, read: full_names(read[0])[:1],
+    "all_read": lambda asked, read: read[0],
+    "asked_or_read": lambda asked, read: full_names(asked + read[0])[:1],
+    "asked_or_all_read": lambda asked, read: full_names(asked)[:1] or full_names(read[0]),
+    "latest": lambda asked, read: full_names(read[-1])[:1],
+    "all_latest": lambda asked, read: read[-1],
+    "asked_or_latest": lambda asked, read: full_names(asked + read[-1])[:1],
+    "asked_or_all_latest": lambda asked, read: full_names(asked)[:1] or full_names(read[-1]),
+}
 
 
 async def searcher(
@@ -43,40 +51,38 @@ async def searcher(
     env: Env,
     turns: PositiveInt = 2,
     answer: bool = False,
-    view: PositiveInt = _VIEW,
+    view: PositiveInt = VIEW,
     later_view: NonNegativeInt = 0,
     head_start: bool = True,
+    rules: Sequence[str] = (),
 ) -> str:
     """The policy sees each passage's title, `view` words of the first and `later_view` of the others.
 
-    With `head_start`, the question fetches a passage before the first turn.
-    With `answer`, s3's frozen generator answers.
+    With `head_start`, the question fetches a passage before the first turn. With `answer`, s3's frozen
+    generator answers. With `rules`, those take turns in the policy's place, as a baseline.
     """
-
-    async def ask_policy(messages: list[Message], passages: list[Passage]) -> Reply:
-        return await env.chat(messages, role="searcher", actions=_TAGS, stop=_STOP)
-
-    passages = await _play(question, env, turns, view, later_view, head_start, ask_policy)
-    return await s3.generate(question, passages, env) if answer else ""
-
-
-async def _play(
-    question: str, env: Env, turns: int, view: int, later_view: int, head_start: bool, decide: _Decide
-) -> list[Passage]:
     query = question
     passages = await env.search(query, 1) if head_start else []
-    messages = _new_conversation(question, passages, view)
-    for _ in range(turns):
-        reply = await decide(messages, passages)
+    messages = first_prompt(question, passages, view)
+    for turn in range(turns):
+        if rules:
+            text = follow_rule(rules[turn % len(rules)], question, messages, passages)
+            reply = Reply(text, actions=parse_actions(text, tags=TAGS))
+        else:
+            reply = await env.chat(messages, role="searcher", actions=TAGS, stop=STOP)
+
         actions = [action for action in reply.actions if not action.error]
         if not actions:
-            reply.process_reward = _MALFORMED
+            reply.process_reward = PENALTY
         elif actions[0].name == "search":
             written = actions[0].text.split()
-            if len(written) > _QUERY_WORDS:  # the rest is cut; if that were free, replies would grow
-                reply.process_reward = _MALFORMED
-            name = " ".join(written[:_QUERY_WORDS])  # under retriever.title_depth, its page comes first
-            query = " ".join([*_open_words(question, passages), f"[[{name}]]"])
+            if len(written) > QUERY_WORDS:  # the rest is cut; if that were free, replies would grow
+                reply.process_reward = PENALTY
+            # The words of the question that no title accounts for yet, then [[a name]], whose page is first.
+            covered = title_words(passages)
+            open_words = [word for word in re.findall(r"\w+", question.lower()) if word not in covered]
+            name = " ".join(written[:QUERY_WORDS])
+            query = " ".join([*open_words, f"[[{name}]]"])
 
         fetched = [passage.id for passage in passages]
         hits = await env.search(query, 1, skip=fetched)
@@ -85,61 +91,40 @@ async def _play(
             hits = await env.search(query, 1, skip=fetched)
         passages += hits
         if hits and not fetched:  # episodes that reach the same first passage share one prompt from here
-            messages = _new_conversation(question, passages, view)
+            messages = first_prompt(question, passages, view)
         else:
-            shown = _opening(hits, later_view) if hits else "No results."
+            shown = opening(hits[0], later_view) if hits else "No results."
             messages.append({"role": "assistant", "content": reply.text})
             messages.append({"role": "user", "content": shown})
-    return passages
-
-
-def _new_conversation(question: str, passages: Sequence[Passage], view: int) -> list[Message]:
-    if not passages:
-        return conversation(_PROMPT, question)
-    return conversation(_PROMPT, f"{_opening(passages, view)}\n\n{question}")
-
-
-def _opening(passages: Sequence[Passage], view: int) -> str:
-    if not passages:
-        return ""
-    title = passages[0].title
-    words = passages[0].text.split()[:view]
-    return defuse(f"{title}: {' '.join(words)}" if view else title)
-
-
-def _open_words(question: str, passages: Sequence[Passage]) -> list[str]:
-    """Those of the question that no title so far accounts for. Every query starts with them."""
-    covered = content_words(" ".join(passage.title for passage in passages))
-    return [word for word in re.findall(r"\w+", question.lower()) if word not in covered]
-
-
-# Baselines, and the warm start. None of them sees a label or an answer.
+    return await s3.generate(question, passages, env) if answer else ""
 
 
 async def one_shot(question: str, env: Env, turns: PositiveInt = 2, head_start: bool = True) -> str:
-    """As many passages, from the question alone."""
+    """A baseline: as many passages, from the question alone."""
     await env.search(question, turns + 1 if head_start else turns)
     return ""
 
 
-async def by_rule(
-    question: str,
-    env: Env,
-    rules: Sequence[Rule] = ("all_read", "asked"),
-    view: PositiveInt = _VIEW,
-    later_view: NonNegativeInt = 0,
-    head_start: bool = True,
-) -> str:
-    """The searcher's harness with a fixed rule for each turn in place of the policy."""
-    plan = iter(rules)
+def first_prompt(question: str, passages: Sequence[Passage], view: int) -> list[Message]:
+    return conversation(PROMPT, f"{opening(passages[0], view)}\n\n{question}" if passages else question)
 
-    async def follow_rule(messages: list[Message], passages: list[Passage]) -> Reply:
-        sight = _sight(question, messages, passages)
-        text = _reply_text(sight.choose(next(plan)))
-        return Reply(text, actions=parse_actions(text, tags=_TAGS))
 
-    await _play(question, env, len(rules), view, later_view, head_start, follow_rule)
-    return ""
+def opening(passage: Passage, view: int) -> str:
+    words = " ".join(passage.text.split()[:view])
+    return defuse(f"{passage.title}: {words}" if view else passage.title)
+
+
+def title_words(passages: Sequence[Passage]) -> set[str]:
+    return content_words(" ".join(passage.title for passage in passages))
+
+
+# Rules and teachers. They read the policy's own prompt, and see no label or answer.
+
+
+def follow_rule(rule: str, question: str, messages: Sequence[Message], passages: Sequence[Passage]) -> str:
+    if rule not in RULES:
+        raise UserError(f"there is no rule {rule!r}; choose from {', '.join(RULES)}")
+    return search_for(RULES[rule](*new_names(question, messages, passages)))
 
 
 async def teacher(
@@ -147,18 +132,17 @@ async def teacher(
     episode: Episode,
     turn: Turn,
     env: Env,
-    rules: Sequence[Rule] = ("asked_or_read", "asked_or_read"),
+    rules: Sequence[str] = ("asked_or_read",),
     explore: Share = 0.5,
 ) -> str:
     """Follow the rules; but on a share `explore` of turns, try any one name, so that RL can sample each."""
-    sight = _sight(task.question, turn.messages, episode.passages)
-    names = sight.names()
+    asked, read = new_names(task.question, turn.messages, episode.passages)
+    names = list(dict.fromkeys(chain(asked, *read)))
     rng = random.Random(env.seed)
     if names and rng.random() < explore:
-        return _reply_text([rng.choice(names)])
+        return search_for([rng.choice(names)])
     earlier_turns = len(episode.calls) - 1  # the last call is this one
-    rule = rules[earlier_turns % len(rules)]
-    return _reply_text(sight.choose(rule))
+    return follow_rule(rules[earlier_turns % len(rules)], task.question, turn.messages, episode.passages)
 
 
 async def link_teacher(
@@ -171,53 +155,82 @@ async def link_teacher(
     """
     rng = random.Random(env.seed)
     if more and rng.random() < more:
-        return _reply_text([])
-    sight = _sight(task.question, turn.messages, episode.passages)
-    links = [link for link in await sight.links(env) if _reply_text([link]) not in sight.replies]
-    candidates = links or sight.names()
+        return search_for([])
+    in_view = "\n".join([task.question, *shown_texts(task.question, turn.messages, episode.passages)])
+    fetched = [content_words(page_name(passage.title)) for passage in episode.passages]
+    replies = contents(turn.messages, "assistant")
+    links = [link for link in await find_links(in_view, env) if content_words(link) not in fetched]
+    links = [link for link in links if search_for([link]) not in replies]
+
+    asked, read = new_names(task.question, turn.messages, episode.passages)
+    candidates = links or list(dict.fromkeys(chain(asked, *read)))
     if candidates and rng.random() < explore:
-        return _reply_text([rng.choice(candidates)])
-    return _reply_text(full_names(links)[:1] or sight.choose("asked_or_read"))
+        return search_for([rng.choice(candidates)])
+    return search_for(full_names(links)[:1] or RULES["asked_or_read"](asked, read))
 
 
-def _sight(question: str, messages: Sequence[Message], passages: Sequence[Passage]) -> Sight:
-    """It is read from the policy's own prompt, so that rules and teachers see just what the policy does."""
-    first, *later = [message["content"] for message in messages if message["role"] == "user"]
-    titles = [passage.title for passage in passages]
-    openings = [first.removesuffix(question).removesuffix("\n\n")]
-    for shown, title in zip(later, titles[1:]):
-        is_bare_title = shown == defuse(title)  # it has no text to follow a link from
-        openings.append("" if is_bare_title else shown)
-    return Sight(
-        question,
-        openings,
-        titles,
-        replies=[message["content"] for message in messages if message["role"] == "assistant"],
-    )
+async def find_links(text: str, env: Env) -> list[str]:
+    """The spans of a text that name a page of the corpus, in order. It takes a search for each name."""
+    mentions: list[re.Match[str]] = []
+    for name in find_names(text):
+        for hit in await env.search(f"[[{name}]]", 5):
+            page = page_name(hit.title)
+            if content_words(page):
+                mentions += re.finditer(rf"(?<!\w){re.escape(page)}(?!\w)", text, re.IGNORECASE)
+
+    links = []
+    end = 0
+    for mention in sorted(mentions, key=lambda mention: (mention.start(), -mention.end())):
+        if mention.end() > end and not mention[0].islower():  # not "York" in "New York", nor "a house"
+            links.append(mention[0])
+            end = mention.end()
+    return list(dict.fromkeys(links))
 
 
-def _reply_text(names: list[str]) -> str:
-    if not names:
-        return "<more></more>"
-    words = " ".join(names).split()[:_QUERY_WORDS]
-    # After a space, a name has the tokens that it had in the text.
-    return f"<search> {' '.join(words)}</search>"
+def new_names(
+    question: str, messages: Sequence[Message], passages: Sequence[Passage]
+) -> tuple[list[str], list[list[str]]]:
+    """The names not yet found or searched for: those in the question, and those in each passage."""
+    said = " ".join(contents(messages, "assistant"))
+    found = title_words(passages)
+    known = found | content_words(question)
+    asked = [name for name in find_names(question) if name not in said and not content_words(name) <= found]
+    read = []
+    for text in shown_texts(question, messages, passages):
+        untried = [name for name in find_names(text) if name not in said]
+        read.append([name for name in untried if content_words(name).isdisjoint(known)])
+    return asked, read
 
 
-# The questions that RL trains on.
+def shown_texts(question: str, messages: Sequence[Message], passages: Sequence[Passage]) -> list[str]:
+    """As much of each passage as the prompt holds. A bare title has no text to follow a link from."""
+    first, *later = contents(messages, "user")
+    texts = [first.removesuffix(question).removesuffix("\n\n")]
+    for shown, passage in zip(later, passages[1:]):
+        texts.append("" if shown == defuse(passage.title) else shown)
+    return texts
 
 
-def bridged(step: int, env: TaskEnv, view: PositiveInt = _VIEW) -> list[Task]:
-    """Questions on which the policy can see the name of a supporting passage that it still lacks.
+def contents(messages: Sequence[Message], role: str) -> list[str]:
+    return [message["content"] for message in messages if message["role"] == role]
 
-    On the rest, a reward is mostly luck, and a CPU's time is better spent on these. Of questions that lack
-    the same passages one is kept, since MuSiQue builds many from a few hops.
-    """
-    return env.draw(_bridged_pool(env, view), step)
+
+def full_names(names: Sequence[str]) -> list[str]:
+    """A name of several words is less often a mere place or adjective."""
+    return [name for name in names if " " in name]
+
+
+def search_for(names: list[str]) -> str:
+    """After a space, a name has the tokens that it had in the text."""
+    words = " ".join(names).split()[:QUERY_WORDS]
+    return f"<search> {' '.join(words)}</search>" if names else "<more></more>"
+
+
+# The questions that RL trains on. MuSiQue builds many from a few hops, so each source thins those out.
 
 
 def distinct(step: int, env: TaskEnv) -> list[Task]:
-    """Questions whose evidence is mostly their own. MuSiQue builds many from a few hops."""
+    """Questions whose evidence is mostly their own."""
     if "distinct" not in env.cache:
         pool = []
         covered: set[str] = set()
@@ -230,24 +243,27 @@ def distinct(step: int, env: TaskEnv) -> list[Task]:
     return env.draw(env.cache["distinct"], step)
 
 
+def bridged(step: int, env: TaskEnv, view: PositiveInt = VIEW) -> list[Task]:
+    """Questions on which the policy can see the name of a passage that it lacks. The rest are luck."""
+    return env.draw(bridged_pool(env, view), step)
+
+
 def bridged_misses(
     step: int, env: TaskEnv, rag_k: PositiveInt = 3, limit: PositiveInt | None = None
 ) -> list[Task]:
     """For s3: those of the `bridged` questions that naive RAG gets wrong."""
-    return s3.rag_misses(step, replace(env, tasks=_bridged_pool(env, _VIEW)), rag_k, limit)
+    return s3.rag_misses(step, replace(env, tasks=bridged_pool(env, VIEW)), rag_k, limit)
 
 
-def _bridged_pool(env: TaskEnv, view: int) -> list[Task]:
-    async def named_evidence(task: Task, env: Env) -> list[str]:
-        first = await env.search(task.question, 1)
-        visible = f"{task.question} {_opening(first, view)}"
-        lacking = set(task.supporting_titles) - {passage.title for passage in first}
-        return [title for title in lacking if span_match(visible, [page_name(title)])]
+def bridged_pool(env: TaskEnv, view: int) -> list[Task]:
+    async def named_evidence(task: Task, env: Env) -> frozenset[str]:
+        hits = await env.search(task.question, 1)
+        visible = " ".join([task.question, *(opening(hit, view) for hit in hits)])
+        lacking = set(task.supporting_titles) - {hit.title for hit in hits}
+        return frozenset(title for title in lacking if span_match(visible, [page_name(title)]))
 
     if "bridged" not in env.cache:
-        by_evidence = {}
-        for task, titles in zip(env.tasks, env.map(named_evidence, env.tasks)):
-            if titles:
-                by_evidence[frozenset(titles)] = task
-        env.cache["bridged"] = list(by_evidence.values()) or env.tasks  # a file may have no supporting titles
+        evidence = env.map(named_evidence, env.tasks)
+        one_each = {titles: task for titles, task in zip(evidence, env.tasks) if titles}
+        env.cache["bridged"] = list(one_each.values()) or env.tasks  # a file may have no supporting titles
     return env.cache["bridged"]

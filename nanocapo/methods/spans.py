@@ -1,4 +1,4 @@
-"""The text side of RAMP: find a passage's salient spans, keep those it does not give away, mask them.
+"""The text side of RAMP: find a passage's salient spans, and keep those that it does not give away.
 
 `find_spans` is a set of rules for English prose that would sooner miss a span than cut one badly.
 `usable_spans` judges candidates from anywhere, and any subset of what it keeps makes a valid task.
@@ -9,34 +9,27 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import dropwhile, islice, pairwise
-from typing import Any
 
-from nanocapo.errors import UserError
 from nanocapo.records import Passage
 from nanocapo.search.terms import FUNCTION_WORDS
-from nanocapo.storage import digest
 
 MASK = "[mask]"
 MAX_CANDIDATES = 256  # judged for one passage; each costs a scan of the text, so this keeps time linear
 MAX_SPAN_CHARACTERS = 80
-
-
-def _word_set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
+STEM = 5  # letters: crude, but enough to tie "Canada" to "Canadian"
 
 _MONTHS = "January February March April May June July August September October November December"
 _LINKS = "of the for de del della di da do du des la le van von der den bin ibn al y upon"  # inside names
-_SENTENCE_OPENERS = FUNCTION_WORDS | _word_set("how why do did does name")
+_SENTENCE_OPENERS = FUNCTION_WORDS | {"how", "why", "do", "did", "does", "name"}
 # Seeing one of these elsewhere says little about a name. Common surnames (Hall, Park, King) are left out.
-_GENERIC_WORDS = _word_set(f"""{_MONTHS.lower()} university college school institute academy museum company
+_GENERIC_WORDS = f"""{_MONTHS.lower()} university college school institute academy museum company
     corporation group records studios pictures film films festival award awards party council association
     society department services league cup championship club team county district province state states city
     river lake island islands mountains airport station war battle army national international united new
-    north south east west million billion""")
-_TOO_PLAIN = _word_set(f"""{_MONTHS.lower()} monday tuesday wednesday thursday friday saturday sunday american
-    british english french german italian spanish russian chinese japanese indian canadian australian european
-    african greek latin dutch irish christian president chairman director governor earth god jr sr inc ltd""")
+    north south east west million billion""".split()
+_TOO_PLAIN = f"""{_MONTHS.lower()} monday tuesday wednesday thursday friday saturday sunday american british
+    english french german italian spanish russian chinese japanese indian canadian australian european african
+    greek latin dutch irish christian president chairman director governor earth god jr sr inc ltd""".split()
 
 _MONTH = f"(?:{_MONTHS.replace(' ', '|')})"
 _YEAR = r"(?:1\d{3}|20\d\d)"
@@ -93,10 +86,10 @@ def usable_spans(passage: Passage, candidates: Iterable[str]) -> list[str]:
     """The candidates that can be masked, in passage order. Of two that overlap, the earlier stays."""
     if MASK in f"{passage.title} {passage.text}".lower():
         return []
-    shown = _question(passage.title, f"{passage.text} {MASK}")  # all that a task could show
+    shown = f"Title: {passage.title}\n{passage.text} {MASK}"  # all that a task could show
     words = _words(shown)
     letters = "".join(words)
-    stems = Counter(map(_stem, words))
+    stems = Counter(word[:STEM] for word in words)
     capitals = "".join(filter(str.isupper, shown))
     acronyms = set(re.findall(r"\b[A-Z]{2,}\b", shown.replace(".", "")))
 
@@ -109,49 +102,19 @@ def usable_spans(passage: Passage, candidates: Iterable[str]) -> list[str]:
         abbreviated = capitals.count(initials) > 1 if span.isupper() else initials in acronyms
         return not abbreviated and _has_words_of_its_own(span, stems)
 
-    placed = []
+    spans = []
     for span in islice(dict.fromkeys(map(str.strip, candidates)), MAX_CANDIDATES):
-        if len(span) > MAX_SPAN_CHARACTERS or ";" in span or "\n" in span:
-            continue
-        if (start := _position(span, passage.text)) is not None and is_hidden(span):
-            placed.append((start, span))
+        fits = len(span) <= MAX_SPAN_CHARACTERS and ";" not in span and "\n" not in span
+        if fits and _stands_alone(span, passage.text) and is_hidden(span):
+            spans.append(span)
     kept = []
     end = 0
-    for start, span in sorted(placed, key=lambda pair: (pair[0], -len(pair[1]))):
+    for span in sorted(spans, key=lambda span: (passage.text.find(span), -len(span))):
+        start = passage.text.find(span)
         if start >= end:
             kept.append(span)
             end = start + len(span)
     return kept
-
-
-def mask_passage(passage: Passage, spans: Iterable[str]) -> tuple[str, list[str]]:
-    """The text with each of some usable spans replaced by [mask], and those spans in passage order."""
-    ordered = sorted(spans, key=passage.text.find)
-    between = []
-    end = 0
-    for span in ordered:
-        start = _position(span, passage.text)
-        if start is None or start < end:
-            raise UserError(f"cannot mask {span!r} in passage {passage.id}; choose spans from usable_spans")
-        between.append(passage.text[end:start])
-        end = start + len(span)
-    return MASK.join([*between, passage.text[end:]]), ordered
-
-
-def masked_task(passage: Passage, spans: Iterable[str]) -> dict[str, Any]:
-    """One row of a RAMP task file. The same passage and spans always get the same id."""
-    text, masks = mask_passage(passage, spans)
-    return {
-        "id": f"{passage.id}-{digest(masks)[:8]}",
-        "question": _question(passage.title, text),
-        "masks": masks,
-        "k": len(masks),
-        "passage_id": passage.id,
-    }
-
-
-def _question(title: str, text: str) -> str:
-    return f"Title: {title}\n{text}"
 
 
 def _is_prose(text: str) -> bool:
@@ -203,7 +166,7 @@ def _without_opener(words: list[str], after: str) -> list[str]:
 
 
 def _is_name(name: str, before: str, after: str) -> bool:
-    telling = set(_words(name)) - FUNCTION_WORDS - _GENERIC_WORDS - _TOO_PLAIN
+    telling = set(_words(name)).difference(FUNCTION_WORDS, _GENERIC_WORDS, _TOO_PLAIN)
     if not any(len(word) > 2 for word in telling) or name.count(" ") > 7:
         return False
     if before.endswith(("~ ", "- ", "& ")) or re.match(r" ?[-&]| \d|[!?] [a-z]", after):
@@ -220,19 +183,19 @@ def _is_name(name: str, before: str, after: str) -> bool:
 
 def _has_words_of_its_own(span: str, stems: Counter[str]) -> bool:
     """Some word of the span stands nowhere else, and no telling one does: "Dask" gives away "Orrin Dask"."""
-    inside = Counter(map(_stem, _words(span)))
+    inside = Counter(word[:STEM] for word in _words(span))
     words = set(_words(span)) - FUNCTION_WORDS
-    repeated = {word for word in words if stems[_stem(word)] > inside[_stem(word)]}
+    repeated = {word for word in words if stems[word[:STEM]] > inside[word[:STEM]]}
     lower_case = _words(" ".join(filter(str.islower, span.split())))
     days_and_initials = {word for word in repeated if len(word) <= (2 if word.isdigit() else 1)}
-    telling = repeated - days_and_initials - _GENERIC_WORDS - set(lower_case)
+    telling = repeated.difference(days_and_initials, _GENERIC_WORDS, lower_case)
     return repeated != words and not telling
 
 
-def _position(span: str, text: str) -> int | None:
-    """Where the span starts, if it stands exactly once and splits no word or number."""
+def _stands_alone(span: str, text: str) -> bool:
+    """Whether the span occurs exactly once, and splits no word or number."""
     if not _occurs_once(span, text):
-        return None
+        return False
     start = text.index(span)
     end = start + len(span)
     before = text[max(start - 2, 0) : start]
@@ -240,7 +203,7 @@ def _position(span: str, text: str) -> int | None:
     splits_word = re.search(rf"{_LETTERS}\Z", before) or re.match(_LETTERS, after)
     splits_head = span[0].isdigit() and re.fullmatch(r"\d[.,]", before)
     splits_tail = span[-1].isdigit() and re.fullmatch(r"[.,]\d", after)
-    return None if splits_word or splits_head or splits_tail else start
+    return not (splits_word or splits_head or splits_tail)
 
 
 def _occurs_once(part: str, whole: str) -> bool:
@@ -251,11 +214,6 @@ def _words(text: str) -> list[str]:
     """Without case, accents or punctuation."""
     plain = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
     return re.findall(r"[^\W_]+", plain.casefold())
-
-
-def _stem(word: str) -> str:
-    """Crude, but enough to tie "Canada" to "Canadian"."""
-    return word[:5]
 
 
 def _blank(match: re.Match[str]) -> str:
