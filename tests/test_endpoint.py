@@ -33,7 +33,7 @@ FAULTS = {
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("nanocapo.endpoint._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
 
 
 def chat(mock, role=None, times=1, **options):
@@ -61,9 +61,9 @@ def test_request_and_reply():
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_retried_then_reported(fault):
     role = {"retries": 1, "timeout": 0.5 if fault in (STALL, TRICKLE) else 60}
-    with openai_mock(fault) as mock, pytest.raises(ServiceError, match="attempt 2") as raised:
+    with openai_mock(fault) as mock, pytest.raises(ServiceError) as raised:
         chat(mock, role)
-    assert "\n" not in str(raised.value)
+    assert "\n" not in str(raised.value) and len(mock.requests) == 2
 
 
 def test_passing_faults_cost_nothing():
@@ -74,11 +74,11 @@ def test_passing_faults_cost_nothing():
 
 def test_retry_after_is_obeyed_up_to_a_limit(monkeypatch):
     pauses, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    monkeypatch.setattr("anyio.sleep", lambda seconds: pauses.append(seconds) or sleep(0))
     busy = [error(429, headers={"retry-after": seconds}) for seconds in ("7", "9999")]
-    with openai_mock(*busy, "Hi") as mock:
+    with openai_mock(*busy, "Hi") as mock, pytest.raises(ServiceError, match="429"):
         chat(mock)
-    assert [pause for pause in pauses if pause] == [7, 30]
+    assert [pause for pause in pauses if pause] == [pytest.approx(7, abs=1)]
 
 
 @pytest.mark.parametrize("status", [400, 401, 404])

@@ -5,9 +5,11 @@ import json
 import math
 import os
 import random
+import shutil
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -81,6 +83,18 @@ def test_a_saved_index_opens_without_reading_the_corpus(data, monkeypatch):
     first = open_retriever(Retrieval(), data)
     monkeypatch.setattr(index, "read_passages", refuse)
     assert open_retriever(Retrieval(), data).search(["heron"], 1) == first.search(["heron"], 1)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_index_gives_the_hits_that_it_gave(version, tmp_path, monkeypatch):
+    """Releases ff38979 (terms 1) and ec4c51d (terms 2) wrote these folders, and their hits."""
+    stored = shutil.copytree(ROOT / "tests/stored/index", tmp_path / "stored")
+    monkeypatch.setattr(retriever, "_build_bm25", refuse)
+    settings = Retrieval(index=str(stored / f"terms-{version}"))
+    engine = open_retriever(settings, Data(corpus=str(stored / "corpus.jsonl")))
+    results = engine.search((stored / "queries.txt").read_text().splitlines(), 5)
+    expected = (stored / f"hits-{version}.jsonl").read_text().splitlines()
+    assert [json.dumps([asdict(hit) for hit in hits]) for hits in results] == expected
 
 
 def test_a_moved_corpus_is_not_indexed_again(data, tmp_path, monkeypatch):

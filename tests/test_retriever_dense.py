@@ -16,7 +16,7 @@ from transformers import BertConfig, BertModel, BertTokenizer
 from nanocapo.config import Data, Retrieval
 from nanocapo.errors import UserError
 from nanocapo.retriever import open_retriever
-from nanocapo.search import vectors
+from nanocapo.search.dense import Dense
 
 WORDS = [f"w{i}" for i in range(100)]
 TEXTS = [" ".join(random.Random(i).choices(WORDS, k=8 + i % 9)) for i in range(80)]
@@ -85,7 +85,7 @@ def test_two_passages_give_two_hits_in_row_order(encoder, tmp_path):
 
 def test_a_renamed_e5_keeps_its_prefixes_and_index(encoder, data, tmp_path, monkeypatch, capsys):
     first = dense(encoder, data)
-    monkeypatch.setattr(vectors, "build", refuse)
+    monkeypatch.setattr(Dense, "_build", refuse)
     renamed = SimpleNamespace(folder=str(shutil.copytree(encoder.folder, tmp_path / "mine")))
     second = dense(renamed, data)
     assert_exact(second, encoder)
@@ -117,7 +117,7 @@ def test_a_ready_made_index_loads_only_with_its_corpus_and_encoder(encoder, tmp_
         dense(make_encoder(tmp_path / "e5-other", seed=1), search_r1_corpus(TEXTS), index=file)
     with pytest.raises(UserError, match="do not match"):
         dense(encoder, search_r1_corpus(TEXTS[::-1]), index=file)
-    with pytest.raises(UserError, match="80 vectors for 79 passages"):
+    with pytest.raises(UserError, match=r"\(80, 32\), not \(79, 32\)"):
         dense(encoder, search_r1_corpus(TEXTS[1:]), index=file)
 
 

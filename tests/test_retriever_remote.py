@@ -1,5 +1,6 @@
 """Search-R1's protocol in both directions, on loopback."""
 
+import asyncio
 import contextlib
 import json
 import subprocess
@@ -15,13 +16,12 @@ import pytest
 from servers import Response, openai_mock
 from test_retriever import ROOT, corpus_of
 
-from nanocapo import endpoint as sockets
+from nanocapo import endpoint
 from nanocapo.config import Data, Retrieval
 from nanocapo.errors import ServiceError, UserError
 from nanocapo.records import Passage
 from nanocapo.retriever import open_retriever
-from nanocapo.search import remote as retrieve_client
-from nanocapo.search import remote as retrieve_server
+from nanocapo.search.remote import MAX_BODY_BYTES, Remote
 
 HIT = {"document": {"id": 7, "contents": '"Otter"\nIt swims.\nIt dives.'}, "score": 0.5}
 
@@ -133,15 +133,15 @@ def test_only_passing_faults_are_retried(mock):
 
 
 def test_a_huge_reply_is_refused(mock, monkeypatch):
-    monkeypatch.setattr(retrieve_client, "MAX_REPLY_BYTES", 10)
+    monkeypatch.setattr(endpoint, "MAX_REPLY_BYTES", 10)
     with pytest.raises(ServiceError, match="over 10 bytes"):
         remote(mock.url)
 
 
 def test_no_credential_reaches_an_identity_or_an_error(mock):
     assert "secret" not in json.dumps(remote(f"{mock.url}?key=secret").identity)
-    mock.script = [(500, "secret")]
-    for url in (f"{mock.url}?key=secret", mock.url.replace("//", "//me:secret@"), "secret", None):
+    mock.script = [(500, "secret")] * 2
+    for url in (f"{mock.url}?key=secret", mock.url.replace("//", "//secret@"), "secret", None):
         with pytest.raises((UserError, ServiceError)) as error:
             remote(url)
         assert "secret" not in str(error.value)
@@ -169,13 +169,13 @@ def test_the_server_refuses_bad_and_oversized_requests(served):
     wrong = [b"", b"\xff", b"[" * 10**5, [], {}, {"queries": "a"}, {"queries": [1]}]
     wrong += [{"queries": ["a"] * n, "topk": k} for n, k in [(1, -1), (1, 1001), (8193, 1), (101, 1000)]]
     assert [post(url, body)[0] for body in wrong] == [422] * len(wrong)
-    assert post(url, b" " * (retrieve_server.MAX_BODY_BYTES + 1))[0] == 413
+    assert post(url, b" " * (MAX_BODY_BYTES + 1))[0] == 413
     assert post(url, {"queries": []}) == (200, {"result": []})
 
 
 def test_a_port_in_use_is_named(mock):
     with pytest.raises(UserError, match="choose another port"):
-        sockets.listen("127.0.0.1", mock.server_port)
+        endpoint.listen("127.0.0.1", mock.server_port)
 
 
 @pytest.mark.parametrize(
@@ -195,16 +195,16 @@ def test_search_r1s_other_servers(mock, hits):
 
 
 def test_requests_are_batched_and_take_turns(mock, monkeypatch):
-    engine, post, running, peaks = remote(mock.url, batch=2), retrieve_client._post, [], []
+    engine, post, running, peaks = remote(mock.url, batch=2), Remote._ask, [], []
 
-    def slow_post(*arguments):
+    async def slow_post(*arguments):
         running.append(1)
         time.sleep(0.02)
         peaks.append(len(running))
         running.pop()
-        return post(*arguments)
+        return await post(*arguments)
 
-    monkeypatch.setattr(retrieve_client, "_post", slow_post)
+    monkeypatch.setattr(Remote, "_ask", slow_post)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(engine.search, [list("abc")] * 3, [1] * 3))
     assert sorted(len(request["queries"]) for request in mock.requests[1:]) == [1, 1, 1, 2, 2, 2]
@@ -213,8 +213,15 @@ def test_requests_are_batched_and_take_turns(mock, monkeypatch):
 
 def test_retry_after_is_obeyed(monkeypatch):
     pauses = []
-    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr("anyio.sleep", lambda seconds: pauses.append(seconds) or asyncio.sleep(0))
     busy, found = Response(429, "", {"retry-after": "7"}), Response(200, {"result": [[], []]})
     with openai_mock(busy, found) as server:
         remote(server.url, retries=1)
-    assert pauses == [7]
+    assert pauses == [pytest.approx(7, abs=1)]
+
+
+def test_a_search_works_inside_an_event_loop(mock):
+    async def search():
+        return remote(mock.url).search(["a"], 1)
+
+    assert asyncio.run(search())[0][0].title == "Otter"

@@ -10,7 +10,7 @@ from nanocapo.errors import UserError
 from nanocapo.records import Passage
 from nanocapo.retriever import BM25, open_retriever
 from nanocapo.runtime import Query, Runtime
-from nanocapo.search.terms import favour_mentions
+from nanocapo.search.terms import named_first
 
 # Each page is longer than the last, so BM25 ranks them in this order for "Ines Varga".
 PAGES = {
@@ -69,7 +69,7 @@ def test_a_hit_that_spells_the_name_out_counts_for_more(query, weight, order):
         Passage("e", "Ports", "Two grey harbours.", 6),
         Passage("c", "Grey Harbour Prize", "An award.", 5),
     ]
-    assert "".join(hit.id for hit in favour_mentions(query, hits, weight)) == order
+    assert "".join(hit.id for hit in named_first(query, hits, weight)) == order
 
 
 def test_a_page_stays_ahead_of_a_mention_and_a_mention_passes_a_near_miss(data):

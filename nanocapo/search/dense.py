@@ -1,115 +1,203 @@
-"""Text to unit vectors with a transformers encoder, with the prefixes that it was trained on."""
+"""Search with sentence-transformers: an encoder's vectors in faiss, and a cross-encoder that reranks hits."""
 
+import contextlib
+import functools
 import hashlib
 import json
+import os
 import re
+import tempfile
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import faiss
 import numpy as np
 import torch
-from transformers import AutoModel, AutoTokenizer
-from transformers.utils import cached_file
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+from tqdm import tqdm
 
-from nanocapo.config import Retrieval
-from nanocapo.errors import UserError, warn
+from nanocapo.config import Data, Retrieval
+from nanocapo.errors import ServiceError, UserError, warn
 from nanocapo.records import Passage
+from nanocapo.search.index import DAMAGED, Index, open_index, user_error
+from nanocapo.search.terms import clean
 from nanocapo.storage import well_formed
 
-_BATCH = 32
-_E5_PREFIXES = ("query: ", "passage: ")
-_BGE_PREFIXES = ("Represent this sentence for searching relevant passages: ", "")
+_CHUNK = 512  # passages in memory at once
+_TRAINING_VECTORS = 1_000_000  # at most, spread over the corpus
+_SEARCH_EFFORT = {"nprobe": 32, "efSearch": 128}  # faiss's own defaults, 1 and 16, miss many neighbours
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Encoder:
-    def __init__(self, settings: Retrieval) -> None:
-        name = str(Path(settings.encoder).expanduser())
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            self._model = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
-        except (OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            raise UserError(f"cannot load the encoder {name} ({cause}); name a hub model or folder") from None
-        _check_pooling(name, settings.pooling)
-        positions = getattr(self._model.config, "max_position_embeddings", settings.max_tokens)
-        self._max_tokens = min(settings.max_tokens, positions, self._tokenizer.model_max_length)
-        self._pooling = settings.pooling
+class Dense:
+    """Cosine similarity between an encoder's vectors, searched by faiss."""
+
+    def __init__(self, settings: Retrieval, data: Data) -> None:
+        self._model, weights = _load(settings.encoder, settings.max_tokens, settings.pooling)
+        if _DEVICE == "cuda":
+            self._model.half()
         self._query_prefix, self._passage_prefix = _prefixes(settings)
-        self.query_recipe = {"query_prefix": self._query_prefix}
-        self.passage_recipe = {  # all that a passage's vector depends on
-            "encoder": fingerprint(self._model, self._tokenizer),
+        self._lock = threading.Lock()  # neither a tokenizer nor a GPU index is safe across threads
+        recipe = {  # all that the saved vectors depend on
+            "kind": "dense",
+            "encoder": weights,
             "passage_prefix": self._passage_prefix,
-            "pooling": self._pooling,
-            "max_tokens": self._max_tokens,
+            "pooling": settings.pooling,
+            "max_tokens": self._model.max_seq_length,
+            "factory": settings.factory,
         }
-        if torch.cuda.is_available():
-            self._model.to("cuda", torch.float16)
-        self.width: int = self.queries(["width"]).shape[1]
+        file = Path(settings.index or "").expanduser()
+        if file.is_file():  # ready-made, with a vector for each row of the corpus
+            self._index = open_index(data, {"kind": "passages"}, lambda index: None, None)
+            self._vectors = _read_vectors(file)
+            self._check_ready_made(file)
+            recipe["factory"] = f"ready-made, {file.stat().st_size} bytes"
+        elif file.suffix in (".index", ".faiss") and not file.exists():
+            raise UserError(f"{file} does not exist; name a faiss file, or a folder to build an index in")
+        else:
+            self._index = open_index(
+                data, recipe, functools.partial(self._build, settings.factory), settings.index
+            )
+            self._vectors = _read_vectors(self._index.folder / "vectors.faiss")
+        self.identity = recipe | {"query_prefix": self._query_prefix, "corpus": self._index.corpus_hash}
 
-    def queries(self, queries: Iterable[str]) -> np.ndarray:
-        return self._encode([self._query_prefix + query for query in queries])
+    def search(self, queries: list[str], k: int) -> list[list[Passage]]:
+        if not queries:
+            return []
+        depth = min(k + 16, len(self._index))  # a few spare, so that `best` settles ties at the cut
+        try:
+            with self._lock:
+                vectors = self._encode([clean(query) for query in queries], self._query_prefix)
+                scores, rows = self._vectors.search(vectors, depth)  # [queries, depth]
+        except RuntimeError as error:  # such as a GPU out of memory
+            raise ServiceError(f"dense search failed: {' '.join(str(error).split())}") from None
+        found = rows >= 0  # faiss pads with -1
+        return [
+            self._index.best(rows[i, found[i]], scores[i, found[i]], k) if query.strip() else []
+            for i, query in enumerate(queries)
+        ]
 
-    def passages(self, passages: Iterable[Passage]) -> np.ndarray:
-        return self._encode([f"{self._passage_prefix}{p.title}\n{p.text}" for p in passages])
+    def _encode(self, texts: list[str], prefix: str) -> np.ndarray:
+        vectors = self._model.encode(texts, prompt=prefix, normalize_embeddings=True, show_progress_bar=False)
+        return vectors.astype(np.float32)  # [texts, width]
 
-    def _encode(self, texts: list[str]) -> np.ndarray:
-        """[texts, width], in order. Texts of like length share a batch, so that little is padding."""
-        order = np.argsort([len(text) for text in texts], kind="stable")
-        texts = [well_formed(texts[i]) for i in order]
-        batches = [self._encode_batch(texts[i : i + _BATCH]) for i in range(0, len(texts), _BATCH)]
-        return np.concatenate(batches)[np.argsort(order)]
+    def _build(self, factory: str, index: Index) -> None:
+        width = self._model.get_embedding_dimension()
+        failure = f"cannot build a {factory!r} index; check the factory and the disk"
+        # The vectors wait on disk, since a compressed index may be far smaller than they are.
+        with user_error(failure), tempfile.TemporaryFile(dir=index.folder) as scratch:
+            built = faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
+            for start in tqdm(range(0, len(index), _CHUNK), "encoding", unit_scale=_CHUNK, delay=2):
+                texts = _texts(map(index.passage, range(start, min(start + _CHUNK, len(index)))))
+                scratch.write(self._encode(texts, self._passage_prefix).tobytes())
+            scratch.flush()
+            vectors = np.memmap(scratch, np.float32, "r", shape=(len(index), width))
+            built.train(vectors[:: len(vectors) // _TRAINING_VECTORS + 1])
+            built.add(vectors)
+            for name, value in _SEARCH_EFFORT.items():
+                with contextlib.suppress(RuntimeError):  # this kind of index has no such setting
+                    faiss.ParameterSpace().set_index_parameter(built, name, value)
+            faiss.write_index(built, str(index.folder / "vectors.faiss"))
 
-    @torch.inference_mode()
-    def _encode_batch(self, texts: list[str]) -> np.ndarray:
-        inputs = self._tokenizer(
-            texts,
-            max_length=self._max_tokens,
-            truncation=True,
-            padding=True,
-            padding_side="right",
-            return_tensors="pt",
-        ).to(self._model.device)
-        hidden = self._model(**inputs).last_hidden_state.float()  # [texts, tokens, width]
-        if self._pooling == "cls":
-            pooled = hidden[:, 0]
-        else:  # the sum points the same way as the mean
-            pooled = hidden.masked_fill(inputs["attention_mask"][..., None] == 0, 0).sum(dim=1)
-        return torch.nn.functional.normalize(pooled, dim=-1).cpu().numpy()
+    def _check_ready_made(self, file: Path) -> None:
+        """The file does not say what it was built from, so see that passages find their own rows."""
+        fix = "use the corpus and encoder that it was built from"
+        count = len(self._index)
+        rows = np.unique(np.linspace(0, count - 1, 16, dtype=int))
+        vectors = self._encode(_texts(map(self._index.passage, rows)), self._passage_prefix)
+        shape, expected = (self._vectors.ntotal, self._vectors.d), (count, vectors.shape[1])
+        if shape != expected:
+            raise UserError(f"{file} has (vectors, width) of {shape}, not {expected}; {fix}")
+        _, found = self._vectors.search(vectors, min(10, count // 10 + 1))
+        if (found == rows[:, None]).any(axis=1).mean() < 0.5:  # a compressed index may miss some
+            raise UserError(f"the vectors in {file} do not match these passages, row for row; {fix}")
+
+
+class Reranker:
+    """A cross-encoder reads a query together with each passage: more exact than a search, and slower."""
+
+    def __init__(self, name: str, max_tokens: int) -> None:
+        self._model, self.weights = _load(name, max_tokens, reranker=True)
+        if self._model.num_labels != 1:
+            raise UserError(f"{name} gives no relevance score; set retriever.reranker to a cross-encoder")
+        self._lock = threading.Lock()  # a tokenizer is not safe across threads
+
+    def scores(self, query: str, passages: tuple[Passage, ...]) -> list[float]:
+        pairs = [(clean(query), text) for text in _texts(passages)]
+        with self._lock:
+            logits = self._model.predict(pairs, activation_fn=torch.nn.Identity(), show_progress_bar=False)
+        return [float(logit) for logit in logits]
+
+
+def _texts(passages: Iterable[Passage]) -> list[str]:
+    return [well_formed(f"{passage.title}\n{passage.text}") for passage in passages]
+
+
+def _load(name: str, max_tokens: int, pooling: Any = None, reranker: bool = False) -> tuple[Any, str]:
+    """An encoder or a reranker, and a hash of its weights and vocabulary."""
+    name = os.path.expanduser(name)
+    kind = "reranker" if reranker else "encoder"
+    fp32 = {"dtype": torch.float32}
+    model: Any
+    try:
+        if reranker:
+            model = CrossEncoder(name, device=_DEVICE, model_kwargs=fp32)
+        else:
+            safe = {"trust_remote_code": False}
+            network = Transformer(name, model_kwargs=fp32 | safe, config_kwargs=safe, processor_kwargs=safe)
+            network.tokenizer.padding_side = "right"
+            network.modality_config.pop("message", None)  # plain text, even if there is a chat template
+            pool = Pooling(network.get_embedding_dimension(), pooling)
+            model = SentenceTransformer(modules=[network, pool], device=_DEVICE)
+    except Exception as error:  # each library and architecture has its own
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"cannot load the {kind} {name} ({cause}); name a hub model or folder") from None
+    model.max_seq_length = min(max_tokens, model.max_seq_length)
+
+    # Saved indexes hold this hash. Unlike `nanocapo.model.fingerprint` it reads every number, in fp32.
+    content = hashlib.sha256(json.dumps(model.tokenizer.get_vocab(), sort_keys=True).encode())
+    for key, weight in sorted(model.named_parameters()):
+        if ".model.pooler." in key:  # unused, and often left out of a checkpoint
+            continue
+        if ".model." in key and not getattr(weight, "_is_hf_initialized", False):  # so it is random
+            raise UserError(f"{name} has no weights for {key.partition('.model.')[2]}; name a trained {kind}")
+        content.update(weight.detach().cpu().contiguous().numpy())
+    return model, content.hexdigest()[:16]
 
 
 def _prefixes(settings: Retrieval) -> tuple[str, str]:
     """For queries and passages: those that are set, else those of the encoder's family."""
     query, passage = settings.query_prefix, settings.passage_prefix
     path = Path(settings.encoder).expanduser()
-    words = re.split(r"[^a-z0-9]+", path.name.lower())
+    words = set(re.split(r"[^a-z0-9]+", path.name.lower()))
+    usual = ("", "")
     if "e5" in words:
-        usual = _E5_PREFIXES
-    elif "bge" in words and "en" in words:
-        usual = _BGE_PREFIXES
-    elif path.is_dir():
+        usual = ("query: ", "passage: ")
+    elif {"bge", "en"} <= words:
+        usual = ("Represent this sentence for searching relevant passages: ", "")
+    elif path.is_dir() and None in (query, passage):
         # Nothing in e5's config says that it is e5, and without its prefixes it silently finds less.
-        usual = _E5_PREFIXES
-        if query is None or passage is None:
-            warn(f"assuming that {path} needs e5's prefixes; if not, set query_prefix and passage_prefix")
-    else:
-        usual = ("", "")
+        usual = ("query: ", "passage: ")
+        warn(f"assuming that {path} needs e5's prefixes; if not, set query_prefix and passage_prefix")
     return (usual[0] if query is None else query, usual[1] if passage is None else passage)
 
 
-def _check_pooling(name: str, pooling: str) -> None:
+def _read_vectors(file: Path) -> Any:
+    """A faiss index: in fp16 and sharded over every visible GPU with faiss-gpu, else in main memory."""
+    with user_error(DAMAGED.format(file)):
+        vectors = faiss.read_index(str(file))
+    if vectors.metric_type != faiss.METRIC_INNER_PRODUCT:
+        raise UserError(f"{file} does not rank by inner product; rebuild it with METRIC_INNER_PRODUCT")
+    # Under torchrun, every rank would put a copy on every GPU, beside the model in training.
+    if faiss.get_num_gpus() == 0 or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        return vectors
+    options = faiss.GpuMultipleClonerOptions()
+    options.shard = options.useFloat16 = True
     try:
-        file = cached_file(name, "1_Pooling/config.json")
-    except OSError:
-        return  # only sentence-transformers models declare their pooling
-    if file and json.loads(Path(file).read_bytes()).get("pooling_mode_cls_token") and pooling != "cls":
-        warn(f"{name} was trained with cls pooling, not {pooling}; set retriever.pooling=cls")
-
-
-def fingerprint(model: Any, tokenizer: Any) -> str:
-    """Of the weights and vocabulary: a renamed encoder is the same one, and a retrained one is not."""
-    content = hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
-    for name, weight in sorted(model.named_parameters()):
-        if not name.startswith("pooler."):  # unused, and random when a checkpoint leaves it out
-            content.update(weight.detach().contiguous().numpy())
-    return content.hexdigest()[:16]
+        return faiss.index_cpu_to_all_gpus(vectors, co=options)
+    except RuntimeError as error:  # too large, or of a kind that has no GPU form, such as HNSW
+        warn(f"the index stays on the CPU: {error}")
+        return vectors
