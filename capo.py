@@ -20,10 +20,12 @@ A probe finds W from successful episodes before a stage's first step, and W then
 Start at `RouteGradients`. As a command, this probes recorded episodes and writes a routing file.
 """
 
+import argparse
+import contextlib
+import functools
 import math
 import re
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -31,18 +33,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanocapo import model as loading
-from nanocapo.config import Capo, Config
-from nanocapo.engine import _unit_gradients
-from nanocapo.engine._hooks import after_each
-from nanocapo.engine._probing import with_every_role
-from nanocapo.engine._shards import all_dot, local_rows, trained_parameters
-from nanocapo.errors import UserError, run_command
+from nanocapo.attention import KVPool
+from nanocapo.config import Capo, Config, load_stages
+from nanocapo.distributed import all_dot, local, local_rows, trained_parameters
+from nanocapo.errors import UserError, run_command, warn
+from nanocapo.model import decoder_layers, fingerprint
 from nanocapo.plugins import load_plug
-from nanocapo.records import ACTION, ARGS, Action, Call, Episode
-from nanocapo.sampler import new_pool
+from nanocapo.records import ACTION, ARGS, Action, Call, Episode, read_episodes
+from nanocapo.runtime import LocalModel
 from nanocapo.storage import read_json, write_json
-from nanocapo.tree import Layout, Pack, Run, pack_calls, token_logprobs
+from nanocapo.tree import Pack, Run, model_inputs, pack_calls, token_logprobs
 
 SIGNAL_WEIGHTS = (0.35, 0.35, 0.30)  # `layers`: separation, gradient, damping
 DAMPING = 0.9
@@ -65,65 +65,63 @@ def label_routes(token_spans: Sequence[tuple[int, int]], actions: Sequence[Actio
 
 
 class RouteGradients:
-    """Equation 3, for one optimiser step: call `backward` for each pack, and then `combine`.
+    """Equations 2 and 3, for one optimiser step: call `backward` for each pack, and then `combine`.
 
-    The metrics need each route's whole gradient. Without `measure` there are none, and a model that a
-    `Learner` has prepared for `capo.measure_every` skips the weight gradients that W would zero.
+    With no routing there is one route, and g is the plain gradient.
     """
 
-    def __init__(self, model: nn.Module, routing: "Routing", measure: bool = True) -> None:
-        self._model = model
-        self._routing = routing
-        self._measure = measure
-        self._parameters = trained_parameters(model)
+    def __init__(self, model: nn.Module, routing: "Routing | None") -> None:
+        self.routing = routing
+        self.routes = routing.routes if routing else ["all"]
+        self.parameters = trained_parameters(model)
         # For each route, parameter name -> its gradient, summed over the packs so far.
-        self._sums: list[dict[str, Any]] = [{} for _ in routing.routes]
+        self.sums: list[dict[str, Tensor]] = [{} for _ in self.routes]
+
+    def split(self, terms: Tensor, token_routes: Tensor) -> list[Tensor]:
+        """Equation 2: each route's loss, from each token's term and route [T]."""
+        if not self.routing:
+            return [terms.sum()]
+        return [terms[token_routes == number].sum() for number in range(len(self.routes))]
 
     def backward(self, route_losses: Sequence[Tensor]) -> None:
         """A backward pass for each route, through the graph of one forward pass.
 
         A route with no token in this pack still gets its pass: every rank must run the same collectives.
         """
-        units = None if self._measure else self._routing.units
-        for route_name, sums, loss in zip(self._routing.routes, self._sums, route_losses, strict=True):
-            for name, parameter in self._parameters.items():
+        for sums, loss in zip(self.sums, route_losses, strict=True):
+            for name, parameter in self.parameters.items():
                 parameter.grad = sums.get(name)  # autograd adds to whatever it finds here
-            with _unit_gradients.limited_to(self._model, units[route_name]) if units else nullcontext():
-                loss.backward(retain_graph=sums is not self._sums[-1])
-            for name, parameter in self._parameters.items():
-                sums[name] = parameter.grad
+            loss.backward(retain_graph=sums is not self.sums[-1])
+            for name, parameter in self.parameters.items():
+                if parameter.grad is not None:
+                    sums[name] = parameter.grad
 
-    def combine(self) -> dict[str, float]:
-        """Leave g in each parameter's `.grad`, and give metrics of the gradients that W may move."""
-        metrics = self._whole_metrics() if self._measure else {}
-        for route_name, sums in zip(self._routing.routes, self._sums):
-            self._multiply_by_w(route_name, sums)
-            if norm := metrics.get(f"grad_norm_{route_name}"):
-                metrics[f"grad_kept_{route_name}"] = math.sqrt(all_dot(sums, sums)) / norm
+    def combine(self, measure: bool = True) -> dict[str, float]:
+        """Equation 3: leave g in each parameter's `.grad`. With `measure`, it gives the routes' metrics."""
+        if not self.routing:
+            return {}
+        metrics = {}
+        if measure:
+            norms = [math.sqrt(all_dot(sums, sums)) for sums in self.sums]
+            dot = all_dot(self.sums[ACTION], self.sums[ARGS])
+            # A cosine below 0 is the conflict that CAPO is for: a step for one route undoes the other's.
+            metrics["route_cosine"] = dot / (norms[ACTION] * norms[ARGS]) if dot else 0.0
+            metrics |= {f"grad_norm_{route}": norm for route, norm in zip(self.routes, norms)}
 
-        for name, parameter in self._parameters.items():
-            parts = [sums[name] for sums in self._sums if sums[name] is not None]
-            parameter.grad = parts[0] if parts else None  # the first route's memory becomes g's
-            for part in parts[1:]:
-                parameter.grad += part
+        for route, sums in zip(self.routes, self.sums):
+            for name, gradient in list(sums.items()):
+                weight = self.routing.weight(route, name)
+                if weight is None:
+                    del sums[name]
+                else:  # W x gradient; under FSDP, a rank holds only some rows
+                    local(gradient).mul_(local_rows(weight).to(gradient.device))
+            if norm := metrics.get(f"grad_norm_{route}"):
+                metrics[f"grad_kept_{route}"] = math.sqrt(all_dot(sums, sums)) / norm
+
+        for name, parameter in self.parameters.items():  # the sum over routes, in the first one's memory
+            parts = [sums[name] for sums in self.sums if name in sums]
+            parameter.grad = functools.reduce(Tensor.add_, parts) if parts else None
         return metrics
-
-    def _whole_metrics(self) -> dict[str, float]:
-        norms = [math.sqrt(all_dot(sums, sums)) for sums in self._sums]
-        dot = all_dot(self._sums[ACTION], self._sums[ARGS])
-        # A cosine below 0 is the conflict that CAPO is for: a step for one route undoes the other's.
-        metrics = {"route_cosine": dot / (norms[ACTION] * norms[ARGS]) if dot else 0.0}
-        for route_name, norm in zip(self._routing.routes, norms):
-            metrics[f"grad_norm_{route_name}"] = norm
-        return metrics
-
-    def _multiply_by_w(self, route_name: str, sums: dict[str, Any]) -> None:
-        for name, gradient in sums.items():
-            weight = self._routing.weight(route_name, name)
-            if weight is None:
-                sums[name] = None
-            elif gradient is not None:  # under FSDP, a rank holds only some rows
-                loading.local(gradient).mul_(local_rows(weight).to(gradient.device))
 
 
 # W.
@@ -183,15 +181,17 @@ class Routing:
         write_json(Path(path), asdict(self), indent=None)
 
 
-def load_routing(path: Path | str, model: Any, mode: str) -> Routing:
+def load_routing(path: Path | str, model: Any, settings: Capo) -> Routing:
     try:
         routing = Routing(**read_json(Path(path)))
     except TypeError:
         raise UserError(f"{path} is not a routing file; write one with capo.py") from None
-    if routing.fingerprint != loading.fingerprint(model):
+    if routing.fingerprint != fingerprint(model):
         raise UserError(f"{path} was probed on other weights ({routing.model}); probe this model instead")
-    if routing.mode != mode:
+    if routing.mode != settings.mode:
         raise UserError(f"{path} holds {routing.mode} routing; set capo.mode={routing.mode}")
+    if routing.routes != settings.routes:
+        raise UserError(f"{path} has the routes {routing.routes}; set capo.routes to those")
     return routing
 
 
@@ -207,10 +207,10 @@ def probe(model: Any, engine: str, episodes: Sequence[Episode], config: Config) 
     calls = [] if settings.mode == "random" else _successful_calls(episodes, settings)
     scores = rule(model, engine, calls, config)
 
-    routing = Routing(settings.mode, config.model, loading.fingerprint(model), width=0)
-    shape = [len(settings.routes), len(loading.decoder_layers(model))]
+    routing = Routing(settings.mode, config.model, fingerprint(model), width=0)
+    shape = [len(settings.routes), len(decoder_layers(model))]
     if settings.mode != "layers":
-        routing.width = _down_projections(model)[0].in_features
+        routing.width = down_projections(model)[0].in_features
         shape.append(routing.width)
     if list(scores.shape) != shape:
         raise UserError(f"capo.rule gave scores of shape {list(scores.shape)}; {settings.mode} needs {shape}")
@@ -239,9 +239,14 @@ def _successful_calls(episodes: Sequence[Episode], settings: Capo) -> list[Call]
             f"CAPO needs {settings.probe_min_episodes} episodes with reward above {settings.probe_reward} to "
             f"probe, and has {len(good)} of {len(episodes)}; raise capo.probe_rollouts or add a warm start"
         )
-    calls = []
-    for episode in with_every_role(good, episodes, settings.probe_max_episodes):
-        calls += episode.trained_calls
+    calls: list[Call] = []
+    for number, episode in enumerate(good):
+        adds_a_role = {call.role for call in episode.trained_calls} - {call.role for call in calls}
+        if number < settings.probe_max_episodes or adds_a_role:
+            calls += episode.trained_calls
+    played = {call.role for episode in episodes for call in episode.trained_calls}
+    for role in sorted(played - {call.role for call in calls}):
+        warn(f"CAPO's probe has no successful episode with the role {role}; raise capo.probe_rollouts")
     for number, name in enumerate(settings.routes):
         if not any(number in call.routes for call in calls):
             raise UserError(
@@ -252,17 +257,27 @@ def _successful_calls(episodes: Sequence[Episode], settings: Capo) -> list[Call]
 
 def route_masks(calls: Sequence[Call], routes: int, device: torch.device) -> Tensor:
     """[routes, T]: 1 where a sampled token is on the route."""
-    labels = []
-    for call in calls:
-        labels += call.routes
-    one_hot = nn.functional.one_hot(torch.tensor(labels, device=device), routes)
-    return one_hot.T.float()
+    labels = torch.tensor([route for call in calls for route in call.routes], device=device)  # [T]
+    return nn.functional.one_hot(labels, routes).T.float()
 
 
-def _down_projections(model: Any) -> list[Any]:
+@contextlib.contextmanager
+def after_each(modules: Sequence[nn.Module], hook: Callable[[int, Tensor, Tensor], Any]) -> Iterator[None]:
+    """Call `hook(index, input, output)` after each module. It may change the output in place."""
+
+    def call(index: int, _: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+        hook(index, inputs[0], output[0] if isinstance(output, tuple) else output)
+
+    with contextlib.ExitStack() as hooks:
+        for index, module in enumerate(modules):
+            hooks.enter_context(module.register_forward_hook(functools.partial(call, index)))
+        yield
+
+
+def down_projections(model: Any) -> list[Any]:
     """The last matrix of each layer's MLP. Its input is the units' activations."""
     projections = []
-    for layer in loading.decoder_layers(model):
+    for layer in decoder_layers(model):
         mlp: Any = getattr(layer, "mlp", None)
         if not all(hasattr(mlp, name) for name in ("gate_proj", "up_proj", "down_proj")):
             raise UserError("CAPO units need MLPs with gate, up and down projections; set capo.mode=layers")
@@ -273,7 +288,7 @@ def _down_projections(model: Any) -> list[Any]:
 @torch.no_grad()
 def unit_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) -> Tensor:
     """[routes, layers, units]: each unit's mean positive activation where a route's tokens are predicted."""
-    projections = _down_projections(model)
+    projections = down_projections(model)
     routes = len(config.capo.routes)
     units = projections[0].in_features
     sums = torch.zeros(routes, len(projections), units, device=model.device)
@@ -292,7 +307,7 @@ def unit_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) 
 
 
 def _random_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) -> Tensor:
-    projections = _down_projections(model)
+    projections = down_projections(model)
     generator = torch.Generator().manual_seed(config.seed)
     return torch.rand(
         len(config.capo.routes), len(projections), projections[0].in_features, generator=generator
@@ -349,22 +364,18 @@ def layer_signals(model: Any, engine: str, calls: Sequence[Call], routes: int = 
 
 def _call_signals(model: Any, engine: str, call: Call, routes: int) -> tuple[Tensor, Tensor, Tensor]:
     """Sums over a route's tokens: of layer outputs [routes, layers, hidden], gradient norms, NLL changes."""
-    layers = list(loading.decoder_layers(model))
+    layers = list(decoder_layers(model))
     pack = Pack()
     pack.add(0, call)
     masks = route_masks([call], routes, model.device)
     outputs = []
 
-    def record(_: int, __: Tensor, output: Tensor) -> Tensor:
-        if not output.requires_grad:
-            output = output.detach().requires_grad_()
-        outputs.append(output)
-        return output
+    def record(_: int, __: Tensor, output: Tensor) -> None:
+        outputs.append(output.requires_grad_())  # the weights are frozen, so the graph starts here
 
-    def damp(_: int, __: Tensor, output: Tensor) -> Tensor:  # the loop below sets mask
+    def damp(_: int, __: Tensor, output: Tensor) -> None:  # the loop below sets mask
         factor = torch.where(mask > 0, DAMPING, 1.0).to(output.dtype)
         output[0, -len(mask) :] *= factor[:, None]
-        return output
 
     with after_each(layers, record):
         logprobs, _ = token_logprobs(model, pack, engine)
@@ -393,14 +404,13 @@ def _rescorer(model: Any, engine: str, pack: Pack) -> Callable[[], Tensor]:
         return torch.no_grad()(lambda: -token_logprobs(model, pack, engine)[0])
     [run] = pack.runs
     targets = torch.tensor(pack.targets, device=model.device)
-    pool = new_pool(model, len(run.path))
-    whole_call = Layout([run], model.device, pool)
-    model(**whole_call.inputs(), use_cache=False, logits_to_keep=1)
-    reply = Layout([Run(run.tokens[-len(targets) :], run.path)], model.device, pool)
+    pool = KVPool(len(run.path))
+    model(**model_inputs([run], model.device, pool), logits_to_keep=1)
+    reply = model_inputs([Run(run.tokens[-len(targets) :], run.path)], model.device, pool)
 
     @torch.no_grad()
     def nll() -> Tensor:
-        logits = model(**reply.inputs(), use_cache=False).logits[0].float()
+        logits = model(**reply).logits[0].float()
         return nn.functional.cross_entropy(logits, targets, reduction="none")
 
     return nll
@@ -409,15 +419,25 @@ def _rescorer(model: Any, engine: str, pack: Pack) -> Callable[[], Tensor]:
 _RULES = {"units": unit_scores, "random": _random_scores, "layers": _probed_layer_weights}
 
 
-def route(action_grad: Tensor, args_grad: Tensor, action_weight: Tensor, args_weight: Tensor) -> Tensor:
-    """Equation 3 for one tensor, in the memory of `args_grad`. Only for a loop of your own."""
-    return args_grad.mul_(args_weight).addcmul_(action_grad, action_weight)
-
-
 def main() -> None:
-    from nanocapo.command_line import probe_command
+    parser = argparse.ArgumentParser(description="Probe recorded episodes and write a CAPO routing file.")
+    parser.add_argument("--config", required=True)
+    parser.add_argument("--episodes", type=Path, required=True, help="a stage's episodes folder")
+    parser.add_argument("--out", type=Path, required=True, help="the file to write, for capo.file")
+    parser.add_argument("--stage", help="probe this stage's starting weights (default: the last with CAPO)")
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
+    args = parser.parse_intermixed_args()
 
-    probe_command(probe)
+    stages = load_stages(args.config, args.overrides)
+    names = [name for name in stages if stages[name].capo.mode != "off" and args.stage in (None, name)]
+    if not names:
+        raise UserError("no such stage has CAPO on; set capo.mode=units, layers or random")
+    config = stages[names[-1]]
+    episodes = read_episodes(args.episodes)
+    policy = LocalModel(config.model, config)
+    policy.chat.check(episodes, args.episodes)
+    probe(policy.model, policy.engine, episodes, config).save(args.out)
+    print(f"wrote {args.out}")
 
 
 if __name__ == "__main__":

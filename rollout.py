@@ -8,33 +8,40 @@ Start at `rollout`, then `play`. `EpisodeEnv` is the `env` that a harness is giv
 
 import copy
 import functools
+import math
 import random
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
+from nanocapo import distributed
 from nanocapo.actions import parse_actions, tool_schema
-from nanocapo.batcher import Batcher
+from nanocapo.batcher import Batcher, run_async
 from nanocapo.capo import label_routes
 from nanocapo.chat import ReplyText, inline_tools
-from nanocapo.checks import checked_answer, checked_reward, checked_routes
+from nanocapo.data import Splits
+from nanocapo.data.tasks import SOURCES, TaskEnv
 from nanocapo.endpoint import Endpoint
 from nanocapo.errors import PolicyFailure, ServiceError, UserError
 from nanocapo.losses import overlong_penalty
+from nanocapo.plugins import load_plug
 from nanocapo.records import Call, Env, Episode, Message, Passage, Reply, Search, Task, Tool, Turn
 from nanocapo.runtime import LocalModel, Query, Runtime
 from nanocapo.sampler import Request
-from nanocapo.scheduling import all_run
 from nanocapo.storage import seed_of
 
 T = TypeVar("T")
 Teacher = Callable[[Task, Episode, Turn, Env], Awaitable[str]]
+TaskDraw = Callable[[int, int], list[Task]]  # (step, attempt) -> tasks
 # Requests are served in this order, so that the policy's batches are the fullest.
 SEARCH, FROZEN, POLICY = range(3)
 
 # The latest call of the running coroutine. `asyncio.gather` copies it, so a sub-agent knows its parent.
-_latest_call: ContextVar[int | None] = ContextVar("latest_call", default=None)
+latest_call: ContextVar[int | None] = ContextVar("latest_call", default=None)
 
 
 def rollout(
@@ -73,7 +80,9 @@ async def play(task: Task, env: "EpisodeEnv", teacher: Teacher | None = None, sc
         env.teach = lambda turn: teacher(task, episode, turn, env.aside(f"teacher {len(episode.calls)}"))
     try:
         answer = await env.runtime.harness(task.question, env)
-        episode.answer = checked_answer(answer, env.runtime.config.harness.name)
+        if isinstance(answer, Reply):
+            raise UserError("the harness returned a Reply; return its .text")
+        episode.answer = "" if answer is None else str(answer)
     except PolicyFailure as failure:
         episode.status = failure.status
     except ServiceError as error:
@@ -96,8 +105,16 @@ async def play(task: Task, env: "EpisodeEnv", teacher: Teacher | None = None, sc
 async def _score(task: Task, episode: Episode, env: "EpisodeEnv") -> None:
     config = env.runtime.config
     result = await env.runtime.reward(task, episode, env.aside("reward"))
-    parts = checked_reward(result, config.reward.name)
-    total = parts.pop("total")
+    try:
+        named = result if isinstance(result, dict) else {"total": result}
+        parts = {name: float(value) for name, value in named.items()}
+    except (TypeError, ValueError):
+        parts = {}
+    total = parts.pop("total", math.nan)
+    if not math.isfinite(total):
+        raise UserError(
+            f"reward {config.reward.name} returned {result}; return numbers by name, with a finite total"
+        )
     if config.overlong and config.kind == "rl":
         length = sum(len(call.sampled_ids) for call in episode.trained_calls)
         penalty = overlong_penalty(length, config.overlong.limit, config.overlong.buffer)
@@ -116,23 +133,62 @@ def map_tasks(
     label: str | None = None,
 ) -> list[T]:
     """`await work(task, env)` for all the tasks at once. Ranks share them out, and each gets every result."""
+    places = distributed.share(range(len(tasks)))
+    batcher = Batcher()
+    endpoints: dict[str, Endpoint] = {}  # by role, opened on first use
+    shown = label and distributed.is_main()
+    progress = tqdm(total=len(places), desc=label, leave=False, disable=None if shown else True)
 
-    def start(place: int, batcher: Batcher, endpoints: dict[str, Endpoint], job: int) -> Awaitable[T]:
-        task = tasks[place]
-        seed = seed_of(runtime.config.seed, key, place)  # not of the rank, so any number of ranks agree
+    async def run_task(job: int) -> T:
+        task = tasks[places[job]]
+        seed = seed_of(runtime.config.seed, key, places[job])  # not of the rank, so any number of ranks agree
         episode = Episode(task.id, task.question, task.answers)
         hidden = task.extra.get("hidden_ids") or ()
-        env = EpisodeEnv(runtime, batcher, endpoints, job, seed, temperature, episode, hidden)
-        return work(task, env)
+        result = await work(
+            task, EpisodeEnv(runtime, batcher, endpoints, job, seed, temperature, episode, hidden)
+        )
+        progress.update()
+        return result
 
-    results = all_run(start, len(tasks), runtime.config.memory.episodes, label)
+    async def run_share() -> list[T]:
+        try:
+            jobs = [functools.partial(run_task, job) for job in range(len(places))]
+            return await batcher.run(jobs, runtime.config.memory.episodes)
+        finally:
+            for endpoint in endpoints.values():
+                await endpoint.close()
+
+    with progress:
+        own_results = run_async(run_share())
     runtime.clear_caches()  # the weights are about to change
-    return results
+    return [result for of_rank in distributed.all_gather(own_results) for result in of_rank]
+
+
+def task_source(runtime: Runtime, data: Splits, stage: str, cache: Path) -> TaskDraw:
+    """What draws a step's `batch_size` tasks: by default, the next of a shuffle of the training questions."""
+    config = runtime.config
+    source = load_plug(config.tasks, "tasks", SOURCES, takes=2)
+    env = TaskEnv(
+        data.train,
+        config.batch_size,
+        config.steps,
+        seed=f"{config.seed} {stage}",
+        folder=cache,
+        map=functools.partial(map_tasks, runtime, label="tasks"),
+        _corpus_hash=lambda: runtime.retriever.identity.get("corpus") if data.corpus else None,
+    )
+
+    def draw_tasks(step: int, attempt: int) -> list[Task]:
+        if tasks := list(source(step, replace(env, attempt=attempt))):
+            return tasks
+        raise UserError(f"the task source {config.tasks.name} gave no task; return env.size of them")
+
+    return draw_tasks
 
 
 @dataclass
 class EpisodeEnv:
-    """What a harness can do in one episode. `support.records.Env` documents each method."""
+    """What a harness can do in one episode. `records.Env` documents each method."""
 
     runtime: Runtime  # the models and the retriever
     batcher: Batcher  # holds each request until every episode waits, then serves them as one batch
@@ -181,7 +237,7 @@ class EpisodeEnv:
         else:
             reply = await self._ask_local(self.runtime.policy, turn, index, max_tokens)
 
-        _latest_call.set(index)  # only now, since a teacher's own calls move it
+        latest_call.set(index)  # only now, since a teacher's own calls move it
         call.text = reply.text
         call.finish = reply.finish
         call.actions = [action.name for action in reply.actions]
@@ -216,8 +272,10 @@ class EpisodeEnv:
             call.pieces = sampled.pieces()  # each id's text, for the report
             call.routes = label_routes(sampled.spans, actions)
             if self.runtime.relabel:  # a user's `capo.labels`
-                labels = self.runtime.relabel(sampled.text, sampled.spans, call.routes)
-                call.routes = checked_routes(labels, len(sampled.ids), self.runtime.config.capo.routes)
+                call.routes = list(map(int, self.runtime.relabel(sampled.text, sampled.spans, call.routes)))
+                routes = range(len(self.runtime.config.capo.routes))
+                if len(call.routes) != len(sampled.ids) or not set(call.routes) <= set(routes):
+                    raise UserError("capo.labels must give each token the number of one of capo.routes")
         return Reply(
             sampled.text, request.finish, actions, len(prompt), len(sampled.ids), awaited=sampled.awaited
         )
@@ -294,7 +352,7 @@ def _parent(calls: Sequence[Call], session: str | None) -> int | None:
     for index in newest_first:
         if calls[index].session == session:
             return index
-    latest = _latest_call.get()
+    latest = latest_call.get()
     if latest is not None and latest < len(calls):  # a new session: this coroutine's own last call
         return latest
     for index in newest_first:  # an outside agent's requests come from no coroutine of ours

@@ -24,19 +24,15 @@ import torch
 import transformers
 import workloads
 
-from nanocapo import capo, distributed, tree
-from nanocapo import model as loading
+from nanocapo import attention, capo, distributed, train, tree
 from nanocapo.chat import ReplyText
 from nanocapo.config import Config
-from nanocapo.cpu import forwarding
-from nanocapo.engine import _kernels as kernels
-from nanocapo.engine._swaps import for_training
-from nanocapo.learner import Learner
+from nanocapo.learner import Learner, load_policy
+from nanocapo.model import compute_dtype, decoder_layers, load_model
 from nanocapo.runtime import LocalModel, Runtime
 from nanocapo.sampler import Request
 from nanocapo.storage import HOME, read_rows
 from nanocapo.tiny import tiny_model
-from nanocapo.train import Updater
 
 # Layers, width, MLP units, query heads, KV heads, vocabulary. The first two are Qwen2.5's.
 SHAPES = {
@@ -79,24 +75,20 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def kernel_parity(config: Config, flash: bool) -> str:
-    """Tree attention and the swapped modules, against separate sequences through stock attention in fp32."""
+    """Tree attention against separate sequences through stock attention in fp32."""
     device = distributed.pick_device(config.device)
     calls = []
     for number in range(4):
         prompt = workloads.ids(40, "shared") + workloads.ids(10 + number, number // 2)
         calls.append(workloads.as_call(prompt, workloads.ids(12, number)))
 
-    if flash:
-        head_dim = loading.kv_shape(loading.load_config(config.model))[1]
-        assert kernels.flash_agrees(device, torch.bfloat16, head_dim), "unused; see the warning"
-
     results = []
-    for engine, dtype in (("tree", loading.compute_dtype(config)), ("hf", torch.float32)):
-        model = loading.load_model(config.model, engine, dtype).to(device)
-        with patch.object(tree, "HAS_FLASH", flash), forwarding(for_training(model)):
+    for engine, dtype in (("tree", compute_dtype(config)), ("hf", torch.float32)):
+        model = load_model(config.model, engine, dtype).to(device)
+        with patch.object(attention, "has_flash", lambda q: flash):
             packs = tree.pack_calls(calls, config.memory, engine)
             logprobs = torch.cat([tree.token_logprobs(model, pack, engine)[0] for pack in packs])
-        first_keys = loading.decoder_layers(model)[0].self_attn.k_proj.weight
+        first_keys = decoder_layers(model)[0].self_attn.k_proj.weight
         [gradient] = torch.autograd.grad(logprobs.sum(), first_keys)
         results.append((logprobs.detach(), gradient.float()))
 
@@ -119,7 +111,6 @@ def graph_against_eager(config: Config) -> str:
             requests.append(Request(prompt, ReplyText(model.chat), max_tokens=3 * row + 2))
         model.generate(requests)
         results.append([request.reply.ids for request in requests])
-    assert not model.sampler._graphs.failed, "the capture failed; its warning is above"
     assert results[0] == results[1], "the tokens differ"
     return f"the same {sum(map(len, results[0]))} tokens"
 
@@ -164,12 +155,12 @@ def capo_step(config: Config) -> str:
         return workloads.scored(calls)
 
     routing = capo.probe(policy.model, policy.engine, play(), config)
-    updater = Updater(config, Learner(config, policy.engine, routing), runtime.reference)
+    learner = Learner(load_policy(config, policy.engine, routing), config)
     metrics = {}
 
     def step() -> None:
-        metrics.update(updater.update(play(), step=1))
-        updater.policy.copy_to(policy.model)
+        metrics.update(train.update(runtime, learner, None, routing, play(), step=1))
+        learner.copy_to(policy.model)
 
     figures = f"{seconds(step):.1f} s, sampler gap {metrics['sampler_gap']:.1e}"
     if config.device == "cuda":
@@ -188,7 +179,13 @@ def whole_run(device: str, out: Path) -> str:
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={count}",
     ]
-    script = [str(HOME / "train.py"), "--config=smoke", f"out={out}", f"device={device}", "precision=bf16"]
+    script = [
+        str(HOME.parent / "train.py"),
+        "--config=smoke",
+        f"out={out}",
+        f"device={device}",
+        "precision=bf16",
+    ]
     # Its errors and warnings are shown as they come, so that a run that hangs has said why.
     subprocess.run([sys.executable, *torchrun, *script], stdout=subprocess.DEVNULL, timeout=240, check=True)
     gap = max(row.get("sampler_gap", 0.0) for row in read_rows(out / "metrics.jsonl"))
@@ -231,7 +228,7 @@ def main() -> None:
                 results.append(passes(f"{shape} SDPA, fp32", kernel_parity, fp32, False))
                 results.append(passes(f"{shape} SDPA, bf16", kernel_parity, bf16, False))
                 if on_gpu:
-                    kernel = "flash-attn" if kernels.flash_attn_2() else "varlen_attn"
+                    kernel = "flash-attn" if attention.flash_attn_2() else "varlen_attn"
                     results.append(passes(f"{shape} {kernel}", kernel_parity, bf16, True))
                     results.append(passes(f"{shape} graph against eager", graph_against_eager, bf16))
             results.append(passes(f"{shape} decoding", decoding, bf16))

@@ -3,7 +3,7 @@
     python benchmarks/speed.py [CASE ...] [--runs 3] [--precision fp32] [--out FILE]
 
 Each side has a process of its own, for its peak memory. The sides take turns.
-A ratio is of median times: the second side's over the first's (in matmul_share, of GFLOP/s).
+A ratio is of median times: the second side's over the first's.
 The work is in workloads.py.
 """
 
@@ -26,8 +26,8 @@ import torch
 import workloads
 
 from nanocapo import cpu
-from nanocapo import model as loading
 from nanocapo.config import Config
+from nanocapo.model import compute_dtype
 
 LONG_PROMPTS, LONG_REPLIES = {"prompt": 400, "reply": 30}, {"prompt": 30, "reply": 200}
 Side = tuple[str, dict[str, Any], dict[str, Any]]  # a workload, its arguments, and changes to the config
@@ -45,32 +45,9 @@ CASES: dict[str, dict[str, Side]] = {
     "step_vs_trl": against_trl(LONG_PROMPTS),
     "long_replies_vs_trl": against_trl(LONG_REPLIES),
     "rollout_vs_generate": {"trie": ("rollout", {}, {}), "generate": ("rollout", {}, {"engine": "hf"})},
-    "update_vs_flat": {
-        "trie": ("update", {}, {}),
-        "a sequence an episode": ("update", {}, {"engine": "hf"}),
-        "a sequence a call": ("update", {}, {"engine": "hf", "memory": {"pack_nodes": 1}}),
-    },
-    "matmul_share": {"update": ("update", {"questions": 1}, {}), "large matmuls": ("matmul", {}, {})},
-    "decode_vs_matmuls": {
-        "weight matmuls": ("decode", {"matmuls_only": True}, {}),
-        "decode steps": ("decode", {}, {}),
-    },
     "capo_cost": {
         "plain": ("update", {"questions": 1}, {}),
         "CAPO units": ("update", {"questions": 1}, {"capo": {"mode": "units"}}),
-        "CAPO units, unmeasured": (
-            "update",
-            {"questions": 1},
-            {"capo": {"mode": "units", "measure_every": 10}},
-        ),
-    },
-    "ten_times_the_episodes": {
-        "16 episodes": ("step", LONG_PROMPTS, {}),
-        "160 episodes": ("step", {**LONG_PROMPTS, "questions": 20}, {}),
-    },
-    "ten_times_the_steps": {
-        "2 steps": ("_steps", {"count": 2}, {}),
-        "20 steps": ("_steps", {"count": 20}, {}),
     },
 }
 
@@ -83,22 +60,20 @@ def _work(case: str, side: str, model: str, precision: str) -> workloads.Work:
 
 
 def _time(case: str, side: str, model: str, precision: str) -> dict[str, float]:
-    """Seconds, the process's peak gigabytes so far, and for work that counts them, GFLOP/s."""
+    """Seconds, and the process's peak gigabytes so far."""
     work = _work(case, side, model, precision)
     start = time.perf_counter()
-    operations = work()
+    work()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_allocated()
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    seconds = time.perf_counter() - start
-    gflops = operations / seconds / 1e9 if isinstance(operations, float) else 0.0
-    return {"seconds": seconds, "peak_gb": peak / 1e9, "gflops": gflops}
+    return {"seconds": time.perf_counter() - start, "peak_gb": peak / 1e9}
 
 
 def measure(case: str, model: str, runs: int, precision: str = "auto") -> dict[str, Any]:
-    has_bf16 = loading.compute_dtype(Config(model=model, precision=precision)) == torch.bfloat16
+    has_bf16 = compute_dtype(Config(model=model, precision=precision)) == torch.bfloat16
     sides = [side for side in CASES[case] if has_bf16 or "bf16" not in side]  # emulated, it takes hours
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
@@ -109,17 +84,9 @@ def measure(case: str, model: str, runs: int, precision: str = "auto") -> dict[s
                 {side: pools[side].submit(_time, case, side, model, precision).result() for side in sides}
             )
     seconds = {side: median(found[side]["seconds"] for found in rounds) for side in sides}
-    gflops = {side: median(found[side]["gflops"] for found in rounds) for side in sides}
     peaks = {side: rounds[-1][side]["peak_gb"] for side in sides}
-    compared = gflops if case == "matmul_share" else seconds
-    ratios = {side: compared[side] / compared[sides[0]] for side in sides}
-    return {
-        "ratio": ratios[sides[1]],
-        "ratios": ratios,
-        "seconds": seconds,
-        "peak_gb": peaks,
-        "gflops": gflops,
-    }
+    ratios = {side: seconds[side] / seconds[sides[0]] for side in sides}
+    return {"ratios": ratios, "seconds": seconds, "peak_gb": peaks}
 
 
 def main() -> None:
@@ -133,15 +100,14 @@ def main() -> None:
     if set(args.cases) - set(CASES) or args.runs < 1:
         parser.error(f"choose from {', '.join(CASES)}, with --runs 1 or more")
 
-    dtype = loading.compute_dtype(Config(model=args.model, precision=args.precision))
+    dtype = compute_dtype(Config(model=args.model, precision=args.precision))
     print(f"{args.model}, {dtype} compute, {torch.get_num_threads()} threads, median of {args.runs}\n")
-    print("| case | side | seconds | against the first | peak GB | GFLOP/s |\n|---|---|---|---|---|---|")
+    print("| case | side | seconds | against the first | peak GB |\n|---|---|---|---|---|")
     results = {}
     for case in args.cases or CASES:
         found = results[case] = measure(case, args.model, args.runs, args.precision)
         for side, seconds in found["seconds"].items():
-            ratio, peak, gflops = (found[key][side] for key in ("ratios", "peak_gb", "gflops"))
-            figures = f"{seconds:.1f} | {ratio:.2f} | {peak:.1f} | {round(gflops) or ''}"
+            figures = f"{seconds:.1f} | {found['ratios'][side]:.2f} | {found['peak_gb'][side]:.1f}"
             print(f"| {case} | {side} | {figures} |", flush=True)
         if args.out:
             args.out.write_text(json.dumps(results, indent=2) + "\n")

@@ -12,19 +12,17 @@ from typing import Any
 import torch
 import transformers
 
-from nanocapo import cpu, distributed, losses
-from nanocapo import model as loading
+from nanocapo import losses, train
 from nanocapo.capo import probe
 from nanocapo.chat import ReplyText
 from nanocapo.config import Config
-from nanocapo.engine._swaps import cpu_kernels
-from nanocapo.learner import Learner
+from nanocapo.learner import Learner, load_policy
+from nanocapo.model import compute_dtype, locate
 from nanocapo.records import ACTION, ARGS, Call, Episode
 from nanocapo.runtime import LocalModel, Runtime
 from nanocapo.sampler import Request
-from nanocapo.train import Updater
 
-Work = Callable[[], object]  # it may return a float: the operations that it did
+Work = Callable[[], object]
 GROUP, SYSTEM, QUESTION, REPLY, OBSERVATION, TURNS = 8, 200, 20, 30, 100, 3
 
 
@@ -74,66 +72,22 @@ def update(config: Config, questions: int = 4) -> Work:
     episodes = scored(three_turns(questions, made_up))
     policy = runtime.policy
     routing = None if config.capo.mode == "off" else probe(policy.model, policy.engine, episodes[:8], config)
-    updater = Updater(config, Learner(config, policy.engine, routing), runtime.frozen)
-    head = policy.model.get_output_embeddings().weight.numel()
-    body = sum(p.numel() for p in loading.decoder_layers(policy.model).parameters())
-    trained = sum(len(call.sampled_ids) for episode in episodes for call in episode.calls)
-    # 6 operations a weight for each token, forward and backward. Attention's own products are not counted.
-    return lambda: 6.0 * (body * updater.update(episodes, step=1)["tokens_trie"] + head * trained)
-
-
-def decode(config: Config, matmuls_only: bool = False) -> Work:
-    """REPLY decode steps on the first turn's 32 prompts, which are cached; or only their weight matmuls."""
-    model = LocalModel(config.model, config)
-    prompts = [ids(SYSTEM, "system") + ids(QUESTION, i // GROUP) + [100 + i] for i in range(4 * GROUP)]
-    sample(model, prompts, REPLY)
-    if not matmuls_only:
-        return lambda: sample(model, prompts, REPLY)
-
-    layers = [module for module in model.model.modules() if isinstance(module, torch.nn.Linear)]
-    inputs = [torch.randn(1, len(prompts), layer.in_features).to(layer.weight) for layer in layers]
-    packed = cpu.packed_linears(model.model, cpu_kernels(model.model))  # as the sampler multiplies
-
-    @torch.inference_mode()
-    def work() -> None:
-        with cpu.forwarding(packed):
-            for _ in range(REPLY):
-                for layer, x in zip(layers, inputs):
-                    layer.forward(x)
-
-    return work
-
-
-def matmul(config: Config) -> Work:
-    """The best that this device does: large products in the compute dtype."""
-    x = torch.randn(2048, 2048).to(distributed.pick_device(config.device), loading.compute_dtype(config))
-
-    def work() -> float:
-        for _ in range(20):
-            x @ x
-        return 20 * 2.0 * len(x) ** 3
-
-    return work
+    learner = Learner(load_policy(config, policy.engine, routing), config)
+    return lambda: train.update(runtime, learner, None, routing, episodes, step=1)
 
 
 def step(config: Config, prompt: int, reply: int, questions: int = 2) -> Work:
     runtime = Runtime(config, training=True)
     policy = runtime.policy
-    updater = Updater(config, Learner(config, policy.engine), runtime.frozen)
+    learner = Learner(load_policy(config, policy.engine, None), config)
 
     def work() -> None:
         calls = sample(policy, [ids(prompt, i // GROUP) for i in range(questions * GROUP)], reply)
         policy.clear()
-        updater.update(scored([[call] for call in calls]), step=1)
-        updater.policy.copy_to(policy.model)
+        train.update(runtime, learner, None, None, scored([[call] for call in calls]), step=1)
+        learner.copy_to(policy.model)
 
     return work
-
-
-def _steps(config: Config, count: int) -> Work:
-    """Many short steps, to see whether memory grows."""
-    one_step = step(config, prompt=60, reply=6)
-    return lambda: [one_step() for _ in range(count)]
 
 
 def trl_step(config: Config, prompt: int, reply: int, weights: str = "float32") -> Work:
@@ -141,7 +95,7 @@ def trl_step(config: Config, prompt: int, reply: int, weights: str = "float32") 
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    path = loading.locate(config.model, config)
+    path = locate(config.model, config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     texts = ["".join(random.Random(i).choices("0123456789", k=prompt)) for i in range(2)]
@@ -159,7 +113,7 @@ def trl_step(config: Config, prompt: int, reply: int, weights: str = "float32") 
         generation_kwargs={"min_new_tokens": reply},
         max_steps=1,
         beta=0.0,
-        bf16=loading.compute_dtype(config) == torch.bfloat16,
+        bf16=compute_dtype(config) == torch.bfloat16,
         use_cpu=not torch.cuda.is_available(),
         activation_checkpointing=False,
         model_init_kwargs={"dtype": weights},

@@ -1,13 +1,14 @@
-"""Every setting, typed and strict. support/stages.py reads a file into one `Config` a stage."""
+"""Every setting, typed and strict; and from a YAML file with dotted overrides, one `Config` a stage."""
 
-import copy
 import difflib
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
+from omegaconf._yaml import get_yaml_loader
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -23,71 +24,6 @@ from pydantic import (
 from nanocapo.errors import UserError
 from nanocapo.keys import is_variable, without_keys
 from nanocapo.storage import HOME, check_version, write_text
-
-MAX_DEPTH = 32
-MAX_SIZE = 2**20  # characters, with every alias written out
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_document(self, node: yaml.Node) -> Any:
-        _check_size(node)
-        return super().construct_document(node)
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        try:
-            return super().construct_object(node, deep)
-        except (ValueError, AttributeError, KeyError):  # such as 2024-13-04, which looks like a date
-            kind = node.tag.rpartition(":")[2]
-            raise _mistake(
-                f"{str(node.value)[:40]} is not a valid {kind}, so it needs quotes", node
-            ) from None
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else []:
-            if str(key.value) in seen:
-                raise _mistake(f"{key.value} is set twice", key)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
-
-
-def _mistake(problem: str, node: yaml.Node) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-
-
-def _check_size(root: yaml.Node) -> None:
-    size = 0
-    waiting = [(root, 1)]
-    while waiting:
-        node, depth = waiting.pop()
-        if depth > MAX_DEPTH:
-            raise _mistake(f"it is nested more than {MAX_DEPTH} deep, or an anchor holds itself", node)
-        size += 1 + len(node.value)
-        if size > MAX_SIZE:
-            raise _mistake(f"it is over {MAX_SIZE:,} characters with its aliases written out", node)
-        if isinstance(node, yaml.SequenceNode):
-            waiting += [(item, depth + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            for key, value in node.value:
-                waiting += [(key, depth + 1), (value, depth + 1)]
-
-
-def parse_yaml(text: str | bytes, where: str) -> Any:
-    if len(text) > MAX_SIZE:
-        raise UserError(f"{where} is over {MAX_SIZE:,} characters, too long for a config; check the path")
-    try:
-        return yaml.load(text, _Loader)
-    except RecursionError:
-        raise UserError(f"{where[:200]} is nested more than {MAX_DEPTH} deep; flatten it") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f":{mark.line + 1}" if mark else ""
-        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{where}{line}: {cause}; fix the YAML") from None
-
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Natural = Annotated[int, Field(ge=0, strict=True)]
@@ -238,7 +174,7 @@ class Capo(Section):
     denominator: Literal["shared", "route"] = "shared"
     keep: Annotated[float, Field(gt=0, le=1)] = 0.25  # share of each layer's units, per route
     strength: Share = 0.2  # layers: W = 1 + strength x residual
-    measure_every: Count = 1  # steps between the routes' metrics; the others skip what W would zero
+    measure_every: Count = 1  # steps between the routes' metrics
     probe_rollouts: Count = 2
     probe_min_episodes: Count = 4
     probe_max_episodes: Count = 32
@@ -249,7 +185,7 @@ class Capo(Section):
     labels: Plug | None = None  # (text, token spans, routes) -> routes, to put tokens on further routes
 
     @property
-    def _by_units(self) -> bool:
+    def by_units(self) -> bool:
         """W chooses among the MLPs' units, and all else is frozen."""
         return self.mode in ("units", "random")
 
@@ -363,6 +299,11 @@ class Config(Section):
     checkpoints: Checkpoints = Checkpoints()
     wandb: str | None = None  # a Weights & Biases project that also gets the metrics
 
+    @property
+    def loss_temperature(self) -> float:
+        """Sampler, trainer and reference must agree on the distribution: softmax(logits / temperature)."""
+        return self.sampling.temperature if self.kind == "rl" else 1.0
+
     @field_validator("roles", mode="before")
     @classmethod
     def _with_defaults(cls, roles: Any) -> Any:
@@ -370,20 +311,17 @@ class Config(Section):
         if not isinstance(roles, dict):
             return roles
         merged = DEFAULT_ROLES | roles
-        for name, role in roles.items():
-            if (
-                name in DEFAULT_ROLES
-                and isinstance(role, dict)
-                and not (role.get("url") or role.get("model"))
-            ):
-                merged[name] = {"served_by": DEFAULT_ROLES[name], **role}
+        for name, server in DEFAULT_ROLES.items():
+            role = merged[name]
+            if isinstance(role, dict) and not (role.get("url") or role.get("model")):
+                merged[name] = {"served_by": server, **role}
         return merged
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.kind == "rl" and self.sampling.temperature == 0:
             raise ValueError("RL needs sampling.temperature above 0")
-        if self.capo._by_units and self.optim.weight_decay:
+        if self.capo.by_units and self.optim.weight_decay:
             raise ValueError("weight decay would move units outside the partitions; set optim.weight_decay=0")
         if self.budget.context > self.memory.pool_tokens:
             raise ValueError("one context must fit in the KV pool; raise memory.pool_tokens")
@@ -402,94 +340,140 @@ class Config(Section):
         return self
 
 
+# Reading.
+
 Stages = dict[str, Config]
-# Where a function is named, with stages left out of the path, and what it is by default.
+Settings = dict[str, Any]
+# Where a function is named, and what it is by default.
 PLUGS = {key: field.default.name for key, field in Config.model_fields.items() if field.annotation is Plug}
-PLUGS["demonstrations.teacher"] = "scripted"
-PLUGS |= {"capo.rule": None, "capo.labels": None}
+PLUGS |= {"demonstrations.teacher": "scripted", "capo.rule": None, "capo.labels": None}
 SAVED_SETTINGS = "nanocapo.yaml"  # in a stage's model folder
 
 
 def load_stages(file: str | Path, overrides: Sequence[str] = ()) -> Stages:
-    """A file without `stages` is one stage, named after its kind. `stages.NAME=null` leaves a stage out."""
-    base = read_settings(file)
-    stages = base.pop("stages", None) or {}
-    if not isinstance(stages, dict) or not all(isinstance(own, dict) for own in stages.values()):
-        raise UserError(f"{file}: stages must map each stage's name to its settings")
-    dropped = [name for name in stages if f"stages.{name}=null" in overrides]
-    if dropped and len(dropped) == len(stages):
-        raise UserError("every stage is left out; keep one")
+    """A stage's settings are the files' base, then its own, then the overrides, each laid over the last.
 
-    settings: dict[Any, dict[str, Any]] = {} if stages else {None: base}  # by stage
-    for name, own in stages.items():
-        if not re.fullmatch(r"[A-Za-z0-9][\w-]*", str(name)):
-            raise UserError(f"stage name {name!r} will name a folder; use letters, digits, - and _")
+    A file without `stages` is one stage, named after its kind. `stages.NAME=null` leaves a stage out.
+    """
+    base: Settings = {}
+    layers: dict[Any, list[Settings]] = {}  # by stage
+    for settings in _read_with_parents(file):
+        stages = settings.pop("stages", {})
+        if not isinstance(stages, dict | None):
+            raise UserError(f"{file}: stages must map each stage's name to its settings")
+        base = _merge(base, settings)
+        layers = {} if stages is None else layers
+        for name, own in (stages or {}).items():
+            if not re.fullmatch(r"[A-Za-z0-9][\w-]*", str(name)):
+                raise UserError(f"stage name {name!r} will name a folder; use letters, digits, - and _")
+            if not (isinstance(own, dict) or (own is None and name in layers)):
+                raise UserError(f"{file}: stages must map each stage's name to its settings")
+            layers.setdefault(str(name), []).append(own)
+
+    dropped = [name for name in layers if layers[name][-1] is None or f"stages.{name}=null" in overrides]
+    if dropped and len(dropped) == len(layers):
+        raise UserError("every stage is left out; keep one")
+    merged: dict[Any, Settings] = {} if layers else {None: base}
+    for name in layers:
         if name not in dropped:
-            start = {"model": f"stage:{list(settings)[-1]}"} if settings else {}
-            settings[name] = _merge(base, start | own)
+            start = base | {"model": f"stage:{list(merged)[-1]}"} if merged else base
+            merged[name] = functools.reduce(_merge, filter(None, layers[name]), start)
     for override in overrides:
         if not any(override.startswith((f"stages.{name}.", f"stages.{name}=")) for name in dropped):
-            _apply(override, settings)
+            _apply(override, merged)
 
-    configs = {}
-    for name, own in settings.items():
-        config = _validate(own, file, name)
-        configs[str(name or config.kind)] = config
-    return _check_order(configs)
+    configs: Stages = {}
+    for name, settings in merged.items():
+        config = _validate(settings, file, name)
+        for model in [config.model, config.reference, *(role.model for role in config.roles.values())]:
+            if len(merged) > 1 and stage_named(model) not in [None, *configs]:
+                raise UserError(f"stage {name} uses {model}, which is not an earlier stage; fix the name")
+        configs[name or config.kind] = config
+    if len({(config.out, config.device) for config in configs.values()}) > 1:
+        raise UserError("out and device belong to the whole run; set them once, outside the stages")
+    return configs
 
 
-def _apply(override: str, settings: dict[Any, dict[str, Any]]) -> None:
+def _apply(override: str, stages: dict[Any, Settings]) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"{override!r} is not an override; write key.sub=value")
     keys = key.split(".")
-    value = parse_yaml(text, key)
-
-    targets = list(settings)
+    targets = list(stages)
     if keys[0] == "stages":
-        if len(keys) < 3 or keys[1] not in settings:
-            names = [name for name in settings if name]
-            raise UserError(f"{key}: write stages.NAME.key=value, with NAME among {names}")
+        if len(keys) < 3 or keys[1] not in stages:
+            raise UserError(
+                f"{key}: write stages.NAME.key=value, with NAME among {list(filter(None, stages))}"
+            )
         targets = [keys[1]]
         keys = keys[2:]
-    elif keys == ["model"] and len(settings) > 1:  # a stage that starts from another still does
-        targets = [name for name in settings if not stage_named(str(settings[name].get("model")))]
+    elif keys == ["model"] and len(stages) > 1:  # a stage that starts from another still does
+        targets = [name for name in stages if not stage_named(str(stages[name].get("model")))]
+    value = _parse_yaml(text, key)
     for part in reversed(keys):
         value = {part: value}
     for name in targets:
-        settings[name] = _merge(settings[name], value)
+        stages[name] = _merge(stages[name], value)
 
 
-def read_settings(file: str | Path, heirs: Sequence[Path] = ()) -> dict[str, Any]:
-    """`extends: FILE` starts from the settings of another file: one beside this one, or a shipped one."""
-    path = _find_config(file)
-    settings = parse_yaml(path.read_bytes(), str(path))
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} holds no settings; write lines such as `model: tiny`")
-    check_version(settings.pop("version", 1), 1, path)  # a file that a person wrote has none
-    if path.resolve() in heirs:
-        raise UserError(f"{path} extends itself; remove one `extends`")
-    parent = str(settings.pop("extends", None) or "")
-    if not parent:
-        return settings
-    beside = path.parent / parent
-    inherited = read_settings(beside if beside.is_file() else parent, [*heirs, path.resolve()])
-    merged = _merge(inherited, settings)
-    if isinstance(merged.get("stages"), dict) and isinstance(inherited.get("stages"), dict):
-        for name in inherited["stages"]:
-            if merged["stages"][name] is None:  # as the override `stages.NAME=null`
-                del merged["stages"][name]
-        if not merged["stages"]:
-            raise UserError(f"{path} leaves every stage out; keep one")
+def _merge(base: Settings, layer: Settings, prefix: str = "") -> Settings:
+    merged = dict(base)
+    for key, new in layer.items():
+        old = base.get(key)
+        path = f"{prefix}{key}"
+        if path in PLUGS and isinstance(new, str | dict):
+            new = {"name": new} if isinstance(new, str) else new
+            old = old if isinstance(old, dict) else {"name": PLUGS[path]}
+            if new.get("name", old["name"]) != old["name"]:
+                old = {}  # they were another function's arguments
+        elif prefix == "roles." and isinstance(new, dict):
+            old = {"served_by": old} if isinstance(old, str) else old
+            if isinstance(old, dict) and (new.get("url") or new.get("model")):  # who serves it follows anew
+                old = {name: value for name, value in old.items() if name != "served_by"}
+        if isinstance(new, dict):
+            new = _merge(old if isinstance(old, dict) else {}, new, f"{path}.")
+        merged[key] = new
     return merged
 
 
-def _find_config(file: str | Path) -> Path:
-    for path in (Path(file), HOME / file, HOME / "configs" / f"{file}.yaml"):
-        if path.is_file():
-            return path
-    shipped = ", ".join(sorted(path.stem for path in (HOME / "configs").glob("*.yaml")))
-    raise UserError(f"there is no config {file}; give a YAML file, or one of: {shipped}")
+def read_settings(file: str | Path) -> Settings:
+    return functools.reduce(_merge, _read_with_parents(file))
+
+
+def _read_with_parents(file: str | Path, children: Sequence[Path] = ()) -> list[Settings]:
+    """A file's settings, after those of the file that it `extends`: one beside it, or a shipped one."""
+    candidates = (Path(file), HOME / file, HOME / "configs" / f"{file}.yaml")
+    path = next((path for path in candidates if path.is_file()), None)
+    if path is None:
+        shipped = ", ".join(sorted(path.stem for path in (HOME / "configs").glob("*.yaml")))
+        raise UserError(f"there is no config {file}; give a YAML file, or one of: {shipped}")
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself; remove one `extends`")
+    if path.stat().st_size > 2**20:
+        raise UserError(f"{path} is over a megabyte, too long for a config; check the path")
+    settings = _parse_yaml(path.read_bytes(), path)
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} holds no settings; write lines such as `model: tiny`")
+    check_version(settings.pop("version", 1), 1, path)  # a file that a person wrote has none
+    parent = str(settings.pop("extends", None) or "")
+    if not parent:
+        return [settings]
+    beside = path.parent / parent
+    return [
+        *_read_with_parents(beside if beside.is_file() else parent, [*children, path.resolve()]),
+        settings,
+    ]
+
+
+def _parse_yaml(text: str | bytes, where: object) -> Any:
+    """OmegaConf's loader reads 1e-5 as a number, and refuses repeated keys and alias bombs.
+
+    Its containers are not used: they would refuse a prompt or a command in which `${` is only text.
+    """
+    try:
+        return yaml.load(text, get_yaml_loader())
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{where}: {' '.join(str(error).split())}; fix the YAML") from None
 
 
 def dump_stages(stages: Stages) -> str:
@@ -541,50 +525,9 @@ def with_defaults(stored: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]
     return filled
 
 
-def _merge(
-    base: dict[str, Any], update: dict[str, Any], prefix: str = "", whole: dict[str, Any] | None = None
-) -> dict[str, Any]:
-    """`base` is the part of the settings `whole` that lies at `prefix`."""
-    whole = whole or base
-    merged = copy.deepcopy(base)
-    for key, new in update.items():
-        old = merged.get(key)
-        path = re.sub(r"^stages\.[^.]+\.", "", f"{prefix}{key}")
-        if path in PLUGS and isinstance(new, str | dict) and isinstance(old, str | dict | None):
-            new = _spelled(new, "name")
-            old = _spelled(old or {}, "name")
-            old_name = old.get("name", _function_at(path, whole))
-            if new.get("name", old_name) != old_name:
-                old = {}  # they were another function's arguments
-            elif not prefix.startswith("stages."):  # a stage that names no function has the file's
-                old = {"name": old_name} | old
-        if re.fullmatch(r"roles\.[^.]+", path) and isinstance(new, dict):
-            old = _spelled(old, "served_by")
-            if isinstance(old, dict) and (new.get("url") or new.get("model")):
-                old.pop("served_by", None)  # it follows from them
-        if isinstance(new, dict) and isinstance(old, dict | None):
-            new = _merge(old or {}, new, f"{prefix}{key}.", whole)
-        merged[key] = new
-    return merged
-
-
-def _function_at(path: str, settings: dict[str, Any]) -> str | None:
-    """The function that is named outside the stages, or else the default."""
-    value: Any = settings
-    for key in path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
-    plug = _spelled(value, "name")
-    return plug.get("name", PLUGS[path]) if isinstance(plug, dict) else PLUGS[path]
-
-
-def _spelled(value: Any, key: str) -> Any:
-    """`harness: search` is short for `harness: {name: search}`."""
-    return {key: value} if isinstance(value, str) else value
-
-
 def _validate(settings: dict[str, Any], file: str | Path, stage: str | None) -> Config:
     try:
-        return Config.model_validate(_merge({}, settings))
+        return Config.model_validate(settings)
     except ValidationError as errors:
         error = errors.errors()[0]
     key = ".".join(map(str, error["loc"]))
@@ -614,16 +557,3 @@ def _keys(settings: dict[str, Any], prefix: str = "") -> Iterator[str]:
         yield prefix + key
         if isinstance(value, dict):
             yield from _keys(value, f"{prefix}{key}.")
-
-
-def _check_order(stages: Stages) -> Stages:
-    if len({(config.out, config.device) for config in stages.values()}) > 1:
-        raise UserError("out and device belong to the whole run; set them once, outside the stages")
-    earlier: list[str | None] = [None]
-    for name, config in stages.items():
-        models = [config.model, config.reference, *(role.model for role in config.roles.values())]
-        for model in models:
-            if len(stages) > 1 and stage_named(model) not in earlier:
-                raise UserError(f"stage {name} uses {model}, which is not an earlier stage; fix the name")
-        earlier.append(name)
-    return stages

@@ -4,6 +4,7 @@ Ranks meet on a gloo group of their own: one may wait a whole rollout for anothe
 """
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -11,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from nanocapo.errors import UserError
 
@@ -62,6 +65,25 @@ def share(items: Sequence[T]) -> Sequence[T]:
     return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows of a tensor that FSDP may have sharded."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def local_rows(factor: Tensor) -> Tensor:
+    """This rank's part of a factor that broadcasts over a whole parameter. FSDP cuts like `torch.chunk`."""
+    if factor.ndim == 0 or len(factor) == 1:
+        return factor
+    rows = math.ceil(len(factor) / world_size())
+    return factor[rows * rank() : rows * (rank() + 1)]
+
+
+def trained_parameters(model: Any) -> dict[str, torch.nn.Parameter]:
+    if hasattr(model, "reshard"):  # under FSDP, a pass without gradients leaves some weights gathered
+        model.reshard()
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 # Collectives: every rank must call them, in the same order, or the run hangs.
 
 
@@ -74,22 +96,19 @@ def all_gather(value: T) -> list[T]:
     return values
 
 
-def all_sum(values: dict[str, float]) -> dict[str, float]:
-    """Sums over ranks, added in rank order so that every rank gets the same bits."""
-    sums: dict[str, float] = {}
-    for part in all_gather(values):
-        for key, value in part.items():
-            sums[key] = sums.get(key, 0.0) + value
-    return dict(sorted(sums.items()))
-
-
 def broadcast_from_main(work: Callable[[], T]) -> T:
     """The main rank does the work, such as writing a file. The others wait, and get its result."""
     result: Any = work() if is_main() else None
     return all_gather(result)[0]
 
 
-# The same, as an earlier release named them.
-gather = all_gather
-total = all_sum
-on_main = broadcast_from_main
+def whole(tensor: Tensor) -> Tensor:
+    """All rows of a tensor that FSDP may have sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def all_dot(left: dict[str, Tensor], right: dict[str, Tensor]) -> float:
+    """The dot product of two sharded gradients, each given by parameter name."""
+    products = [local(left[name]).flatten() @ local(right[name]).flatten() for name in left if name in right]
+    dot = torch.stack(products).double().sum().item() if products else 0.0
+    return sum(all_gather(dot))

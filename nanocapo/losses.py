@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanocapo.checks import checked_advantages
+from nanocapo.errors import UserError
 from nanocapo.records import Episode, group_episodes
 
 MAX_LOG_RATIO = 20.0  # past this a ratio means nothing, and soon overflows
@@ -94,10 +94,24 @@ def _group_advantages(
         result = advantage(outcomes, episodes=group)
     else:
         result = advantage(outcomes)
-    result = checked_advantages(result, group)
-    if isinstance(result[0], list):  # already one for each call
-        return result
-    return _add_process_advantages(outcomes.new_tensor(result), group, process_weight)
+    try:
+        rows = [torch.as_tensor(row, dtype=torch.float64) for row in result]
+    except (TypeError, ValueError):
+        rows = []
+    if not all(row.isfinite().all() for row in rows):
+        raise UserError(
+            "the advantage function returned NaN or inf; give 0 where a group's rewards are equal"
+        )
+    shapes = [row.shape for row in rows]
+    calls = [len(episode.trained_calls) for episode in group]
+    if shapes == [()] * len(group):
+        return _add_process_advantages(torch.stack(rows), group, process_weight)
+    if shapes == [(count,) for count in calls]:
+        return [row.tolist() for row in rows]
+    raise UserError(
+        f"the advantage function must return {len(group)} numbers, one an episode, "
+        f"or as many lists with one a trained call (here {calls})"
+    )
 
 
 def assign_advantages(
@@ -192,6 +206,13 @@ def clipped(
 def nll(tokens: Tokens) -> Terms:
     """The loss of SFT."""
     return -tokens.logprob, {}
+
+
+def checked_loss(loss: Callable[[Tokens], Terms], tokens: Tokens) -> Terms:
+    result = loss(tokens)
+    if isinstance(result, Tensor) or result[0].shape != tokens.logprob.shape:
+        raise UserError("a loss must return one term a token, not reduced, and a dict of metrics")
+    return result
 
 
 def kl_estimate(logprob: Tensor, ref_logprob: Tensor) -> Tensor:

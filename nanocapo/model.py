@@ -1,41 +1,35 @@
-"""Loading, sharding and saving stock transformers models."""
+"""Stock transformers models: finding one, choosing its engine, loading it, and saving it once trained."""
 
 import contextlib
-import functools
+import copy
 import hashlib
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
 from filelock import FileLock
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
-from transformers.utils import find_adapter_config_file
 
-from nanocapo import cpu, distributed
+from nanocapo.attention import KVPool
 from nanocapo.chat import ChatFormat
-from nanocapo.config import Config, Lora, stage_named
-from nanocapo.engine import _rounding
-from nanocapo.engine._critic import ValueModel
-from nanocapo.engine._parity import declared_obstacle, tried_obstacle
-from nanocapo.engine._swaps import for_training, training_kernels
-from nanocapo.errors import UserError, require
+from nanocapo.config import Config, Memory, stage_named
+from nanocapo.distributed import pick_device
+from nanocapo.errors import UserError, require, warn
+from nanocapo.records import Call
 from nanocapo.storage import cache_folder, digest, file_stamps, replacing
 from nanocapo.tiny import tiny_model
+from nanocapo.tree import model_inputs, pack_calls, token_logprobs
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-# The tests check these families on the tree engine. Any other gets a parity check when it is loaded.
+# The tests check these families on the tree engine. Any other is tried before it gets that engine.
 TREE_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "granite", "olmo2", "smollm3", "gemma")
 
 
@@ -48,51 +42,34 @@ def locate(name: str, config: Config) -> str:
         if not folder.is_dir():
             raise UserError(f"{folder} does not exist; train that stage first")
         return str(folder)
-    if Path(name, "adapter_config.json").is_file() and not _holds_whole_model(Path(name)):
-        return str(_merged_adapter(Path(name)))
+    folder = Path(name)
+    whole_weights = [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    is_whole = whole_weights and (folder / "config.json").is_file()
+    if (folder / "adapter_config.json").is_file() and not is_whole:
+        return str(_merged_adapter(folder))
     return name
-
-
-def _holds_whole_model(folder: Path) -> bool:
-    weights = [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]
-    return bool(weights) and (folder / "config.json").is_file()
-
-
-def _locate_for_training(config: Config) -> str:
-    """To whole weights with an adapter beside them, transformers attaches it, and freezes them."""
-    path = locate(config.model, config)
-    if find_adapter_config_file(path):
-        raise UserError(
-            f"{path} holds an adapter, and whole weights that may already include it; "
-            "give a folder with only the one or the other"
-        )
-    return path
 
 
 def _merged_adapter(adapter: Path) -> Path:
     """A whole model in the cache: a LoRA adapter's base, with the adapter applied."""
     peft = require("peft", "lora")
-    base = _pretrained(peft.PeftConfig, str(adapter)).base_model_name_or_path
-    both = [*adapter.iterdir(), *Path(str(base)).glob("*")]  # a base on the hub has no files here
+    base = str(_pretrained(peft.PeftConfig, str(adapter)).base_model_name_or_path)
+    both = [*adapter.iterdir(), *Path(base).glob("*")]  # a base on the hub has no files here
     stamps = file_stamps(file.resolve() for file in both if file.is_file())
     folder = cache_folder() / "merged" / digest(stamps)
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("error", "Found missing adapter keys")
-                    adapted = peft.PeftModel.from_pretrained(
-                        load_model(str(base), "hf", torch.float32), adapter
-                    )
-            except (UserWarning, ValueError, RuntimeError) as error:
-                cause = " ".join(str(error).split())[:160]
-                raise UserError(
-                    f"the adapter {adapter} does not fit {base} ({cause}); save it again"
-                ) from None
-            has_tokenizer = (adapter / "tokenizer_config.json").exists()
-            with replacing(folder) as partial:
-                _export(adapted.merge_and_unload(), str(adapter if has_tokenizer else base), partial)
+        if folder.exists():
+            return folder
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Found missing adapter keys")
+                adapted = peft.PeftModel.from_pretrained(load_model(base, "hf", torch.float32), adapter)
+        except (UserWarning, ValueError, RuntimeError) as error:
+            cause = " ".join(str(error).split())[:160]
+            raise UserError(f"the adapter {adapter} does not fit {base} ({cause}); save it again") from None
+        has_tokenizer = (adapter / "tokenizer_config.json").exists()
+        with replacing(folder) as partial:
+            _export(adapted.merge_and_unload(), str(adapter if has_tokenizer else base), partial)
     return folder
 
 
@@ -128,21 +105,88 @@ def choose_engine(path: str, setting: str) -> tuple[str, str]:
     if setting == "hf":
         return "hf", "as configured"
     shape = load_config(path).get_text_config()
-    obstacle = declared_obstacle(shape)
-    if not obstacle and shape.model_type not in TREE_FAMILIES:
-        obstacle = tried_obstacle(shape)
-    if not obstacle:
-        return "tree", "as configured" if setting == "tree" else "the model has plain causal attention"
+    layer_types = set(getattr(shape, "layer_types", None) or [])
+    window = getattr(shape, "sliding_window", None) or getattr(shape, "attention_chunk_size", None)
+    has_window = window and window < getattr(shape, "max_position_embeddings", math.inf)
+    if layer_types - {"full_attention"} or (has_window and not layer_types):
+        obstacle = "it has sliding-window or recurrent layers"
+    elif getattr(shape, "attn_logit_softcapping", None):
+        obstacle = "it soft-caps attention scores"
+    elif unscaled_length(shape) < math.inf:
+        obstacle = "its positions are scaled by the length of the whole batch"
+    elif shape.model_type not in TREE_FAMILIES and not _passes_trial(shape):
+        obstacle = "a small model of its kind gave other log-probs with tree attention"
+    else:
+        return "tree", "the model has plain causal attention"
     if setting == "tree":
         raise UserError(f"the tree engine cannot run {path}: {obstacle}; set engine=hf")
     return "hf", obstacle
+
+
+def unscaled_length(shape: Any) -> float:
+    """Past this many tokens, a model with this config scales all positions by its batch's longest row."""
+    shape = shape.get_text_config()
+    rope = getattr(shape, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return shape.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf
+
+
+@torch.no_grad()
+def _passes_trial(shape: Any) -> bool:
+    """Whether two calls that branch get stock attention's log-probs, in training and through a KV pool."""
+    prompt = [5, 6, 7, 8]
+    replies = [[9, 10, 11, 12], [13, 14, 15]]
+    calls = [Call("", "", None, [], prompt_ids=prompt, sampled_ids=reply) for reply in replies]
+    [pack] = pack_calls(calls, Memory())
+    try:
+        model = _small_random_model(shape)
+        expected = []
+        for reply in replies:
+            logits = model(torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+            expected += logits.log_softmax(-1)[range(len(reply)), reply].tolist()
+
+        model.set_attn_implementation("tree")
+        found = token_logprobs(model, pack, "tree")[0].tolist()
+        pool = KVPool(len(pack.trie))
+        for run in pack.runs:
+            logits = model(**model_inputs([run], model.device, pool)).logits[0, -1]
+        found.append(logits.log_softmax(-1)[replies[-1][-1]].item())
+    except Exception:  # an architecture that the tree cannot run may fail in any way
+        return False
+    return all(abs(ours - stock) < 1e-3 for ours, stock in zip(found, expected + expected[-1:]))
+
+
+def _small_random_model(shape: Any) -> Any:
+    """Of this architecture. Heads keep their width, since rotary settings depend on it."""
+    small = copy.deepcopy(shape)
+    heads = shape.num_attention_heads
+    head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
+    sizes = {
+        "vocab_size": 64,
+        "num_hidden_layers": min(shape.num_hidden_layers, 4),
+        "layer_types": (getattr(shape, "layer_types", None) or [])[:4] or None,
+        "hidden_size": 2 * head_dim,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2 if getattr(shape, "num_key_value_heads", heads) == heads else 1,
+        "intermediate_size": 16,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+        "initializer_range": head_dim**-0.5,  # large enough for attention to matter
+        "pad_token_id": None,
+    }
+    small.update({name: value for name, value in sizes.items() if hasattr(small, name)})
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        kind = transformers.AutoModelForCausalLM
+        return kind.from_config(small, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def compute_dtype(config: Config) -> torch.dtype:
     """bf16 where it is the faster of the two."""
     if config.precision != "auto":
         return torch.bfloat16 if config.precision == "bf16" else torch.float32
-    if distributed.pick_device(config.device).type == "cuda":
+    if pick_device(config.device).type == "cuda":
         faster = torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # Intel's cores run AVX-512's bf16 products at half their fp32 rate, and gain only from AMX
         chip = torch.cpu.get_capabilities()
@@ -150,30 +194,15 @@ def compute_dtype(config: Config) -> torch.dtype:
     return torch.bfloat16 if faster else torch.float32
 
 
-def load_model(path: str, engine: str, dtype: torch.dtype, critic: bool = False) -> Any:
+def load_model(path: str, engine: str, dtype: torch.dtype) -> Any:
     """On the CPU, in eval mode for good: dropout would part the trainer's log-probs from the sampler's."""
-    if critic and type(load_config(path)) not in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
-        return ValueModel(load_model(path, engine, dtype)).eval()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours seldom repeat
-    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "tree" if engine == "tree" else None}
-    kind = transformers.AutoModelForCausalLM
-    if critic:
-        kind = transformers.AutoModelForTokenClassification
-        options["num_labels"] = 1
-    model, report = _pretrained(kind, path, output_loading_info=True, **options)
-    # transformers fills what a checkpoint lacks with random numbers.
-    missing = sorted(
-        name for name in report["missing_keys"] if not critic or name.startswith(model.base_model_prefix)
-    )
-    if missing:
+    options = {"dtype": dtype, "attn_implementation": "tree" if engine == "tree" else None}
+    model, report = _pretrained(transformers.AutoModelForCausalLM, path, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
         unused = sorted(report["unexpected_keys"])
         hint = f"it has {unused[0]} and others like it; rename them" if unused else "save it again, whole"
         raise UserError(f"{path} lacks {len(missing)} weights, such as {missing[0]}; {hint}")
-    if not critic:
-        return model.eval()
-    for name, parameter in model.named_parameters():
-        if not name.startswith(model.base_model_prefix):
-            nn.init.zeros_(parameter)  # the new value head: the same on every rank, and V = 0 at first
     return model.eval()
 
 
@@ -184,23 +213,15 @@ def decoder_layers(model: Any) -> nn.ModuleList:
     return next((layers for layers in lists if len(layers) == depth), None) or max(lists, key=len)
 
 
-def kv_shape(shape: Any) -> tuple[int, int]:
-    """[Hkv, d]: one token's key, or its value, in one layer of a model with this config."""
-    shape = shape.get_text_config()
-    heads = shape.num_attention_heads
-    head_dim = getattr(shape, "head_dim", None) or shape.hidden_size // heads
-    return getattr(shape, "num_key_value_heads", None) or heads, head_dim
-
-
-def add_adapters(model: Any, lora: Lora, config: Config) -> Any:
+def add_adapters(model: Any, config: Config) -> Any:
     """Put LoRA adapters into `model`, in place, and return peft's wrapper around it."""
+    assert config.lora
     peft = require("peft", "lora")
-    targets = ["gate_proj", "up_proj", "down_proj"] if config.capo._by_units else "all-linear"
+    targets = ["gate_proj", "up_proj", "down_proj"] if config.capo.by_units else "all-linear"
+    settings = peft.LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=targets)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)  # every rank must start from the same A
-        return peft.get_peft_model(
-            model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
-        ).eval()
+        return peft.get_peft_model(model, settings).eval()
 
 
 @contextlib.contextmanager
@@ -216,60 +237,28 @@ def without_adapters(model: Any) -> Iterator[None]:
             layer.enable_adapters(True)
 
 
-def prepare_for_training(model: Any, config: Config) -> None:
-    """Trained weights stay in fp32, where small steps are not rounded away. The rest need only compute."""
-    device = distributed.pick_device(config.device)
-    dtype = compute_dtype(config)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-    kernels = None
-    if device.type == "cpu":
-        cpu._keep_few_shapes()  # for a program that has not tuned its memory
-        kernels = training_kernels(model, dtype)
-    if kernels or dtype == torch.bfloat16:  # else fp32 gains little, and trains through the stock modules
-        for module, forward in for_training(model, kernels).items():
-            module.forward = forward
-    if config.optim.activation_checkpointing:
-        for layer in decoder_layers(model):  # transformers' own switch needs train mode, and so dropout
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-    if not dist.is_initialized():
-        model.to(device)
-        return
-    mesh = init_device_mesh(device.type, (distributed.world_size(),))
-    # Inputs are cast by the model itself; FSDP's cast would round the rotary angles a second time.
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in [*decoder_layers(model), model]:
-        fully_shard(module, mesh=mesh, mp_policy=policy)
-
-
-def autocast(config: Config) -> torch.autocast:
-    """bf16 compute for an unsharded trainer. FSDP casts the weights as it gathers them."""
-    enabled = compute_dtype(config) == torch.bfloat16 and not dist.is_initialized()
-    return torch.autocast(distributed.pick_device(config.device).type, torch.bfloat16, enabled=enabled)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's rows."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """All rows. Every rank must ask at once."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 def save_model(trained: dict[str, Tensor], config: Config, folder: Path) -> None:
     """Write the starting model with `trained` put in and adapters merged. All else is kept bit for bit."""
     start = locate(config.model, config)
     model = load_model(start, "hf", torch.float32)
-    before = _rounding.sample_matrices(model)
-    adapted = config.lora and add_adapters(model, config.lora, config)
+    before = torch.cat(_weight_samples(model))
+    adapted = config.lora and add_adapters(model, config)
     model.load_state_dict(trained, strict=False)
     if adapted:
         model = adapted.merge_and_unload()
-    if compute_dtype(config) == torch.bfloat16:
-        _rounding.warn_if_rounded_away(before, _rounding.sample_matrices(model))
     _export(model, start, folder)
+
+    # A model that was published in bf16 starts on that format's grid, so a change of under half a step
+    # rounds back to the start. Sampler and trainer then agree on the old weights, and no metric shows it.
+    after = torch.cat(_weight_samples(model))
+    change = (after - before).double()
+    rounded_change = after.bfloat16().double() - before.bfloat16().double()
+    share = float(rounded_change @ change / (change @ change))
+    if compute_dtype(config) == torch.bfloat16 and share < 0.5:
+        warn(
+            f"only {share:.0%} of this stage's change to the weights survives rounding to bf16, so its "
+            "scores understate it; score it with precision=fp32, or train with a higher optim.lr"
+        )
 
 
 def _export(model: Any, tokenizer_path: str, folder: Path) -> None:
@@ -282,10 +271,18 @@ def _export(model: Any, tokenizer_path: str, folder: Path) -> None:
 
 
 def fingerprint(model: Any) -> str:
-    """A hash of a spread of each weight. It is the same in bf16 and fp32, with or without adapters."""
+    """A hash of a sample of each weight. It is the same in bf16 and fp32, with or without adapters."""
     hashed = hashlib.sha256()
-    for name, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
-        if "lora_" not in name:
-            spread = _rounding.spread(parameter)
-            hashed.update(spread.bfloat16().float().cpu().numpy().tobytes())
+    for sample in _weight_samples(model):
+        hashed.update(sample.bfloat16().float().cpu().numpy().tobytes())
     return hashed.hexdigest()[:16]
+
+
+def _weight_samples(model: Any) -> list[Tensor]:
+    """About 4,096 numbers of each weight. Stored fingerprints depend on which."""
+    samples = []
+    for name, weight in sorted(model.named_parameters(), key=lambda item: item[0]):
+        if "lora_" not in name:
+            stride = weight.numel() // 4096 | 1  # odd, so that they are not all of one column
+            samples.append(weight.detach().flatten()[::stride])
+    return samples

@@ -16,17 +16,17 @@ from nanocapo.config import Plug
 from nanocapo.errors import UserError
 from nanocapo.storage import HOME, digest
 
-AWAITED = ("harness", "reward", "demonstrations.teacher")
+ASYNC_KEYS = ("harness", "reward", "demonstrations.teacher")
 
 
 def load_plug(
     plug: Plug,
-    door: str,
+    key: str,
     built_in: Mapping[str, Callable[..., Any]],
     takes: int,
     offers: Collection[str] = (),
 ) -> Callable[..., Any]:
-    """The function with its arguments checked and bound. `door` is the config key that names it.
+    """The function with its arguments checked and bound. `key` is where the config names it.
 
     The loop will pass it `takes` more arguments, and by name those of `offers` that it asks for.
     """
@@ -36,11 +36,11 @@ def load_plug(
         function = load_function(plug.name)
     else:
         choices = ", ".join([*built_in, "my_file.py:function"])
-        raise UserError(f"{door} {plug.name!r} is unknown; choose from {choices}")
+        raise UserError(f"{key} {plug.name!r} is unknown; choose from {choices}")
 
     # A plain decorator may stand between us and the async function.
-    if door in AWAITED and not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
-        raise UserError(f"{door} {plug.name} is a plain function; define it with `async def`")
+    if key in ASYNC_KEYS and not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
+        raise UserError(f"{key} {plug.name} is a plain function; define it with `async def`")
 
     signature = inspect.signature(function, eval_str=True)
     arguments = dict(plug.model_extra or {})
@@ -51,13 +51,13 @@ def load_plug(
     except TypeError as error:
         settings = [name for name in list(signature.parameters)[takes:] if name not in offered]
         names = ", ".join(settings) or "none"
-        raise UserError(f"{door} {plug.name}: {error}; its settings are: {names}") from None
-    for key, parameter in signature.parameters.items():
-        if key in arguments and parameter.annotation is not parameter.empty:
+        raise UserError(f"{key} {plug.name}: {error}; its settings are: {names}") from None
+    for name, parameter in signature.parameters.items():
+        if name in arguments and parameter.annotation is not parameter.empty:
             try:
-                arguments[key] = TypeAdapter(parameter.annotation).validate_python(arguments[key])
+                arguments[name] = TypeAdapter(parameter.annotation).validate_python(arguments[name])
             except ValidationError as error:
-                raise UserError(f"{door}.{key}: {error.errors()[0]['msg']}; fix it in the config") from None
+                raise UserError(f"{key}.{name}: {error.errors()[0]['msg']}; fix it in the config") from None
             except PydanticSchemaGenerationError:
                 pass  # a type of the user's own: theirs to check
 

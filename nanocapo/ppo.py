@@ -4,100 +4,114 @@ An episode is its policy calls in order. Its reward falls on the last token, and
 times `process_weight`, on that call's last token. GAE and the value loss are equations 6 and 7 of losses.py.
 """
 
-import functools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+import transformers
+from torch import Tensor, nn
+from transformers.modeling_outputs import TokenClassifierOutput
 
-from nanocapo import losses
-from nanocapo import model as loading
-from nanocapo.config import Critic
+from nanocapo import distributed, losses
+from nanocapo.config import Config
 from nanocapo.errors import UserError
-from nanocapo.learner import Learner
-from nanocapo.minibatch import Minibatch, Sample
+from nanocapo.learner import Learner, Minibatch
+from nanocapo.model import load_config, load_model, locate
 from nanocapo.records import Episode
 from nanocapo.tree import Pack
 
 
-def estimate_advantages(critic: Learner, batches: Sequence[Minibatch], episodes: Sequence[Episode]) -> None:
-    """Give every sample the columns `value`, `advantage` and `return`."""
-    config = critic.config
-    assert config.critic
-    samples = []
+def load_critic(config: Config, engine: str) -> Any:
+    """The starting model's decoder, under a value head that gives V = 0 at first."""
+    path = locate(config.model, config)
+    if type(load_config(path)) in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+        critic = transformers.AutoModelForTokenClassification.from_pretrained(
+            path, num_labels=1, dtype=torch.float32, attn_implementation="tree" if engine == "tree" else None
+        )
+    else:
+        critic = ValueModel(load_model(path, engine, torch.float32))
+    for name, parameter in critic.named_parameters():
+        if not name.startswith(critic.base_model_prefix):
+            nn.init.zeros_(parameter)
+    return critic.eval()
+
+
+class ValueModel(nn.Module):
+    """For families that transformers gives no token classifier. A causal LM would scale V as a logit."""
+
+    base_model_prefix = "model"
+
+    def __init__(self, language_model: Any) -> None:
+        super().__init__()
+        self.config = language_model.config
+        decoder = language_model.get_decoder()
+        self.model = decoder.model if decoder is language_model else decoder  # Llama 4 gives itself
+        self.score = nn.Linear(language_model.get_output_embeddings().in_features, 1)
+
+    def get_decoder(self) -> nn.Module:
+        return self.model
+
+    def forward(self, **inputs: Any) -> TokenClassifierOutput:
+        return TokenClassifierOutput(logits=self.score(self.model(**inputs).last_hidden_state))
+
+
+def values(critic: Learner, pack: Pack) -> Tensor:
+    """V [T], read where each token is predicted: it must not see the token that it judges."""
+    with critic.autocast:
+        outputs = critic.model(**pack.inputs(distributed.pick_device(critic.config.device), critic.engine))
+    return outputs.logits[0, pack.predictors, 0].float()
+
+
+def assign_advantages(batches: Sequence[Minibatch], episodes: Sequence[Episode], config: Config) -> None:
+    """From each minibatch's column `value`, make its columns `return` and `advantage`."""
+    settings = config.critic
+    assert settings
+    if any(episode.overlapped for episode in episodes):
+        raise UserError("PPO needs an episode's policy calls one after another; use GRPO for parallel calls")
+
     for batch in batches:
-        batch.fill("value", functools.partial(_values, critic))
-        samples += batch.samples
-    assign_gae(samples, episodes, config.critic, config.process_weight)
+        columns = batch.columns
+        rewards = torch.zeros_like(columns["value"])  # [T]
+        if settings.kl:
+            rewards -= settings.kl * (columns["old"] - columns["ref"])
+        for call, places in zip(batch.calls, batch.places):
+            rewards[places[-1]] += config.process_weight * (call.process_reward or 0.0)
+        for index in columns["episode"].unique().tolist():
+            [places] = torch.where(columns["episode"] == index)
+            rewards[places[-1]] += episodes[index].reward or 0.0
+            advantages = losses.gae(rewards[places], columns["value"][places], settings.gamma, settings.lam)
+            columns["advantage"][places] = advantages
+        columns["return"] = columns["advantage"] + columns["value"]
 
-
-def assign_gae(
-    samples: Sequence[Sample], episodes: Sequence[Episode], settings: Critic, process_weight: float = 0.0
-) -> None:
-    by_episode = defaultdict(list)
-    for sample in samples:
-        by_episode[sample.episode].append(sample)
-    for index, turns in by_episode.items():
-        if episodes[index].overlapped:
-            raise UserError(
-                "PPO needs an episode's policy calls one after another; use GRPO for parallel calls"
-            )
-        rewards = torch.cat([_token_rewards(sample, settings, process_weight) for sample in turns])
-        rewards[-1] += episodes[index].reward or 0.0
-        values = torch.cat([sample.columns["value"] for sample in turns])
-        advantages = losses.gae(rewards, values, settings.gamma, settings.lam)
-        lengths = [sample.length for sample in turns]
-        for sample, part in zip(turns, advantages.split(lengths)):
-            sample.columns["advantage"] = part
-            sample.columns["return"] = part + sample.columns["value"]
-
-    everything = torch.cat([sample.columns["advantage"] for sample in samples])
-    for sample in samples:
+    everything = torch.cat([batch.columns["advantage"] for batch in batches])
+    for batch in batches:
         if settings.whiten and len(everything) > 1:
-            centred = sample.columns["advantage"] - everything.mean()
-            sample.columns["advantage"] = centred / (everything.std() + 1e-8)
-        sample.call.advantage = sample.columns["advantage"].mean().item()  # for the record
+            centred = batch.columns["advantage"] - everything.mean()
+            batch.columns["advantage"] = centred / (everything.std() + 1e-8)
+        for call, places in zip(batch.calls, batch.places):
+            call.advantage = batch.columns["advantage"][places].mean().item()  # for the record
 
 
-def _token_rewards(sample: Sample, settings: Critic, process_weight: float) -> Tensor:
-    rewards = torch.zeros(sample.length)
-    if settings.kl:
-        rewards -= settings.kl * (sample.columns["old"] - sample.columns["ref"])
-    rewards[-1] += process_weight * (sample.call.process_reward or 0.0)
-    return rewards
-
-
-def explained_variance(samples: Sequence[Sample]) -> dict[str, float]:
-    """1 - Var(G - V) / Var(G), before the step. At 0 or below, the critic adds only noise to advantages."""
-    returns = torch.cat([sample.columns["return"] for sample in samples])
-    values = torch.cat([sample.columns["value"] for sample in samples])
-    variance = returns.var(correction=0)
-    if variance < 1e-12:
-        return {}
-    return {"explained_variance": 1 - ((returns - values).var(correction=0) / variance).item()}
-
-
-def train_critic(critic: Learner, batch: Minibatch, sums: dict[str, float], lr_scale: float) -> float:
-    """One optimiser step. It gives 1 if that was skipped as non-finite, and else 0."""
+def train_critic(critic: Learner, batch: Minibatch, lr_share: float) -> dict[str, float]:
+    """One optimiser step, and its metrics."""
     settings = critic.config.critic
     assert settings
-
-    def pack_losses() -> Iterator[list[Tensor]]:
-        for pack in batch.my_packs():
-            terms = values = _values(critic, pack)
-            if pack.members:
-                old_values = batch.column("value", pack, values.device)
-                returns = batch.column("return", pack, values.device)
-                terms = losses.value_loss(values, old_values, returns, settings.value_clip) / batch.length
-            sums["value_loss"] += terms.sum().item()
-            yield [terms.sum()]
-
-    return critic.step(pack_losses(), lr_scale * settings.lr)["nonfinite_steps"]
-
-
-def _values(critic: Learner, pack: Pack) -> Tensor:
-    """V [T], read where each token is predicted: it must not see the token that it judges."""
-    with loading.autocast(critic.config):
-        outputs = critic.model(**pack.inputs(critic.model.device, critic.engine))
-    return outputs.logits[0, pack.predictors, 0].float()
+    returns = batch.columns["return"]
+    total = 0.0
+    for pack in batch.my_packs:
+        terms = new_values = values(critic, pack)  # for padding: empty, but joined to the graph
+        if pack.members:
+            old_values = batch.column("value", pack, new_values.device)
+            targets = batch.column("return", pack, new_values.device)
+            terms = losses.value_loss(new_values, old_values, targets, settings.value_clip) / len(returns)
+        total += terms.sum().item()
+        (terms.sum() * distributed.world_size()).backward()  # FSDP averages over ranks
+    metrics = {
+        "nonfinite_steps": critic.clip_and_step(lr_share * settings.lr)["nonfinite_steps"],
+        "value_loss": sum(distributed.all_gather(total)),
+    }
+    # 1 - Var(G - V) / Var(G), before the step. At 0 or below, the critic adds only noise to advantages.
+    if (variance := returns.var(correction=0)) >= 1e-12:
+        errors = returns - batch.columns["value"]
+        metrics["explained_variance"] = 1 - (errors.var(correction=0) / variance).item()
+    return metrics

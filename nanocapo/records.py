@@ -13,7 +13,6 @@ Message = dict[str, Any]  # OpenAI's shape: role, content, and perhaps tool_call
 Tool = Callable[..., Any] | dict[str, Any]  # a typed, documented function, or an OpenAI tool schema
 
 ARGS, ACTION = 0, 1  # the routes of a sampled token; `capo.routes` may add more
-ROUTES = {"action": ACTION, "args": ARGS}
 
 
 @dataclass(frozen=True)

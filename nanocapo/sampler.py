@@ -1,11 +1,11 @@
 """Sampling: the `tree` engine, with one KV entry a trie node, and the plain `hf` engine beside it.
 
-Both draw tokens alike, so they follow our settings alone, whatever a model's generation config says.
-The tree engine's decode step is in support/model/_decoding.py.
+Both take every token from `draw`, so a model's own generation config plays no part.
 """
 
+import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,20 +14,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from nanocapo import cpu
+from nanocapo.attention import KVPool, Layout
 from nanocapo.chat import ReplyText
 from nanocapo.config import Memory
-from nanocapo.cpu import forwarding
-from nanocapo.engine._customised import customisations
-from nanocapo.engine._decoding import COARSE, FINE, Draw, Row, Shape, Step, draw
-from nanocapo.engine._graphs import Graphs
-from nanocapo.engine._native import CpuKernels
-from nanocapo.engine._parity import unscaled_length
-from nanocapo.engine._swaps import cpu_kernels, for_sampling
-from nanocapo.model import kv_shape
+from nanocapo.model import unscaled_length
 from nanocapo.reasoning import end_of_stop
-from nanocapo.tree import Layout, Run, Trie
-
-_KEPT_STEPS = 64  # shapes of the decode step whose buffers and graphs are kept
+from nanocapo.tree import Run, Trie, model_inputs
 
 
 @dataclass
@@ -42,62 +35,42 @@ class Request:
     finish: str = ""
 
     def push(self, token: int, logprob: float) -> None:
-        self.reply.push(token)
+        reply = self.reply
+        reply.push(token)
         self.logprobs.append(logprob)
-        if token in self.reply.chat.end_ids:
+        start, _ = reply.spans[-1]
+        wrote_a_stop = any(stop in reply.text[max(start - len(stop), 0) :] for stop in self.stop)
+        if token in reply.chat.end_ids:
             self.finish = "eos"
-        elif self._reached_a_stop():
+        elif (
+            wrote_a_stop and end_of_stop(reply.text, self.stop, reply.awaited) is not None
+        ):  # not in a thought
             self.finish = "stop"
         elif len(self.logprobs) >= self.max_tokens:
             self.finish = "length"
 
-    def _reached_a_stop(self) -> bool:
-        text = self.reply.text
-        start, _ = self.reply.spans[-1]
-        just_written = any(stop in text[max(start - len(stop), 0) :] for stop in self.stop)
-        return just_written and end_of_stop(text, self.stop, self.reply.awaited) is not None
-
     def dictate(self, text: str) -> None:
         """Fill the reply as if `text` had been sampled: the same stop strings and limits end it."""
         chat = self.reply.chat
-        if self.reply.awaited:  # the prompt has opened a thought
-            text = text.removeprefix("<think>") if self.reply.awaited in text else self.reply.awaited + text
+        if closing := self.reply.awaited:  # the prompt has opened a thought
+            text = text.removeprefix("<think>") if closing in text else closing + text
         for token in [*chat.encode(text), chat.end_of_turn]:
             if not self.finish:
                 self.push(token, 0.0)
         self.logprobs.clear()
 
 
-def pick(logits: Tensor, requests: Sequence[Request]) -> None:
-    """Give each request its next token, from logits [B, vocab]."""
+def draw(logits: Tensor, requests: Sequence[Request]) -> None:
+    """Give each request its next token from softmax(logits [B, vocab] / T), by inverting the CDF."""
     settings = [(request.temperature, request.rng.random()) for request in requests]
-    temperature, uniform = torch.tensor(settings, device=logits.device).T[..., None]  # each [B, 1]
-    tokens, logprobs = draw(logits, temperature, uniform)
-    for request, [token], [logprob] in zip(requests, tokens.tolist(), logprobs.tolist()):
+    temperature, uniform = torch.tensor(settings, device=logits.device).T[..., None]  # [B, 1] each
+    greedy = temperature == 0
+    logp = (logits.float() / temperature.masked_fill(greedy, 1.0)).log_softmax(-1)
+    cdf = logp.exp().cumsum(-1)
+    sampled = torch.searchsorted(cdf, uniform * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
+    tokens = torch.where(greedy, logp.argmax(-1, keepdim=True), sampled)
+    for request, [token], [logprob] in zip(requests, tokens.tolist(), logp.gather(1, tokens).tolist()):
         request.push(token, logprob)
-
-
-def new_pool(model: Any, slots: int) -> dict[int, Tensor]:
-    """Layer -> room for keys and values [2, slots, Hkv, d]."""
-    shape = (2, slots, *kv_shape(model.config))
-    pool = {}
-    for layer in range(model.config.get_text_config().num_hidden_layers):
-        pool[layer] = torch.empty(shape, dtype=model.dtype, device=model.device)
-    return pool
-
-
-@dataclass
-class _Decoding:
-    """A request whose reply is under way. All of it is in the trie but the last token drawn."""
-
-    request: Request
-    index: int  # in its batch
-    node: int  # the last of its path
-
-    def row(self) -> Row:
-        prompt_end = len(self.request.prompt) - 1
-        reply = self.request.reply.ids
-        return Row(reply[-1], prompt_end + len(reply), prompt_end + self.request.max_tokens - 1)
 
 
 class TreeSampler:
@@ -106,102 +79,56 @@ class TreeSampler:
     def __init__(self, model: Any, limits: Memory, cuda_graphs: bool = False) -> None:
         self.model = model
         self.limits = limits
-        self._buckets = FINE if model.device.type == "cpu" else COARSE
-        self._graphs = Graphs() if cuda_graphs and model.device.type == "cuda" else None
-        self._kernels: CpuKernels | None = None
-        self._customisations = customisations(model)
+        self.cuda_graphs = cuda_graphs and model.device.type == "cuda"
         self.clear()
 
     def clear(self) -> None:
-        """Forget the cache, and free its memory for the update. New weights make it wrong."""
+        """Forget the cache, which new weights make wrong, and free its memory for the update."""
         self.trie = Trie()
-        self.pool: dict[int, Tensor] = {}
-        self.linears: dict[Any, Any] = {}  # module -> a faster forward, with the present weights
-        self._drop_steps()
-
-    def _drop_steps(self) -> None:
-        self._steps: dict[Shape, Step] = {}
-        if self._graphs:
-            self._graphs.clear()
+        self.pool = KVPool(self.limits.pool_tokens)
+        self.packed: dict[Any, Any] | None = None
+        self.graphs = Graphs() if self.cuda_graphs else None
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request]) -> None:
-        if (customised := customisations(self.model)) != self._customisations:
-            self._customisations = customised
-            self.clear()  # a new hook makes the cache as wrong as new weights do
+        if self.packed is None:
+            self.packed = cpu.pack_linears(self.model)
         try:
-            self._generate(requests)
+            with cpu.using(self.packed):
+                for batch, slots in self.batches(requests):
+                    cached = {node for request in batch for node in self.trie.match(request.prompt)}
+                    if len(self.trie) + slots - len(cached) > self.pool.slots:
+                        self.trie.keep(cached)  # evict all that this batch does not use
+                    self.decode(batch, self.prefill(batch))
         except BaseException:  # such as Ctrl-C; the trie may now hold nodes whose keys were never written
             self.clear()
             raise
 
-    def _generate(self, requests: Sequence[Request]) -> None:
-        if not self.pool:
-            self.pool = new_pool(self.model, 0)
-            self._kernels = cpu_kernels(self.model)
-            self.linears = for_sampling(self.model, self._kernels)
-        with forwarding(self.linears):
-            # Sorted, a prompt comes before those that extend it and next to those that share most with it.
-            for batch in self._batches(sorted(requests, key=lambda request: request.prompt)):
-                self._make_room(batch)
-                paths, logits = self._prefill(batch)
-                pick(logits, batch)
-                self._decode(batch, paths)
-
-    def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """Batches that fit the pool, and the cap on keys, even if every reply runs its full length."""
+    def batches(self, requests: Sequence[Request]) -> Iterator[tuple[list[Request], int]]:
+        """Batches that fit the caps even if every reply runs its full length, and the slots of each."""
         batch: list[Request] = []
         prompts = Trie()
         slots = longest = 0
-        for request in requests:
+        # Sorted, a prompt comes before those that extend it and next to those that share most with it.
+        for request in sorted(requests, key=lambda request: request.prompt):
             length = len(request.prompt) + request.max_tokens
+            new_slots = length - len(prompts.match(request.prompt))
+            keys = max(longest, length) * (len(batch) + 1)
+            if batch and (slots + new_slots > self.pool.slots or keys > self.limits.decode_keys):
+                yield batch, slots
+                batch, prompts = [], Trie()
+                slots = longest = 0
             _, new = prompts.insert(request.prompt)
             slots += new + request.max_tokens
             longest = max(longest, length)
-            keys = longest * (len(batch) + 1)
-            if batch and (slots > self.limits.pool_tokens or keys > self.limits.decode_keys):
-                yield batch
-                batch = []
-                prompts = Trie()
-                prompts.insert(request.prompt)
-                slots = longest = length
             batch.append(request)
-        yield batch
+        yield batch, slots
 
-    def _make_room(self, batch: Sequence[Request]) -> None:
-        """If the batch might not fit, evict all that it does not use. The pool grows as it is needed."""
-        prompts = Trie()
-        in_use: set[int] = set()
-        needed = 0
-        for request in batch:
-            cached = self.trie.match(request.prompt)
-            in_use.update(cached)
-            _, new_in_batch = prompts.insert(request.prompt)
-            needed += min(len(request.prompt) - len(cached), new_in_batch) + request.max_tokens
-        if len(self.trie) + needed > self.limits.pool_tokens:
-            self.trie.keep(in_use)
-
-        nodes = len(self.trie) + needed - len(batch)  # a reply's last token is never computed
-        nodes = max(nodes, len(self.trie) + len(self.trie.freed))
-        scratch = self._buckets.rows(len(batch)) * self._buckets.round
-        slots = self.pool[0].shape[1]
-        if nodes + scratch > slots:
-            # Growing copies the pool, so take half as much again; with graphs, which point into it, take all.
-            most = self.limits.pool_tokens
-            ample = most if self._graphs else min(slots * 3 // 2, most - scratch)
-            self._grow(max(nodes, ample) + scratch)
-
-    def _grow(self, slots: int) -> None:
-        self._drop_steps()  # each points into the old pool
-        for layer, old in self.pool.items():
-            self.pool[layer] = old.new_empty(2, slots, *old.shape[2:])
-            self.pool[layer][:, : old.shape[1]] = old
-
-    def _prefill(self, batch: Sequence[Request]) -> tuple[list[list[int]], Tensor]:
-        """Each prompt's path, and the logits [B, vocab] at its end. Only uncached tokens are computed."""
+    def prefill(self, batch: Sequence[Request]) -> list[list[int]]:
+        """Compute the prompts' uncached tokens, and draw each reply's first. It gives the prompts' paths."""
         paths = []
         row_of: dict[int, int] = {}  # a prompt's last node -> its row of logits
-        chunks: list[list[Run]] = []  # a forward pass each
+        passes: list[list[Run]] = []
         room = 0
         for request in batch:
             path, new = self.trie.insert(request.prompt)
@@ -211,98 +138,94 @@ class TreeSampler:
             row_of[path[-1]] = len(row_of)
             count = max(new, 1)  # logits are not cached, so the last token is always computed
             if count > room:
-                chunks.append([])
+                passes.append([])
                 room = self.limits.pack_nodes
-            chunks[-1].append(Run(request.prompt[-count:], list(path)))
+            passes[-1].append(Run(request.prompt[-count:], path))
             room -= count
-        logits = torch.cat([self._forward(chunk) for chunk in chunks])
-        rows = [row_of[path[-1]] for path in paths]
-        return paths, logits[rows]
 
-    def _decode(self, batch: Sequence[Request], paths: list[list[int]]) -> None:
-        """Rounds of a few tokens. After each, what was drawn joins the trie and finished requests leave."""
-        table = self._path_table(batch, paths)
-        live = [_Decoding(request, index, paths[index][-1]) for index, request in enumerate(batch)]
-        while live := [decoding for decoding in live if not decoding.request.finish]:
-            step, row_of = self._load_step(live, table)
-            drawn, logprobs = step.play_round()
-            computed = []
-            for decoding, row, own_tokens, own_logprobs in zip(live, row_of, drawn, logprobs):
-                for slot, token, logprob in zip(step.slots[row], own_tokens, own_logprobs):
-                    if decoding.request.finish:  # the rest of its round overshot
-                        break
-                    fed = decoding.row()
-                    decoding.node = self.trie.add(decoding.node, fed.token)
-                    computed.append((decoding.index, fed.position, decoding.node, slot))
-                    decoding.request.push(token, logprob)
-            self._store(computed, table)
+        logits = []
+        for runs in passes:
+            inputs = model_inputs(runs, self.model.device, self.pool)
+            last_tokens = inputs["layout"].offsets[0, 1:].long() - 1
+            logits.append(self.model(**inputs, logits_to_keep=last_tokens).logits[0])
+        draw(torch.cat(logits)[[row_of[path[-1]] for path in paths]], batch)
+        return paths
 
-    def _store(self, computed: list[tuple[int, int, int, int]], table: Tensor) -> None:
-        """Extend the paths by a round's nodes, and move to them what was written to scratch slots."""
-        indices, positions, nodes, _ = torch.tensor(computed, device=table.device).T
-        table[indices, positions] = nodes
-        # One write a node, so that runs repeat.
-        slot_of = {node: slot for _, _, node, slot in computed if slot != node}
-        if not slot_of:
-            return
-        nodes, slots = torch.tensor(list(slot_of.items()), device=table.device).T
-        for cache in self.pool.values():
-            cache.index_copy_(1, nodes, cache.index_select(1, slots))
-
-    def _path_table(self, batch: Sequence[Request], paths: list[list[int]]) -> Tensor:
-        """[requests, width]: each one's path, with room for its reply. It stays on the device."""
+    def decode(self, batch: Sequence[Request], paths: list[list[int]]) -> None:
+        """A token for each unfinished request, until none is left. Those that sampled alike share a row."""
         longest = max(len(request.prompt) + request.max_tokens for request in batch)
-        table = np.zeros((len(batch), self._buckets.width(longest + self._buckets.round)), np.int64)
+        table = np.empty((len(batch), round_up(longest)), np.int64)  # each request's path
         for row, path in zip(table, paths):
+            row[:] = path[0]  # padding must be a slot that was written: another may hold NaN
             row[: len(path)] = path
-        return torch.from_numpy(table).to(self.model.device)
 
-    def _load_step(self, live: Sequence[_Decoding], table: Tensor) -> tuple[Step, list[int]]:
-        """The step whose shape fits these requests, ready for a round, and the row of each."""
-        buckets = self._buckets
-        rows: list[Row] = []
-        indices = []
-        draws = []
-        row_at: dict[int, int] = {}
-        # Requests that have sampled alike share a node and a row, unless they could part within the round.
-        by_node = buckets.round == 1
-        for decoding in live:
-            request = decoding.request
-            place = decoding.index
-            if by_node:  # its node is made now, so that the step can write there; `_decode` finds it again
-                place = self.trie.add(decoding.node, request.reply.ids[-1])
-            if place not in row_at:
-                row_at[place] = len(rows)
-                rows.append(decoding.row())
-                indices.append(decoding.index)
-            uniforms = [request.rng.random() for _ in range(buckets.round)]
-            draws.append(Draw(row_at[place], request.temperature, uniforms))
+        while live := [index for index, request in enumerate(batch) if not request.finish]:
+            rows = []  # (request, token, position)
+            row_of: dict[int, int] = {}  # node -> row
+            own_rows = []
+            for index in live:
+                reply = batch[index].reply.ids
+                position = len(paths[index]) + len(reply) - 1
+                node = table[index, position] = self.trie.add(int(table[index, position - 1]), reply[-1])
+                if node not in row_of:
+                    row_of[node] = len(rows)
+                    rows.append((index, reply[-1], position))
+                own_rows.append(row_of[node])
 
-        width = buckets.width(max(row.position for row in rows) + buckets.round)
-        end_ids = set.intersection(*(decoding.request.reply.chat.end_ids for decoding in live))
-        shape = Shape(
-            rows=buckets.rows(len(rows)),
-            draws=buckets.rows(len(draws)),
-            shares_rows=len(rows) < len(draws),
-            width=width,
-            round=buckets.round,
-            end_ids=tuple(end_ids),
-        )
-        is_new = shape not in self._steps
-        if is_new:
-            if len(self._steps) == _KEPT_STEPS:
-                self._drop_steps()
-            self._steps[shape] = Step(self.model, self.pool, shape, self._kernels)
-        step = self._steps[shape]
-        step.load(rows, table[indices, :width], draws, nodes=list(row_at) if by_node else None)
-        if is_new and self._graphs:
-            self._graphs.capture(step)
-        return step, [each.row for each in draws]
+            width = 1 + max(position for _, _, position in rows)
+            if self.graphs:  # each shape needs a graph, so pad to a few
+                rows += rows[-1:] * (round_up(len(rows)) - len(rows))
+                width = round_up(width)
+            indices, tokens, positions = np.array(rows).T
+            inputs = [
+                torch.tensor(x, device=self.model.device) for x in (tokens, positions, table[indices, :width])
+            ]
+            logits = self.graphs.run(self.step, inputs) if self.graphs else self.step(*inputs)
+            draw(logits[own_rows], [batch[index] for index in live])
 
-    def _forward(self, runs: Sequence[Run]) -> Tensor:
-        layout = Layout(runs, self.model.device, self.pool)
-        last = layout.offsets[0][1:].long() - 1
-        return self.model(**layout.inputs(), use_cache=False, logits_to_keep=last).logits[0]
+    def step(self, tokens: Tensor, positions: Tensor, paths: Tensor) -> Tensor:
+        """Logits [B, vocab] after `tokens` [B], whose paths [B, L] are real up to their positions [B].
+
+        Its work depends on the shapes alone and it never waits for the device, so CUDA can capture it.
+        """
+        width = paths.shape[1]
+        nodes = paths.gather(1, positions[:, None])[:, 0]
+        visible = torch.arange(width, device=paths.device) <= positions[:, None]
+        layout = Layout(paths, [], [width], nodes, self.pool, visible)
+        return self.model(tokens[None], position_ids=positions[None], layout=layout, use_cache=False).logits[
+            0
+        ]
+
+
+def round_up(count: int) -> int:
+    """To the next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    stride = max(2 ** (count.bit_length() - 2), 1)
+    return math.ceil(count / stride) * stride
+
+
+class Graphs:
+    """The decode step as a CUDA graph for each shape: one call then launches its thousands of kernels."""
+
+    def __init__(self) -> None:
+        self.captured: dict[torch.Size, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+        self.memory = torch.cuda.graph_pool_handle()  # shared, as each result is read before the next replay
+        # Graphs captured on one stream share cuBLAS's workspace, which lies in the memory of the first. On
+        # torch's own stream, another sampler would free it under ours (pytorch/pytorch#193402).
+        self.stream = torch.cuda.Stream()
+
+    def run(self, step: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+        shape = inputs[-1].shape
+        if shape not in self.captured:
+            step(*inputs)  # a capture needs every kernel loaded
+            graph = torch.cuda.CUDAGraph()
+            # NCCL's threads may use CUDA meanwhile.
+            with torch.cuda.graph(graph, self.memory, self.stream, capture_error_mode="thread_local"):
+                self.captured[shape] = graph, inputs, step(*inputs)
+        graph, buffers, logits = self.captured[shape]
+        for buffer, values in zip(buffers, inputs):
+            buffer.copy_(values)
+        graph.replay()
+        return logits
 
 
 class HFSampler:
@@ -311,7 +234,7 @@ class HFSampler:
     def __init__(self, model: Any, limits: Memory) -> None:
         self.model = model
         self.limits = limits
-        model.generation_config = GenerationConfig()  # or its penalties would act before `pick` does
+        model.generation_config = GenerationConfig()  # or its penalties would act before `draw` does
 
     def clear(self) -> None:
         """It keeps nothing between calls."""
@@ -322,9 +245,9 @@ class HFSampler:
         if longest > unscaled_length(self.model.config):  # a long row would rescale the others' positions
             size = 1
         for start in range(0, len(requests), size):
-            self._generate(requests[start : start + size])
+            self.generate_batch(requests[start : start + size])
 
-    def _generate(self, batch: Sequence[Request]) -> None:
+    def generate_batch(self, batch: Sequence[Request]) -> None:
         device = self.model.device
         width = max(len(request.prompt) for request in batch)
         ids = torch.zeros(len(batch), width, dtype=torch.long)
@@ -333,9 +256,9 @@ class HFSampler:
             ids[row, -len(request.prompt) :] = torch.tensor(request.prompt)
             mask[row, -len(request.prompt) :] = 1
 
-        def force_our_pick(_: Tensor, scores: Tensor) -> Tensor:
+        def force_our_draw(_: Tensor, scores: Tensor) -> Tensor:
             live = [i for i, request in enumerate(batch) if not request.finish]
-            pick(scores[live], [batch[i] for i in live])
+            draw(scores[live], [batch[i] for i in live])
             tokens = torch.tensor([[request.reply.ids[-1]] for request in batch], device=device)
             return torch.full_like(scores, -torch.inf).scatter(1, tokens, 0.0)
 
@@ -347,6 +270,6 @@ class HFSampler:
             ids.to(device),
             attention_mask=mask.to(device),
             generation_config=settings,
-            logits_processor=[force_our_pick],
+            logits_processor=[force_our_draw],
             stopping_criteria=[finished],
         )

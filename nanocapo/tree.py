@@ -1,9 +1,9 @@
-"""The token trie, its packs, and what attention over it means.
+"""The token trie, and the packs of calls that go through the model together.
 
 The calls of a step share long prefixes: the system prompt, a group's question, an episode's earlier turns.
 Insert them into a trie one after another: each adds an unbranched run of new nodes, the end of its own path.
 A run attends to its path, causally, with position = depth. So a stock model computes every shared prefix
-once, and gives exactly what it would give on the separate sequences.
+once, and gives exactly what it would give on the separate sequences. attention.py does the attending.
 
     sequences   a b c d      nodes  0 1 2 3     runs  [a b c d] sees 0 1 2 3
                 a b x y             0 1 4 5           [x y]     sees 0 1 4 5
@@ -19,17 +19,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface
+from torch import Tensor
 
+from nanocapo.attention import KVPool, Layout
 from nanocapo.config import Memory
-from nanocapo.engine import _kernels as kernels
 from nanocapo.errors import UserError
 from nanocapo.records import Call
 
 ROOT = -1
-FOLD_LIMIT = 2**20  # queries x keys of a run, up to which a CPU uses its faster, hungrier kernel
-HAS_FLASH = True  # torch has a flash kernel of its own; set this to False to attend with SDPA alone
 
 
 class Trie:
@@ -82,95 +79,31 @@ class Run:
     path: list[int]  # nodes, from the root
 
 
-# Attention.
-
-
-class Layout(kernels.Ragged):
-    """The runs of one forward pass, laid end to end as one row of N tokens.
-
-    In training, a node's number is its place in that row. In sampling, it is a slot in the KV `pool`.
-    """
-
-    def __init__(
-        self, runs: Sequence[Run], device: torch.device, pool: dict[int, Tensor] | None = None
-    ) -> None:
-        tokens: list[int] = []
-        positions: list[int] = []
-        nodes: list[int] = []
-        keys: list[int] = []
-        for run in runs:
-            depth = len(run.path)
-            start = depth - len(run.tokens)
-            tokens += run.tokens
-            positions += range(start, depth)
-            nodes += run.path[start:]
-            keys += run.path
-
-        self.pool = pool
-        self.tokens = _as_tensor(tokens, device)  # [N]
-        self.positions = _as_tensor(positions, device)  # [N]
-        self.nodes = _as_tensor(nodes, device)  # [N]
-        queries = [len(run.tokens) for run in runs]  # how many tokens each run computes
-        depths = [len(run.path) for run in runs]  # and how many it sees; `keys` lists those, run after run
-        super().__init__(queries, depths, _as_tensor(keys, device))
-
-    def inputs(self) -> dict[str, Any]:
-        """Keyword arguments for a model whose attention is `tree`."""
-        return {"input_ids": self.tokens[None], "position_ids": self.positions[None], "layout": self}
+def model_inputs(runs: Sequence[Run], device: torch.device, pool: KVPool | None = None) -> dict[str, Any]:
+    """Keyword arguments for one forward pass over the runs, laid end to end as one row of N tokens."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    nodes: list[int] = []
+    keys: list[int] = []
+    for run in runs:
+        start = len(run.path) - len(run.tokens)
+        tokens += run.tokens
+        positions += range(start, len(run.path))
+        nodes += run.path[start:]
+        keys += run.path
+    lengths = [len(run.tokens) for run in runs]
+    depths = [len(run.path) for run in runs]
+    return {
+        "input_ids": _as_tensor(tokens, device)[None],  # [1, N]
+        "position_ids": _as_tensor(positions, device)[None],
+        "layout": Layout(_as_tensor(keys, device), lengths, depths, _as_tensor(nodes, device), pool),
+        "use_cache": False,
+    }
 
 
 def _as_tensor(numbers: list[int], device: torch.device) -> Tensor:
     array = np.array(numbers, np.int64)  # several times as fast as torch.tensor on a long list
     return torch.from_numpy(array).to(device)
-
-
-def tree_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **kwargs: Any
-) -> tuple[Tensor, None]:
-    """transformers' attention interface: query [1, H, N, d], key and value [1, Hkv, N, d] -> [1, N, H, d].
-
-    On a CPU, a twin in support/model/_c stands in while the two agree. NANOCAPO_CPU_KERNELS=0 turns it off.
-    """
-    window = kwargs.get("sliding_window")
-    if kwargs.get("softcap") or (window and window < max(layout.depths)):
-        raise UserError("tree attention has no sliding window or soft cap; use the hf engine")
-    # Under autocast, a stock rotary embedding leaves queries and keys in fp32.
-    q = query[0].transpose(0, 1).to(value.dtype)  # [N, H, d]
-    k = key[0].transpose(0, 1).to(value.dtype)
-    v = value[0].transpose(0, 1)
-    scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
-    if layout.pool is not None:  # sampling: the new keys join those of the nodes computed before
-        cached_keys, cached_values = layout.pool[module.layer_idx]  # type: ignore[index]
-        k = cached_keys.index_copy_(0, layout.nodes, k)
-        v = cached_values.index_copy_(0, layout.nodes, v)
-
-    # Three shortcuts, which give what the loop below gives.
-    if max(layout.queries) == 1:
-        return kernels.decode(q, k, v, layout, scale)[None], None
-    if use_flash(q):
-        return kernels.flash(q, k, v, layout, scale)[None], None
-    if q.is_cpu and q.dtype == torch.bfloat16 and (blocks := layout._blocks(FOLD_LIMIT)):
-        return blocks.attend(q, k, v, scale)[None], None
-
-    # One gather and one split: slicing run by run would give each slice a full-size gradient.
-    run_queries = q.split(layout.queries)
-    path_keys = kernels.gather(k, layout.keys).split(layout.depths)
-    path_values = kernels.gather(v, layout.keys).split(layout.depths)
-    outputs = []
-    for queries, keys, values in zip(run_queries, path_keys, path_values):
-        outputs.append(kernels.causal(queries, keys, values, layout, scale, FOLD_LIMIT))
-    return torch.cat(outputs)[None], None
-
-
-AttentionInterface.register("tree", tree_attention)
-
-
-def use_flash(q: Tensor) -> bool:
-    suits = HAS_FLASH and q.is_cuda and q.dtype != torch.float32
-    return suits and kernels.flash_agrees(q.device, q.dtype, q.shape[-1])
-
-
-# Packs.
 
 
 @dataclass
@@ -194,15 +127,13 @@ class Pack:
         self.predictors += path[-len(call.sampled_ids) :]
 
     def inputs(self, device: torch.device, engine: str) -> dict[str, Any]:
-        padding = [Run([0], [0])]
-        layout = Layout(self.runs or padding, device)
+        runs = self.runs or [Run([0], [0])]
+        inputs = model_inputs(runs, device)
         if engine == "tree":
-            return {**layout.inputs(), "use_cache": False}
-        if layout.depths[-1:] != [len(layout.tokens)]:
-            raise UserError(
-                "this pack branches, which the hf engine cannot run; pack the calls with engine='hf'"
-            )
-        return {"input_ids": layout.tokens[None], "use_cache": False}
+            return inputs
+        if len(runs[-1].path) < len(self.trie):
+            raise UserError("this pack branches, which the hf engine cannot run; pack it with engine='hf'")
+        return {"input_ids": inputs["input_ids"], "use_cache": False}
 
 
 def _context(call: Call) -> list[int]:
@@ -259,18 +190,21 @@ def _fits(pack: Pack, bundle: Sequence[Call], limits: Memory, engine: str) -> bo
     return nodes <= limits.pack_nodes and positions <= limits.pack_positions and keys <= limits.pack_keys
 
 
+def engine_of(model: Any) -> str:
+    return "tree" if model.config.get_text_config()._attn_implementation == "tree" else "hf"
+
+
 def token_logprobs(model: Any, pack: Pack, engine: str, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
     """log p and entropy of a pack's T sampled tokens, in order; p = softmax(logits / temperature).
 
     Logits are made once for each of the P distinct predicting nodes, however many calls pass through it.
     """
-    has_tree_attention = model.config.get_text_config()._attn_implementation == "tree"
-    if has_tree_attention != (engine == "tree"):  # stock attention would let one branch see another
+    if engine_of(model) != engine:  # stock attention would let one branch see another
         raise UserError("the tree engine, and no other, needs a model loaded with attn_implementation='tree'")
     predictors = _as_tensor(pack.predictors, model.device)
     targets = _as_tensor(pack.targets, model.device)
     nodes, rows = predictors.unique(return_inverse=True)  # [P], and each token's row among them [T]
-    if not pack.members:
+    if not pack.members:  # padding still needs a forward pass
         nodes = nodes.new_zeros(1)
 
     # The root model picks the positions: its head, called apart, fails under FSDP2 and may skip a scaling.

@@ -3,21 +3,21 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import transformers
 
-from nanocapo import model as loading
+from nanocapo import distributed, ppo
 from nanocapo import train as train_script
 from nanocapo.config import Config
-from nanocapo.learner import Learner
+from nanocapo.learner import Learner, load_policy
 from nanocapo.records import Call, Episode, Task
 from nanocapo.rollout import rollout
 from nanocapo.runtime import Runtime
 from nanocapo.storage import read_rows
 from nanocapo.tiny import tiny_model
-from nanocapo.train import Updater
 
 HOME = Path(__file__).resolve().parent.parent
 FAMILIES = ["llama", "qwen2", "qwen3"]
@@ -95,8 +95,15 @@ def episode_of(*calls, reward=1.0, group=0):
 
 
 def make_updater(config, routing=None):
+    """What `train.update` works on, and that function with it filled in."""
     runtime = Runtime(config, training=True)
-    return Updater(config, Learner(config, runtime.policy.engine, routing), runtime.reference)
+    policy = Learner(load_policy(config, runtime.policy.engine, routing), config)
+    critic = config.critic and Learner(ppo.load_critic(config, runtime.policy.engine), config)
+
+    def update(episodes, step):
+        return train_script.update(runtime, policy, critic, routing, episodes, step)
+
+    return SimpleNamespace(config=config, runtime=runtime, policy=policy, critic=critic, update=update)
 
 
 def update_gradient(config, episodes, routing=None):
@@ -105,7 +112,9 @@ def update_gradient(config, episodes, routing=None):
     updater.config.optim.clip = 1e30
 
     def record():
-        found.update({name: loading.whole(p.grad).clone() for name, p in updater.policy.parameters.items()})
+        found.update(
+            {name: distributed.whole(p.grad).clone() for name, p in updater.policy.parameters.items()}
+        )
 
     updater.policy.optimizer.step = record
     return found, updater.update(episodes, step=1)

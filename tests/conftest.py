@@ -1,5 +1,4 @@
 import os
-import sys
 import tempfile
 
 import pytest
@@ -23,20 +22,3 @@ def smoke_run(tmp_path_factory):
 def warm_model(smoke_run):
     """A tiny model that writes tool calls most of the time."""
     return str(smoke_run / "warm" / "model")
-
-
-@pytest.fixture(autouse=True)
-def one_chart(request, monkeypatch):
-    """Drawing every chart takes longer than a tiny run does, so only the report's own tests pay for it."""
-    if request.path.name != "test_report.py" and (report := sys.modules.get("nanocapo.run.report")):
-        monkeypatch.setattr(report, "_CHARTS", report._CHARTS[:1])
-
-
-@pytest.fixture
-def small_models_too(monkeypatch):
-    from nanocapo import cpu
-    from nanocapo.engine import _products, _swaps
-
-    monkeypatch.setattr(_products, "_SMALLEST", 0)
-    monkeypatch.setattr(cpu, "_SMALLEST_PACKED", 0)
-    monkeypatch.setattr(_swaps, "_NARROWEST_FOR_KERNELS", 0)

@@ -1,6 +1,5 @@
 """Reading configs, and running every config and example that ships."""
 
-import importlib
 import os
 import re
 
@@ -11,10 +10,9 @@ from common import HOME, make_config, metrics, play_script, run_script, train
 from pydantic import BaseModel
 from servers import openai_mock
 
-from nanocapo import losses
+from nanocapo import losses, preflight
 from nanocapo import model as loading
 from nanocapo.config import Config, dump_stages, load_stages
-from nanocapo.engine import footprint
 from nanocapo.errors import UserError
 from nanocapo.plugins import load_function
 from nanocapo.records import read_episodes
@@ -56,7 +54,7 @@ def test_a_config_may_extend_another(tmp_path):
         load_stages(tmp_path / "b.yaml")
 
 
-def test_an_heir_may_leave_a_stage_out(tmp_path):
+def test_a_child_may_leave_a_stage_out(tmp_path):
     stages = load_stages("masksearch_rl")
     assert {name: config.model for name, config in stages.items()} == {
         "ramp_rl": "Qwen/Qwen2.5-7B-Instruct",
@@ -68,14 +66,14 @@ def test_an_heir_may_leave_a_stage_out(tmp_path):
 
 
 @pytest.mark.parametrize("inherited", ["{}", "{harness: {turns: 3}}"])
-def test_a_stage_of_an_heir_that_gives_only_arguments_keeps_the_files_function(tmp_path, inherited):
+def test_a_stage_of_a_child_that_gives_only_arguments_keeps_the_files_function(tmp_path, inherited):
     (tmp_path / "a.yaml").write_text(f"model: tiny\nharness: search\nstages: {{rl: {inherited}}}")
     (tmp_path / "b.yaml").write_text("extends: a.yaml\nstages: {rl: {harness: {k: 2}}}")
     harness = load_stages(tmp_path / "b.yaml")["rl"].harness
     assert (harness.name, harness.model_extra["k"]) == ("search", 2)
 
 
-def test_a_stage_of_an_heir_keeps_a_function_that_lies_in_a_section(tmp_path):
+def test_a_stage_of_a_child_keeps_a_function_that_lies_in_a_section(tmp_path):
     (tmp_path / "a.yaml").write_text(
         "model: tiny\ndemonstrations: {teacher: s3.py:scripted}\nstages: {warm: {kind: sft}}"
     )
@@ -138,10 +136,10 @@ def test_every_shipped_config_dry_runs_offline_and_prints_itself(file, tmp_path,
 def test_the_memory_estimate_counts_16_bytes_a_trained_weight():
     path = loading.locate("tiny", make_config())
     count = loading.load_model(path, "hf", torch.float32).num_parameters()
-    estimate = footprint.estimate_memory(make_config(), path, world=4)
+    estimate = preflight.estimate_memory(make_config(), path, ranks=4)
     assert estimate["trainer"] * 1e9 == pytest.approx(count * 16 / 4)
     assert (
-        footprint.estimate_memory(make_config(lora={"rank": 1}), path, 4)["trainer"] < estimate["trainer"] / 3
+        preflight.estimate_memory(make_config(lora={"rank": 1}), path, 4)["trainer"] < estimate["trainer"] / 3
     )
 
 
@@ -248,12 +246,12 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("out: 2031-02-30", ":1: 2031-02-30 is not a valid timestamp"),
-        ("template: &a {b: *a}", "an anchor holds itself"),
-        ("template: " + "[" * 5000 + "]" * 5000, "nested more than 32 deep"),
-        (BOMB, "over 1,048,576 characters"),
+        ("seed: 1\nseed: 2", "duplicate key seed"),
+        ("template: &a {b: *a}", "recursive aliases"),
+        ("template: " + "[" * 5000 + "]" * 5000, "nesting depth"),
+        (BOMB, "expansion exceeds"),
     ],
-    ids=["date", "cycle", "depth", "aliases"],
+    ids=["repeat", "cycle", "depth", "aliases"],
 )
 def test_yaml_past_a_limit_is_refused(text, words, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
@@ -261,9 +259,11 @@ def test_yaml_past_a_limit_is_refused(text, words, tmp_path):
         load_stages(tmp_path / "c.yaml")
 
 
-def test_a_released_import_path_gives_the_moved_module():
-    for old, new in support._MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
+@pytest.mark.parametrize("text", ["2031-02-30", "cost ${", "echo ${a b}", "???"])
+def test_text_stays_text(text, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"model: tiny\ntemplate:\n  x: {text}")
+    [config] = load_stages(tmp_path / "c.yaml", [f"template.y={text}"]).values()
+    assert config.template == {"x": text, "y": text}
 
 
 QWEN_2_5 = {  # layers, width, MLP units, query heads, KV heads, vocabulary, tied embeddings
@@ -288,9 +288,9 @@ def test_a_gpu_config_is_estimated_to_fit_the_cards_that_it_names(
     ]
     shape = dict(zip([*keys, "vocab_size", "tie_word_embeddings"], QWEN_2_5[size]))
     transformers.Qwen2Config(**shape).save_pretrained(tmp_path)
-    monkeypatch.setattr(ranks, "pick_device", lambda setting: torch.device("cuda"))
+    monkeypatch.setattr(preflight, "pick_device", lambda setting: torch.device("cuda"))
     for config in load_stages(name, ["precision=bf16"]).values():
-        assert sum(footprint.estimate_memory(config, str(tmp_path), cards).values()) < 0.95 * gigabytes
+        assert sum(preflight.estimate_memory(config, str(tmp_path), cards).values()) < 0.95 * gigabytes
 
 
 @pytest.mark.parametrize(("flash_attn_2", "heads"), [(False, 6), (True, 2)])
@@ -298,12 +298,12 @@ def test_the_estimate_for_a_gpu_counts_each_gathered_key(flash_attn_2, heads, tm
     transformers.Qwen2Config(
         num_hidden_layers=3, hidden_size=60, num_attention_heads=6, num_key_value_heads=2
     ).save_pretrained(tmp_path)
-    monkeypatch.setattr(ranks, "pick_device", lambda setting: torch.device("cuda"))
-    monkeypatch.setattr(footprint, "flash_attn_2", lambda: flash_attn_2)
+    monkeypatch.setattr(preflight, "pick_device", lambda setting: torch.device("cuda"))
+    monkeypatch.setattr(preflight, "flash_attn_2", lambda: flash_attn_2)
 
     def activations(keys):
         config = make_config(precision="bf16", memory={"pack_keys": keys})
-        return footprint.estimate_memory(config, str(tmp_path), 1)["activations or KV pool"] * 1e9
+        return preflight.estimate_memory(config, str(tmp_path), 1)["activations or KV pool"] * 1e9
 
     # In each of 3 layers, a key and a value of 10 numbers a head, at 2 bytes a number.
     assert activations(90_000) - activations(80_000) == pytest.approx(10_000 * 3 * 2 * 10 * heads * 2)

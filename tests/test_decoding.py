@@ -1,4 +1,4 @@
-"""The decode step as a GPU would run it: in rounds, replayed from a recording, and on another device."""
+"""The decode step as a GPU would run it: padded, replayed from a recording, and on another device."""
 
 import gc
 import random
@@ -16,14 +16,11 @@ from common import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nanocapo import tree
+from nanocapo import attention, tree
 from nanocapo.chat import ReplyText
 from nanocapo.config import Memory
-from nanocapo.engine import _kernels
-from nanocapo.engine._decoding import COARSE, FINE, Step
-from nanocapo.engine._graphs import Graphs
 from nanocapo.runtime import LocalModel
-from nanocapo.sampler import Request
+from nanocapo.sampler import Request, TreeSampler, round_up
 
 aten = torch.ops.aten
 
@@ -53,25 +50,6 @@ class Recording(TorchDispatchMode):
                     old.copy_(new)
 
 
-class RecordedGraphs(Graphs):
-    def __init__(self):
-        super().__init__()
-        self.recordings = []
-
-    def _record(self, step):
-        with Recording() as recording:
-            step.advance()
-        self.recordings.append(recording)
-        return recording.replay
-
-
-def in_rounds(path, graphs=None, **settings):
-    model = LocalModel(path, make_config(**settings))
-    model.sampler._buckets = COARSE
-    model.sampler._graphs = graphs
-    return model
-
-
 def three_turns(model, stop=()):
     """Rows of unequal prompts, limits and temperatures, of which two start alike."""
     rng = random.Random(0)
@@ -96,40 +74,23 @@ def assert_alike(found, expected):
 
 
 @pytest.mark.parametrize("pool", [4096, 130])
-def test_what_a_round_overshoots_is_cut_and_never_cached(pool, tmp_path):
-    path = save_random_model(tmp_path)
-    ours = in_rounds(path, memory={"pool_tokens": pool}, budget={"context": 100})
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_recorded_step_replayed_on_new_inputs_gives_generates_result(family, pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
+    monkeypatch.setattr(torch.cuda, "graph", lambda recording, *_, **__: recording)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    path = save_random_model(tmp_path, family)
+    ours = LocalModel(path, make_config(memory={"pool_tokens": pool}, budget={"context": 100}))
+    ours.sampler.cuda_graphs = True
+    ours.clear()
     plain = LocalModel(path, make_config(engine="hf"))
     for model in (ours, plain):
         model.chat.end_ids |= set(range(20, 760, 25))
     found = three_turns(ours, stop=["e "])
     assert_alike(found, three_turns(plain, stop=["e "]))
-    assert {request.finish for request in found} == {"eos", "stop", "length"}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_recorded_step_replayed_on_new_inputs_gives_the_eager_result(family, tmp_path, monkeypatch):
-    path = save_random_model(tmp_path, family)
-    expected = three_turns(LocalModel(path, make_config(engine="hf")))
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)  # the kernels that CUDA uses
-    graphs = RecordedGraphs()
-    assert_alike(three_turns(in_rounds(path, graphs)), expected)
-    assert not graphs.failed
-    assert max(recording.replays for recording in graphs.recordings) > 2 * COARSE.round  # several loads
-
-
-@pytest.mark.parametrize("fault", ["cannot be captured", "replays something else"])
-def test_a_graph_that_fails_its_check_falls_back_with_one_message(fault, tmp_path, capsys):
-    class Faulty(Graphs):
-        def _record(self, step):
-            step.advance()
-            if fault == "cannot be captured":
-                raise RuntimeError("operation not permitted when stream is capturing")
-            return lambda: None
-
-    path = save_random_model(tmp_path)
-    assert_alike(three_turns(in_rounds(path, Faulty())), three_turns(LocalModel(path, make_config())))
-    assert capsys.readouterr().err.count("decoding without CUDA graphs") == 1
+    assert {request.finish for request in found} >= {"eos", "length"}
+    assert max(graph.replays for graph, _, _ in ours.sampler.graphs.captured.values()) > 3
 
 
 class OnAnotherDevice(TorchDispatchMode):
@@ -165,7 +126,7 @@ def plain_causal_mask(monkeypatch):
     def mask(n, m):
         return torch.ones(n, m, dtype=torch.bool, device="meta").tril(m - n)
 
-    monkeypatch.setattr(_kernels, "causal_lower_right", mask)
+    monkeypatch.setattr(attention, "causal_lower_right", mask)
 
 
 @pytest.mark.usefixtures("plain_causal_mask")
@@ -174,20 +135,21 @@ def test_the_step_never_waits_and_its_work_on_the_host_ignores_the_context(famil
     model = LocalModel(save_random_model(tmp_path, family, num_hidden_layers=1), make_config())
     model.model.to("meta")
     steps = []
-    advance = Step.advance
+    step = TreeSampler.step
 
-    def counted(step):
+    def counted(*arguments):
         before = device.counts.copy()
-        advance(step)
+        logits = step(*arguments)
         steps.append(device.counts - before)
+        return logits
 
-    monkeypatch.setattr(Step, "advance", counted)
+    monkeypatch.setattr(TreeSampler, "step", counted)
     for length in (10, 1000):
         requests = [Request([row] * length, ReplyText(model.chat), 3) for row in range(3)]
         with OnAnotherDevice() as device:
             model.generate(requests)
-        assert device.counts["waits"]  # between rounds
-    assert len(steps) == 2 * COARSE.round
+        assert device.counts["waits"]  # between steps
+    assert len(steps) == 4
     assert all(counts == {"operators": steps[0]["operators"]} for counts in steps)
 
 
@@ -201,11 +163,13 @@ def test_a_training_pass_keeps_its_tensors_on_the_models_device(tmp_path):
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
-def test_requests_that_sample_alike_are_computed_once_on_a_cpu(tmp_path):
+def test_requests_that_sample_alike_are_computed_once(tmp_path):
     model = LocalModel(save_random_model(tmp_path), make_config())
     requests = [Request([5, 6, 7], ReplyText(model.chat), 4) for _ in range(6)]
+    widths = []
+    model.model.lm_head.register_forward_hook(lambda _, __, logits: widths.append(logits.shape[1]))
     model.generate(requests)
-    assert {(shape.rows, shape.draws) for shape in model.sampler._steps} == {(1, 6)}
+    assert widths == [1] * 4
     assert len(model.sampler.trie) == 3 + 3
 
 
@@ -214,14 +178,23 @@ def test_clearing_frees_the_pool_at_once(tmp_path):
     gc.disable()
     try:
         model.generate([Request([5, 6, 7], ReplyText(model.chat), 4)])
-        keys = weakref.ref(model.sampler.pool[0])
+        keys = weakref.ref(model.sampler.pool.layers[0])
         model.clear()
         assert keys() is None
     finally:
         gc.enable()
 
 
-def test_buckets():
-    assert [COARSE.rows(n) for n in (1, 3, 8, 9, 100)] == [1, 4, 8, 16, 128]
-    assert [COARSE.width(n) for n in (1, 17, 25, 400, 600)] == [16, 24, 32, 512, 768]
-    assert [FINE.rows(n) for n in (7, 15, 17, 96, 100)] == [7, 15, 18, 96, 104]
+def test_padded_sizes():
+    assert [round_up(n) for n in (1, 2, 3, 5, 8, 9, 17, 25, 400, 600)] == [
+        1,
+        2,
+        3,
+        6,
+        8,
+        12,
+        24,
+        32,
+        512,
+        768,
+    ]

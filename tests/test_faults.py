@@ -18,7 +18,6 @@ from safetensors import SafetensorError
 from servers import openai_mock
 
 from nanocapo import eval as eval_script
-from nanocapo import model as loading
 from nanocapo.config import load_stages
 from nanocapo.errors import ServiceError, UserError
 from nanocapo.keys import with_keys
@@ -138,7 +137,7 @@ def test_more_steps_for_a_stage_without_checkpoints_set_the_old_one_aside(smoke_
 
 def test_a_stage_that_is_given_more_steps_no_longer_shows_its_old_scores(smoke_run, tmp_path):
     run = shutil.copytree(smoke_run, tmp_path / "run")
-    folders.resume(run, load_stages("smoke", [f"out={run}", "stages.rl.steps=9"]))
+    folders._resume(run, load_stages("smoke", [f"out={run}", "stages.rl.steps=9"]))
     assert [(run / stage / "eval").exists() for stage in ("warm", "rl")] == [True, False]
 
 
@@ -180,7 +179,7 @@ def test_adapters_do_not_resume_on_other_weights(rl, own_start):
 
 def test_adapters_are_not_merged_into_other_weights(rl, own_start, tmp_path, monkeypatch):
     settings, rewrite = own_start
-    monkeypatch.setattr(Monitor, "close", lambda self: rewrite())  # after the last step
+    monkeypatch.setattr(Monitor, "__exit__", lambda *_: rewrite())  # after the last step
     with pytest.raises(UserError, match="no longer holds the weights"):
         rl("run", *settings, "lora.rank=2", "steps=1")
     assert not (tmp_path / "run/rl/model").exists()
@@ -220,7 +219,7 @@ def tasks(step, env): return []
 
 
 @pytest.mark.parametrize(
-    ("door", "message"),
+    ("key", "message"),
     [
         ("harness", "return its .text"),
         ("advantage", "NaN or inf"),
@@ -228,10 +227,10 @@ def tasks(step, env): return []
         ("tasks", "no task"),
     ],
 )
-def test_a_slip_in_a_plug_in_is_one_line(rl, tmp_path, door, message):
+def test_a_slip_in_a_plug_in_is_one_line(rl, tmp_path, key, message):
     (tmp_path / "slips.py").write_text(SLIPS)
     with pytest.raises(UserError, match=message):
-        rl("run", "steps=1", "group_size=2", f"{door}={tmp_path}/slips.py:{door}")
+        rl("run", "steps=1", "group_size=2", f"{key}={tmp_path}/slips.py:{key}")
 
 
 def test_a_skipped_non_finite_step_is_warned_of():
@@ -364,7 +363,7 @@ def test_a_full_disk_during_the_export_is_one_line_and_loses_nothing(rl, tmp_pat
         raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="free some disk, then resume"):
-        patch.setattr(loading, "save_model", fail)
+        patch.setattr(folders, "save_model", fail)
         rl("run", "steps=1")
     rl("run", "steps=1", "--resume")
     assert len(metrics(tmp_path / "run")) == 1 and (tmp_path / "run/rl/model").exists()
@@ -404,11 +403,11 @@ def test_the_first_skipped_update_is_warned_of():
 
 
 def test_writing_demonstrations_is_left_out_of_the_time_estimate(tmp_path, monkeypatch):
-    monitor, clock = Monitor(tmp_path / "warm", make_config(), done=0), iter([100.0, 700.0])
+    monitor, clock = Monitor(tmp_path / "warm", make_config(kind="sft"), 0), iter([100.0, 700.0])
     started = monitor.bar.start_t
     with monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: next(clock))
-        with monitor.untimed():
+        with monitor.timing("rollout"):
             pass
     assert monitor.bar.start_t - started == pytest.approx(600)
-    monitor.close()
+    monitor.bar.close()

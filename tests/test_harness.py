@@ -28,7 +28,6 @@ from nanocapo.actions import JOINER, parse_actions, tool_call
 from nanocapo.capo import label_routes
 from nanocapo.chat import ReplyText
 from nanocapo.config import Memory
-from nanocapo.engine import _decoding
 from nanocapo.errors import ServiceError, UserError
 from nanocapo.records import ACTION, Passage
 from nanocapo.rollout import rollout
@@ -59,13 +58,12 @@ def force_replies(monkeypatch, replies):
     real = sampler.draw
     queue = [token for reply in replies for token in reply]
 
-    def draw(logits, temperature, uniform):
+    def draw(logits, requests):
         forced = torch.full_like(logits, -torch.inf)
         forced[:, queue.pop(0)] = 0
-        return real(forced, temperature, uniform)
+        return real(forced, requests)
 
     monkeypatch.setattr(sampler, "draw", draw)
-    monkeypatch.setattr(_decoding, "draw", draw)
 
 
 def test_each_action_rewrites_the_memory():

@@ -7,12 +7,10 @@ import torch
 from common import episode_of, make_call, make_config
 from pytest import approx
 
-from nanocapo import losses
-from nanocapo.config import Critic
+from nanocapo import losses, ppo
 from nanocapo.errors import UserError
+from nanocapo.learner import Minibatch
 from nanocapo.losses import assign_advantages
-from nanocapo.minibatch import Sample
-from nanocapo.ppo import assign_gae
 from nanocapo.train import schedule
 
 
@@ -95,32 +93,30 @@ def test_gae():
     assert found.tolist() == approx([-0.32 + 0.45 * 0.43, 0.43, 0.6])
 
 
-def two_turns(**columns):
+def two_turns(critic, overlapped=False, **columns):
     calls = [make_call([1], [2]), make_call([1, 2, 7, 7, 7, 7], [3])]
-    samples = [
-        Sample(c, 0, {k: torch.tensor([v[i]]) for k, v in columns.items()}) for i, c in enumerate(calls)
-    ]
-    return samples, [episode_of(*calls)]
+    columns |= {"episode": [0, 0], "advantage": [0.0, 0.0]}
+    batch = Minibatch(calls, [], {name: torch.tensor(column) for name, column in columns.items()})
+    episode = episode_of(*calls)
+    episode.overlapped = overlapped
+    ppo.assign_advantages([batch], [episode], make_config(critic=critic))
+    return {name: column.tolist() for name, column in batch.columns.items()}
 
 
 def test_gae_steps_over_observations():
-    samples, episodes = two_turns(value=[0.0, 0.0])
-    assign_gae(samples, episodes, Critic(lam=0.5, whiten=False))
-    assert [sample.columns["advantage"].item() for sample in samples] == [0.5, 1.0]
+    assert two_turns({"lam": 0.5, "whiten": False}, value=[0.0, 0.0])["advantage"] == [0.5, 1.0]
 
 
 def test_ppo_takes_kl_from_the_reward_and_whitens_only_the_advantages():
-    samples, episodes = two_turns(value=[0.25, 0.5], old=[-1.0, -1.0], ref=[-2.0, -4.0])
-    assign_gae(samples, episodes, Critic(kl=0.1))  # rewards -0.1 and 0.7, so advantages 0.35 and 0.2
-    assert [sample.columns["return"].item() for sample in samples] == approx([0.6, 0.7])
-    assert [sample.columns["advantage"].item() for sample in samples] == approx([0.5**0.5, -(0.5**0.5)])
+    # The rewards are -0.1 and 0.7, so the advantages are 0.35 and 0.2.
+    found = two_turns({"kl": 0.1}, value=[0.25, 0.5], old=[-1.0, -1.0], ref=[-2.0, -4.0])
+    assert found["return"] == approx([0.6, 0.7])
+    assert found["advantage"] == approx([0.5**0.5, -(0.5**0.5)])
 
 
 def test_ppo_refuses_parallel_policy_calls():
-    samples, episodes = two_turns(value=[0.0, 0.0])
-    episodes[0].overlapped = True
     with pytest.raises(UserError, match="one after another"):
-        assign_gae(samples, episodes, Critic())
+        two_turns({}, overlapped=True, value=[0.0, 0.0])
 
 
 def test_the_value_loss_takes_the_worse_of_clipped_and_plain():

@@ -10,15 +10,16 @@ from common import HOME, train
 
 from nanocapo import cpu
 
-HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").is_dir() and cpu._glibc()
+HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").is_dir() and cpu.GLIBC
 
 # Linux marks memory for which huge pages were asked with the flag `hg`.
 FLAGS_OF_A_LARGE_TENSOR = """
-import re, sys, torch, train, eval, preflight, _command_line
+import re, sys, torch
+from nanocapo import preflight, train
 
-preflight.check = lambda stages: torch.ones(1)  # as it would on importing a plug-in that makes a tensor
+preflight.check = lambda *_: torch.ones(1)  # as it would on importing a plug-in that makes a tensor
 preflight.dry_run = lambda stages: None
-_command_line.train_command(["--config", "smoke", "--dry-run", *sys.argv[1:]], None)
+train.main(["--config", "smoke", "--dry-run", *sys.argv[1:]])
 tensor = torch.empty(2**24)
 mappings = open("/proc/self/smaps").read()
 for start, end, flags in re.findall(r"(?ms)^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", mappings):

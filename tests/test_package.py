@@ -5,17 +5,25 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 from common import HOME, metrics
 
-SAME_MODULES = """
-import sys
-import nanocapo.support.models
-assert (capo, losses, tree) == (sys.modules["capo"], sys.modules["losses"], sys.modules["tree"])
-assert nanocapo.support.models is sys.modules["nanocapo.model"]
+OWN_MODULES = """
+import rewards
+import train as own_train
+
+assert (rewards.MINE, own_train.MINE) == (True, True)
 assert summary["n"] == 8 and metrics["grad_norm_action"] > 0
 """
+SCRIPTS = ["ask", "capo", "eval", "harness", "ramp", "retriever", "rollout", "s3", "serve", "sweep", "train"]
+
+
+def test_the_package_links_to_each_script():
+    assert sorted(path.stem for path in HOME.glob("*.py")) == SCRIPTS
+    for name in [*(f"{script}.py" for script in SCRIPTS), "configs", "examples"]:
+        assert (HOME / "nanocapo" / name).readlink() == Path("..", name)
 
 
 def run(*words, cwd):
@@ -26,9 +34,11 @@ def run(*words, cwd):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_command_trains(source, tmp_path):
     copy, venv = tmp_path / "copy", tmp_path / "venv"
-    shutil.copytree(HOME, copy, ignore=shutil.ignore_patterns(".*", "runs", "dist", "__pycache__"))
+    shutil.copytree(
+        HOME, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "dist", "__pycache__")
+    )
     if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=copy)
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=copy)  # by way of the sdist
         [package] = copy.glob("dist/*.whl")
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -51,7 +61,6 @@ def test_the_installed_command_trains(source, tmp_path):
         cwd=tmp_path,
     )
     shutil.rmtree(copy)
-    assert (site / "nanocapo/support/model/_c/layer.c").is_file()  # which no tiny model builds
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"nanocapo", "borrowed.pth"}
 
     torchrun = [venv / "bin/python", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -62,5 +71,7 @@ def test_the_installed_command_trains(source, tmp_path):
     assert len(metrics(tmp_path / "runs/smoke", "rl")) == 4
 
     examples = re.findall(r"```python\n(.*?)```", (HOME / "docs/api.md").read_text(), re.DOTALL)
-    (tmp_path / "examples.py").write_text("\n".join([*examples, SAME_MODULES]))
+    for name in ("rewards.py", "train.py"):
+        (tmp_path / name).write_text("MINE = True")
+    (tmp_path / "examples.py").write_text("\n".join([*examples, OWN_MODULES]))
     run(venv / "bin/python", "examples.py", cwd=tmp_path)

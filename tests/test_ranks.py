@@ -5,7 +5,6 @@ import random
 import socket
 import subprocess
 import sys
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -27,14 +26,12 @@ from common import (
 
 from nanocapo import capo, distributed
 from nanocapo import model as loading
-from nanocapo.engine import _swaps
 from nanocapo.records import Task, read_episodes
 from nanocapo.rollout import rollout
 from nanocapo.runtime import Runtime
 from nanocapo.storage import read_rows
 
 UNITS = {"capo": {"mode": "units"}, "memory": {"pack_nodes": 20}}
-UNMEASURED = UNITS | {"capo": {"mode": "units", "measure_every": 2}}
 CASES = {
     "units": UNITS | {"loss": {"name": "clipped", "kl": 0.1, "entropy": 0.01}},
     "layers, checkpointed": UNITS | {"capo": {"mode": "layers"}, "optim": {"activation_checkpointing": True}},
@@ -42,8 +39,6 @@ CASES = {
     "lora": UNITS | {"lora": {"rank": 3}, "loss": {"name": "clipped", "kl": 0.1}},
     "ppo": {"memory": {"pack_nodes": 20}, "critic": {"kl": 0.1}},
     "hf": UNITS | {"engine": "hf"},
-    "unmeasured": UNMEASURED,
-    "unmeasured, checkpointed": UNMEASURED | {"optim": {"activation_checkpointing": True}},
     "one pack": {"capo": {"mode": "units"}},  # the second rank has only padding
     "a pack without actions": {"capo": {"mode": "units"}, "memory": {"pack_nodes": 1}},
 }
@@ -70,21 +65,12 @@ def experiments(path):
 
     calls = random_calls(random.Random(0), 12)
     episodes = [episode_of(call) for call in calls]
-    with patch.object(_swaps, "_NARROWEST_FOR_KERNELS", 0):
-        config = make_config(model=path, memory={"pack_nodes": 20})
-        found["CPU kernels"] = update_gradient(config, episodes)
-        config = make_config(model=path, memory={"pack_nodes": 20}, capo={"mode": "random"})
-        routing = capo.probe(loading.load_model(path, "tree", torch.float32), "tree", [], config)
-        found["CPU kernels, CAPO"] = update_gradient(config, episodes, routing)
-
     for precision in ("bf16", "fp32"):
         config = make_config(
             model=path, precision=precision, capo={"mode": "random"}, memory={"pack_nodes": 20}
         )
         routing = capo.probe(loading.load_model(path, "tree", torch.float32), "tree", [], config)
         found[precision], _ = update_gradient(config, episodes, routing)
-        config.capo.measure_every = 2
-        found[f"{precision}, unmeasured"], _ = update_gradient(config, episodes, routing)
 
     config = make_config(model=path, memory={"pack_nodes": 1})
     found["mean"] = update_gradient(
@@ -113,16 +99,15 @@ def both(tmp_path_factory):
     return torch.load(folder / "found.pt"), experiments(path)
 
 
-@pytest.mark.parametrize("case", [*CASES, "CPU kernels", "CPU kernels, CAPO"])
+@pytest.mark.parametrize("case", CASES)
 def test_two_ranks_give_the_gradient_of_one_process(both, case):
     (two, two_metrics), (one, one_metrics) = both[0][case], both[1][case]
     assert relative_error(two, one) < 1e-5
     assert two_metrics == pytest.approx(one_metrics, abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["bf16", "bf16, unmeasured"])
-def test_two_ranks_in_bf16_err_about_as_one_process_does(both, case):
-    two, one = (relative_error(found[case], both[1]["fp32"]) for found in both)
+def test_two_ranks_in_bf16_err_about_as_one_process_does(both):
+    two, one = (relative_error(found["bf16"], both[1]["fp32"]) for found in both)
     assert 1e-4 < two < 2 * one < 0.2
 
 

@@ -18,11 +18,12 @@ from common import (
     update_gradient,
 )
 
+from nanocapo import attention, cpu, sampler
 from nanocapo import model as loading
 from nanocapo.chat import ChatFormat, ReplyText
 from nanocapo.rollout import rollout
 from nanocapo.runtime import LocalModel, Runtime
-from nanocapo.sampler import Request, pick
+from nanocapo.sampler import Request, draw
 from nanocapo.tree import Trie
 
 ENGINES = ["tree", "hf"]
@@ -58,12 +59,11 @@ def test_greedy_sampling_equals_generate_across_turns(family, engine, pool, tmp_
             assert reply == expected[0, len(prompt) :].tolist()
         prompts = [p + r + rng.choices(range(5, 300), k=rng.randint(0, 6)) for p, r in zip(prompts, replies)]
     assert bool(evictions) == (pool == 90)
-    if engine == "tree":  # seven requests of at most 55 tokens
-        assert ours.sampler.pool[0].shape[1] <= min(pool, 7 * 55)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bf16_sampling_follows_new_weights_and_leaves_the_model_trainable(family, tmp_path):
+def test_bf16_sampling_follows_new_weights_and_leaves_the_model_trainable(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "SMALLEST_PACKED", 0)
     paths = [save_random_model(tmp_path / str(seed), family, seed, attention_bias=True) for seed in (0, 1)]
     ours = LocalModel(paths[0], make_config(precision="bf16"))
     for path in paths:
@@ -81,20 +81,37 @@ def test_bf16_sampling_follows_new_weights_and_leaves_the_model_trainable(family
     assert (head.weight.grad == 1).all()
 
 
-def test_a_pool_that_fills_a_little_at_a_time_is_seldom_copied(tmp_path):
-    model = LocalModel(save_random_model(tmp_path), make_config())
-    sizes = set()
-    for token in range(5, 45):
-        ask(model, [[token] * 10], max_tokens=1)
-        sizes.add(model.sampler.pool[0].shape[1])
-    assert len(sizes) <= 10  # 11 x 1.5^9 > 400 nodes
-    assert max(sizes) <= 1.5 * 400
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_edit_to_draw_acts_on_every_token(engine, precision, tmp_path, monkeypatch):
+    def only_even(logits, requests):
+        draw(logits.masked_fill(torch.arange(logits.shape[1]) % 2 == 1, -torch.inf), requests)
+
+    monkeypatch.setattr(sampler, "draw", only_even)
+    path = save_random_model(tmp_path, hidden_size=256, intermediate_size=256)  # wide enough to be packed
+    requests = ask(LocalModel(path, make_config(engine=engine, precision=precision)), [[5], [6]], 20, 1.0)
+    assert {token % 2 for request in requests for token in request.reply.ids} == {0}
+
+
+def test_an_edit_to_attention_or_a_hook_acts_in_prefill_and_decoding(tmp_path, monkeypatch):
+    path = save_random_model(tmp_path, hidden_size=256, intermediate_size=256)
+    ours, stock = LocalModel(path, make_config()), stock_model(path)
+    for name in ("attend_run", "attend_padded"):
+        real = getattr(attention, name)
+        monkeypatch.setattr(attention, name, lambda *args, real=real: real(*args) / 2)
+    for layer in stock.model.layers:
+        layer.self_attn.o_proj.weight.data /= 2
+    for model in (ours.model, stock):
+        model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, output: -output)
+    [request] = ask(ours, [[5, 6, 7]], temperature=1.0)
+    expected = stock_logprobs(stock, make_call(request.prompt, request.reply.ids))
+    assert request.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_tokens_are_drawn_from_the_softmax_at_the_temperature(chat):
     requests = [Request([], ReplyText(chat), 1, 0.5, rng=random.Random(i)) for i in range(4000)]
     logits = torch.tensor([0, 0, 1, 2, 3, 0]).log().expand(4000, -1)  # at T = 1/2: 1, 4 and 9 in 14
-    pick(logits, requests)
+    draw(logits, requests)
     counts = Counter(request.reply.ids[0] for request in requests)
     assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(
         {2: 1 / 14, 3: 4 / 14, 4: 9 / 14}, abs=0.025

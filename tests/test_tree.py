@@ -19,10 +19,9 @@ from common import (
 )
 from torch.profiler import profile
 
+from nanocapo import attention, tree
 from nanocapo import model as loading
-from nanocapo import tree
 from nanocapo.config import Memory
-from nanocapo.engine import _kernels
 from nanocapo.errors import UserError
 
 SMALL_PACKS = Memory(pack_nodes=25, pack_positions=12, pack_keys=60)
@@ -66,11 +65,6 @@ def test_a_sliding_window_gets_the_hf_engine(tmp_path):
     compare(path, random_calls(random.Random(0), 10), Memory(), engine="hf")
 
 
-def test_the_sdpa_kernel_that_cuda_uses(tmp_path, monkeypatch):
-    monkeypatch.setattr(tree, "FOLD_LIMIT", 0)
-    compare(save_random_model(tmp_path), random_calls(random.Random(1), 14), Memory())
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_errs_no_more_than_the_stock_model_does(family, tmp_path):
     path, calls = save_random_model(tmp_path, family), random_calls(random.Random(3), 14)
@@ -87,34 +81,21 @@ def test_bf16_errs_no_more_than_the_stock_model_does(family, tmp_path):
         assert relative_error(found, exact) < 2 * relative_error(stock, exact) < 0.2
 
 
-def varlen_by_hand(q, k, v, starts_q, starts_k, longest_q, longest_k, scale, top_left=False):
+def varlen_by_hand(q, k, v, starts_q, starts_k, longest_q, longest_k, scale):
     """Both kernels' contract: int32 offsets, and a causal mask aligned at the bottom right."""
     assert starts_q.dtype == starts_k.dtype == torch.int32 and q.shape[1] == k.shape[1]
     assert (starts_q.diff().max(), starts_k.diff().max()) == (longest_q, longest_k)
     rows = []
     for q0, q1, k0, k1 in zip(starts_q, starts_q[1:], starts_k, starts_k[1:]):
         for i in range(q0, q1):
-            seen = slice(k0, k0 + i - q0 + 1 if top_left else k1 - (q1 - 1 - i))
+            seen = slice(k0, k1 - (q1 - 1 - i))
             scores = torch.einsum("hd,khd->hk", q[i], k[seen]) * scale
             rows.append(torch.einsum("hk,khd->hd", scores.softmax(-1), v[seen]))
     return torch.stack(rows)
 
 
-@pytest.fixture
-def kernels():
-    """With nothing remembered from other tests, or left for them."""
-
-    def forget():
-        _kernels.flash_attn_2.cache_clear()
-        _kernels.flash_agrees.cache_clear()
-
-    forget()
-    yield _kernels
-    forget()
-
-
 @pytest.mark.parametrize("installed", ["flash-attn 2", "flash-attn-4", "neither"])
-def test_flash_attn_2_is_used_or_else_torchs_kernel(installed, kernels, tmp_path, monkeypatch):
+def test_flash_attn_2_is_used_or_else_torchs_kernel(installed, tmp_path, monkeypatch):
     used = []
 
     def flash_attn(q, k, v, *sizes, softmax_scale, causal):
@@ -123,7 +104,7 @@ def test_flash_attn_2_is_used_or_else_torchs_kernel(installed, kernels, tmp_path
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         return varlen_by_hand(q, k, v, *sizes, softmax_scale)
 
-    signature = inspect.signature(kernels.varlen.varlen_attn)
+    signature = inspect.signature(attention.varlen.varlen_attn)
 
     def torchs(*arguments, **options):
         signature.bind(*arguments, **options)
@@ -133,22 +114,11 @@ def test_flash_attn_2_is_used_or_else_torchs_kernel(installed, kernels, tmp_path
 
     packages = {"flash-attn 2": SimpleNamespace(flash_attn_varlen_func=flash_attn), "neither": None}
     monkeypatch.setitem(sys.modules, "flash_attn", packages.get(installed, SimpleNamespace(cute=None)))
-    monkeypatch.setattr(kernels.varlen, "varlen_attn", torchs)
-    monkeypatch.setattr(tree, "use_flash", lambda q: True)
+    monkeypatch.setattr(attention.varlen, "varlen_attn", torchs)
+    monkeypatch.setattr(attention, "flash_attn_2", attention.flash_attn_2.__wrapped__)
+    monkeypatch.setattr(attention, "has_flash", lambda q: True)
     compare(save_random_model(tmp_path), random_calls(random.Random(2), 8), Memory())
     assert used == ["flash-attn 2" if installed == "flash-attn 2" else "torch"] * 3  # one call a layer
-    assert kernels.flash_agrees(torch.device("cpu"), torch.float32, 8)
-
-
-@pytest.mark.parametrize("fault", ["no kernel for this device", "a mask aligned at the top left"])
-def test_a_flash_kernel_that_fails_its_check_is_not_used(fault, kernels, monkeypatch, capsys):
-    def top_left(*arguments, scale, window_size):
-        return varlen_by_hand(*arguments, scale, top_left=True)
-
-    if "mask" in fault:
-        monkeypatch.setattr(kernels.varlen, "varlen_attn", top_left)
-    assert not kernels.flash_agrees(torch.device("cpu"), torch.float32, 8)
-    assert "attending with SDPA" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -200,34 +170,34 @@ def test_a_model_or_pack_of_the_other_engine_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("kernel", ["blocks", "a run at a time", "decode"])
-def test_an_offset_in_every_score_changes_nothing_in_bf16(kernel, autocast, monkeypatch):
+@pytest.mark.parametrize("decoding", [False, True])
+def test_an_offset_in_every_score_changes_nothing_in_bf16(decoding, autocast):
     """As Qwen2's biases give. A softmax ignores it, unless the scores are rounded first."""
-    if kernel == "a run at a time":
-        monkeypatch.setattr(tree, "FOLD_LIMIT", 0)
-    if kernel == "decode":
-        runs = [tree.Run([0], list(range(depth))) for depth in range(1, 31)]
-    else:
-        runs = [tree.Run([0] * 20, list(range(20))), tree.Run([0] * 10, [*range(15), *range(20, 30)])]
-    layout = tree.Layout(runs, torch.device("cpu"))
+    runs = [tree.Run([0] * 20, list(range(20))), tree.Run([0] * 10, [*range(15), *range(20, 30)])]
+    layout = tree.model_inputs(runs, torch.device("cpu"))["layout"]
+    if decoding:
+        nodes = torch.arange(30)
+        layout = attention.Layout(nodes.repeat(30, 1), [], [30], nodes, visible=nodes <= nodes[:, None])
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 2, 30, 24).bfloat16()
     q[..., 0] = 0
-    expected, _ = tree.tree_attention(None, q.double(), k.double(), v.double(), None, layout=layout)
+    expected, _ = attention.tree_attention(None, q.float(), k.float(), v.float(), None, layout=layout)
 
     q[..., 0] = 30
     k[..., 0] = 120
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        found, _ = tree.tree_attention(None, q, k, v, None, layout=layout)
-    torch.testing.assert_close(found.double(), expected, atol=0.03, rtol=0)
+        found, _ = attention.tree_attention(None, q, k, v, None, layout=layout)
+    torch.testing.assert_close(found.float(), expected, atol=0.03, rtol=0)
 
 
 def test_a_shared_keys_gradient_is_summed_in_fp32():
     """A CPU sums it exactly either way, so this looks at what a GPU would be asked to do."""
-    keys = torch.ones(3, 2, 4, dtype=torch.bfloat16, requires_grad=True)
-    gathered = _kernels.gather(keys, torch.tensor([0] * 1000 + [2]))
+    q, k, v = torch.zeros(3, 1, 1, 101, 4, dtype=torch.bfloat16)
+    runs = [tree.Run([0], [0]), *(tree.Run([0], [0, node]) for node in range(1, 101))]
+    layout = tree.model_inputs(runs, torch.device("cpu"))["layout"]
+    out, _ = attention.tree_attention(None, q, k, v.requires_grad_(), None, layout=layout)
     with profile(record_shapes=True) as trace:
-        gathered.sum().backward()
+        out.sum().backward()
     [addition] = [event for event in trace.events() if event.name == "aten::index_add_"]
     assert addition.input_dtypes[0] == "float"
-    assert keys.grad[:, 0, 0].tolist() == [1000, 0, 1]
+    assert v.grad[0, 0, :2, 0].tolist() == [51, 0.5]  # 1 + 100 / 2

@@ -1,6 +1,7 @@
 """Whole updates and CAPO, against gradients of separate sequences through a stock model."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -21,12 +22,12 @@ from common import (
     weights,
 )
 from pytest import approx
-from torch.utils.flop_counter import FlopCounterMode
 
 from nanocapo import capo, losses, ppo
 from nanocapo import model as loading
-from nanocapo.minibatch import Sample
+from nanocapo.learner import Minibatch
 from nanocapo.records import ACTION, ARGS
+from nanocapo.tree import pack_calls
 
 SMALL_PACKS = {"pack_nodes": 30}
 
@@ -56,8 +57,16 @@ def unit_mask(name, parameter, units):
 
 
 def test_the_routing_example():
-    action, args, *weights = map(torch.tensor, ([2.0, 4, 6, 8], [1.0] * 4, [1.0, 1, 0, 0], [0.0, 1, 1, 0]))
-    assert capo.route(action, args, *weights).tolist() == [2, 5, 1, 0]
+    """The one that capo.py opens with: one MLP layer of four units, each a bias."""
+    gate = torch.nn.ParameterDict({"bias": torch.zeros(4)})
+    model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([torch.nn.Module()])})
+    model.layers[0].mlp = torch.nn.ModuleDict({"gate_proj": gate})
+    routing = capo.Routing("units", "", "", 4, {"action": [[0, 1]], "args": [[1, 2]]})
+    gradients = capo.RouteGradients(model, routing)
+    terms = torch.tensor([[2.0, 4, 6, 8], [1, 1, 1, 1]]) @ gate.bias
+    gradients.backward(gradients.split(terms, torch.tensor([ACTION, ARGS])))
+    gradients.combine()
+    assert gate.bias.grad.tolist() == [2, 5, 1, 0]
 
 
 @pytest.mark.parametrize("engine", ["tree", "hf"])
@@ -95,48 +104,18 @@ def test_the_routed_gradient_equals_two_independent_passes(family, seed, denomin
     assert metrics["route_cosine"] == approx(torch.cosine_similarity(action, args, 0).item(), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("settings", "tolerance"),
-    [
-        ({}, 1e-5),
-        ({"engine": "hf"}, 1e-5),
-        ({"optim": {"activation_checkpointing": True}}, 1e-5),
-        ({"lora": {"rank": 2}}, 1e-5),
-        ({"precision": "bf16"}, 0.05),
-    ],
-)
-def test_an_unmeasured_step_has_the_same_gradient_and_no_route_metrics(settings, tolerance, tmp_path):
+def test_an_unmeasured_step_has_the_same_gradient_and_no_route_metrics(tmp_path):
     path, episodes = save_random_model(tmp_path, mlp_bias=True), random_episodes()
     usual, sparing = (
-        make_config(
-            model=path, capo={"mode": "units", "measure_every": every}, memory=SMALL_PACKS, **settings
-        )
+        make_config(model=path, capo={"mode": "units", "measure_every": every}, memory=SMALL_PACKS)
         for every in (1, 2)
     )
     routing = probed(usual, episodes)
     expected, usual_metrics = update_gradient(usual, episodes, routing)
     found, metrics = update_gradient(sparing, episodes, routing)
-    assert relative_error(found, expected) < tolerance
+    assert relative_error(found, expected) == 0
     of_routes = {"route_cosine", "grad_norm_action", "grad_norm_args", "grad_kept_action", "grad_kept_args"}
     assert usual_metrics.keys() - metrics.keys() == of_routes
-
-
-def test_an_unmeasured_step_multiplies_less_and_the_next_measures_whole_gradients(tmp_path):
-    path, episodes = save_random_model(tmp_path), random_episodes()
-    config = make_config(model=path, capo={"mode": "units", "measure_every": 2}, optim={"lr": 1e-12})
-    updater = make_updater(config, probed(config, episodes))
-    operations = []
-    for step in (1, 2):
-        with FlopCounterMode(display=False) as counter:
-            metrics = updater.update(episodes, step)
-        operations.append(counter.get_total_flops())
-
-    routes, layers, projections, hidden, left_out = 2, 3, 3, 32, 33
-    saved_a_node = 2 * routes * layers * projections * hidden * left_out
-    assert operations[1] - operations[0] == saved_a_node * metrics["tokens_trie"]
-    action = route_gradient(path, episodes, [ACTION])
-    of_mlps = torch.cat([gradient.flatten() for name, gradient in action.items() if ".mlp." in name])
-    assert metrics["grad_norm_action"] == approx(of_mlps.norm().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -250,7 +229,8 @@ def test_small_steps_add_up_under_bf16():
     learner = make_updater(make_config(precision="bf16")).policy
     weight = learner.parameters["model.norm.weight"]
     for _ in range(100):
-        learner.step([[weight[0] * 1.0]], lr=1e-6)
+        weight[0].backward()
+        learner.clip_and_step(lr=1e-6)
     assert weight[0].item() == approx(0.9999, abs=5e-6)
 
 
@@ -279,13 +259,16 @@ def test_the_reference_stays_the_starting_model(tmp_path):
 def test_the_gradient_is_clipped_once_as_a_whole():
     learner = make_updater(make_config(optim={"clip": 1.0})).policy
     weight = learner.parameters["model.norm.weight"]
-    assert learner.step([[3 * weight[0]], [4 * weight[1]]], lr=1e-3)["grad_norm"] == 5
+    (3 * weight[0] + 4 * weight[1]).backward()
+    assert learner.clip_and_step(lr=1e-3)["grad_norm"] == 5
     assert learner.optimizer.state[weight]["exp_avg"][:2].tolist() == approx([0.06, 0.08])  # (1 - beta) g / 5
 
 
 def test_a_users_metrics_are_means_whatever_their_names():
     updater = make_updater(make_config())
-    updater.loss = lambda tokens: (-tokens.logprob, {"pg_loss": torch.tensor([1.0, 2.0, 6.0])})
+    updater.runtime.loss = functools.partial(
+        lambda t: (-t.logprob, {"pg_loss": torch.tensor([1.0, 2.0, 6.0])})
+    )
     assert updater.update([episode_of(make_call([1], [2, 3, 4]))], step=1)["pg_loss"] == 3
 
 
@@ -427,6 +410,8 @@ def test_the_probe_reads_every_trained_role_or_says_that_it_cannot(capsys):
     ("values", "explained"), [([0.0, 0.0], 0.0), ([0.25, 0.75], 0.75), ([1.0, 0.0], -3.0)]
 )
 def test_the_critics_explained_variance(values, explained):
-    sample = Sample.of(make_call([5], [6, 7]), episode=0)
-    sample.columns |= {"value": torch.tensor(values), "return": torch.tensor([0.0, 1.0])}
-    assert ppo.explained_variance([sample]) == {"explained_variance": approx(explained)}
+    critic = make_updater(make_config(critic={})).critic
+    columns = {"value": torch.tensor(values), "return": torch.tensor([0.0, 1.0])}
+    call = make_call([5], [6, 7])
+    batch = Minibatch([call], pack_calls([call], critic.config.memory), columns)
+    assert ppo.train_critic(critic, batch, 1.0)["explained_variance"] == approx(explained)

@@ -34,7 +34,7 @@ from nanocapo.endpoint import listen
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn
 from nanocapo.plugins import find_function
 from nanocapo.records import Action, Env, Message, Passage, Reply
-from nanocapo.rollout import _latest_call
+from nanocapo.rollout import latest_call
 from nanocapo.storage import HOME
 
 TICK = 0.1  # seconds
@@ -119,7 +119,7 @@ class Relay:
         if (conclusion := reply.conclusion) != said:
             self._conclusions[said] = conclusion
         self._open_actions = [entry for entry in self._open_actions if entry[0] != session]
-        self._open_actions += [(session, _latest_call.get(), action) for action in reply.actions]
+        self._open_actions += [(session, latest_call.get(), action) for action in reply.actions]
         return reply
 
     async def search(self, request: SearchRequest) -> list[Passage]:
@@ -152,7 +152,7 @@ class Relay:
             written = [str(value).strip() for value in (action.text, *action.arguments.values())]
             if text.strip() in filter(None, written):
                 self._open_actions.remove((session, call, action))
-                _latest_call.set(call)
+                latest_call.set(call)
                 return
 
     def _session(self, role: str, messages: list[Message]) -> str:

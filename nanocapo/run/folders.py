@@ -1,20 +1,24 @@
-"""The run folder: starting, resuming and branching a run, its metrics log and its checkpoints."""
+"""The run folder: starting, resuming and branching a run, and what each stage keeps in it.
+
+docs/config.md lists the files. Whatever is replaced is set aside, and a kill at any point leaves a run that
+can go on.
+"""
 
 import contextlib
 import itertools
 import shutil
-import signal
-import threading
+import subprocess
+import time
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed.checkpoint as dcp
-from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
-from nanocapo import distributed
+from nanocapo import cpu, distributed
 from nanocapo.config import (
     SAVED_SETTINGS,
     Config,
@@ -22,12 +26,16 @@ from nanocapo.config import (
     dump_stages,
     load_settings,
     load_stages,
-    read_settings,
+    save_settings,
 )
 from nanocapo.data import Splits
 from nanocapo.errors import UserError, warn
+from nanocapo.model import compute_dtype, fingerprint, load_model, locate, save_model
+from nanocapo.records import Episode, write_episodes
 from nanocapo.storage import (
+    HOME,
     digest,
+    lock_folder,
     read_json,
     read_rows,
     remove,
@@ -37,7 +45,8 @@ from nanocapo.storage import (
     write_text,
 )
 
-MAY_CHANGE = (
+# The settings that cannot make what is already trained untrue, and so may change on a resume.
+MAY_CHANGE = {
     "out",
     "device",
     "cuda_graphs",
@@ -47,54 +56,66 @@ MAY_CHANGE = (
     "eval",
     "checkpoints",
     "wandb",
-)
+}
+
+
+class Start(NamedTuple):
+    """How train.py was asked to start."""
+
+    resume: bool
+    from_stage: str | None
+    from_run: Path
+
+
+def kept_stages(stages: Stages, start: Start) -> dict[str, Path]:
+    """The folders of the stages that are reused or resumed, and not started afresh."""
+    if start.from_stage:
+        if start.from_stage not in stages:
+            raise UserError(f"there is no stage {start.from_stage}; choose from {', '.join(stages)}")
+        names = list(stages)[: list(stages).index(start.from_stage)]
+    else:
+        run = start.from_run
+        begun = [name for name in stages if has_trained(run / name) or (run / name / "model").is_dir()]
+        names = begun if start.resume else []
+    return {name: start.from_run / name for name in names}
 
 
 @contextlib.contextmanager
-def locked(run: Path) -> Iterator[None]:
-    """One run at a time writes to a folder. The system drops the lock if the run is killed."""
-    run.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(run / ".lock", timeout=0)
-    try:
-        distributed.broadcast_from_main(lambda: bool(lock.acquire()))
-    except Timeout:
-        raise UserError(f"another run is writing to {run}; wait for it, or choose another out") from None
-    try:
-        token = distributed.broadcast_from_main(lambda: _mark(run))
+def open_run(run: Path, stages: Stages, start: Start) -> Iterator[Stages]:
+    """Lock the folder and make it ready. It gives the stages, the reused ones as they really were trained."""
+    with contextlib.ExitStack() as stack:
+        token = distributed.broadcast_from_main(lambda: f".{uuid.uuid4().hex}")
+        if distributed.is_main():
+            stack.enter_context(lock_folder(run))
+            (run / token).touch()
+        distributed.all_gather(None)
         if not all(distributed.all_gather((run / token).exists())):
-            raise UserError(
-                f"not every rank sees the same {run}; put out on a file system that the nodes share"
-            )
-        distributed.broadcast_from_main((run / token).unlink)
-        yield
-    finally:
-        lock.release()
+            raise UserError(f"not every rank sees the same {run}; put out on a file system that they share")
+
+        if distributed.is_main():
+            (run / token).unlink()
+            if start.from_stage:
+                stages = _branch(run, stages, list(kept_stages(stages, start)), start.from_run)
+            elif start.resume and (run / "config.yaml").exists():
+                stages = _resume(run, stages)
+            else:
+                _start(run, stages)
+            write_text(run / "config.yaml", dump_stages(stages))  # last: without it, a folder is not a run
+            stack.enter_context(_recorded_launch(run))
+        yield distributed.broadcast_from_main(lambda: stages)
 
 
-def _mark(run: Path) -> str:
-    name = f".{uuid.uuid4().hex}"
-    (run / name).touch()
-    return name
-
-
-def start(run: Path, stages: Stages) -> Stages:
-    if _never_stepped(run):  # it failed early, and may simply be started again
-        saved = _saved_stages(run, stages)
-        if saved != stages and any(has_trained(run, name) for name in saved):
-            _set_aside(run, list(saved), kept=[])  # demonstrations that other settings wrote
-            write_json(run / "reused.json", {"stages": []})
-    else:
-        _require_empty(run)
-    write_text(run / "config.yaml", dump_stages(stages))
-    return stages
-
-
-def _never_stepped(run: Path) -> bool:
+def _start(run: Path, stages: Stages) -> None:
     config = run / "config.yaml"
-    if not config.exists() or not config.read_bytes().startswith(b"version:"):  # a person's own file
-        return False
+    is_ours = config.exists() and config.read_bytes().startswith(b"version:")  # and not a person's own file
     stored = [*run.glob("*/checkpoints/step-*"), *run.glob("*/model")]
-    return not stored and not read_rows(run / "metrics.jsonl")
+    if not is_ours or stored or read_rows(run / "metrics.jsonl"):
+        _require_empty(run)
+        return
+    saved = _saved_stages(run, stages)  # it failed before its first step, and may simply be started again
+    if saved != stages and any(has_trained(run / name) for name in saved):
+        _set_aside(run, list(saved), kept=[])  # demonstrations that other settings wrote
+        write_json(run / "reused.json", {"stages": []})
 
 
 def _require_empty(run: Path) -> None:
@@ -104,64 +125,39 @@ def _require_empty(run: Path) -> None:
         raise UserError(f"{run} is not empty; pass --resume to go on with it, or choose another out")
 
 
-def resume(run: Path, stages: Stages) -> Stages:
-    """Accept a change only where it cannot make what is already trained untrue."""
-    if not (run / "config.yaml").exists():
-        return start(run, stages)
+def _resume(run: Path, stages: Stages) -> Stages:
     saved = _saved_stages(run, stages)
     reused = read_json(run / "reused.json")["stages"] if (run / "reused.json").exists() else []
-    stages = stages | {name: saved[name] for name in reused if name in stages}  # as `branch` did
-    begun = [name for name in saved if has_trained(run, name)]
+    stages = stages | {name: saved[name] for name in reused if name in stages}  # as `_branch` did
+    begun = [name for name in saved if has_trained(run / name)]
     if list(stages)[: len(begun)] != begun:
         raise UserError(f"{run} has trained stages {begun}; keep them first, or choose another out")
     for name in begun:
-        old, new = saved[name].model_dump(), stages[name].model_dump()
-        if changed := next((key for key in old if old[key] != new[key] and key not in MAY_CHANGE), None):
+        old = saved[name].model_dump(exclude=MAY_CHANGE)
+        new = stages[name].model_dump(exclude=MAY_CHANGE)
+        if old != new:
             raise UserError(
-                f"stage {name} was trained with {_difference(changed, old[changed], new[changed])}; "
+                f"stage {name} was trained with {_difference(old, new)}; "
                 f"undo the change, or pass --from-stage {name} to train it again"
             )
-        exported = old["steps"] if is_finished(run / name, old["steps"]) else 0  # its checkpoints may be gone
-        done = max([exported, *checkpoint_steps(run / name)])
-        if old["steps"] != new["steps"] and (name != begun[-1] or new["steps"] < done):
+        steps = saved[name].steps
+        if stages[name].steps == steps:
+            continue
+        checkpoints = checkpoint_steps(run / name)
+        done = steps if is_finished(run / name, steps) else max(checkpoints, default=0)
+        if name != begun[-1] or stages[name].steps < done:
             raise UserError(f"stage {name} is past that number of steps; pass --from-stage {name} to redo it")
-    _rename_task_caches(run, saved)
-    if begun and stages[begun[-1]].steps != saved[begun[-1]].steps:
-        _prepare_other_steps(run, saved, begun[-1])
-    write_text(run / "config.yaml", dump_stages(stages))
+        if (run / name / "model").exists() and not checkpoints:
+            aside = _set_aside(run, list(saved), kept=list(saved)[: list(saved).index(name)])
+            warn(f"stage {name} has no checkpoint, so it starts again from step 0; the old one is in {aside}")
+            continue
+        remove(run / name / "eval")  # or reports would give the old model's scores as those of the new steps
+        if saved[name].kind == "sft":
+            warn(
+                f"stage {name} keeps the demonstrations that it wrote for {steps} steps; "
+                f"for new ones, pass --from-stage {name}"
+            )
     return stages
-
-
-def _prepare_other_steps(run: Path, saved: Stages, name: str) -> None:
-    """Say how the stage will differ from one that simply goes on."""
-    if (run / name / "model").exists() and not checkpoint_steps(run / name):
-        aside = _set_aside(run, list(saved), kept=list(saved)[: list(saved).index(name)])
-        warn(
-            f"stage {name} has no checkpoint left, so it starts again from step 0; the old one is in {aside}"
-        )
-        return
-    remove(run / name / "eval")  # or reports would give the old model's scores as those of the new steps
-    if saved[name].kind == "sft":
-        warn(
-            f"stage {name} keeps the demonstrations that it wrote for {saved[name].steps} steps; "
-            f"for new ones, pass --from-stage {name}"
-        )
-
-
-def task_cache(folder: Path, config: Config) -> Path:
-    """Where a stage's task source keeps its work. Defaults are left out, so a new setting keeps the name."""
-    settings = config.model_dump(exclude=set(MAY_CHANGE), exclude_defaults=True)
-    return folder / f"cache-{digest(settings)[:8]}"
-
-
-def _rename_task_caches(run: Path, saved: Stages) -> None:
-    """The first release named a cache by all of the settings that config.yaml spells out."""
-    for name, spelled in read_settings(run / "config.yaml")["stages"].items():
-        settings = {key: value for key, value in spelled.items() if key not in MAY_CHANGE}
-        old = run / name / f"cache-{digest(settings)[:8]}"
-        new = task_cache(run / name, saved[name])
-        if old.exists() and not new.exists():
-            old.rename(new)
 
 
 def _saved_stages(run: Path, now: Stages) -> Stages:
@@ -170,33 +166,38 @@ def _saved_stages(run: Path, now: Stages) -> Stages:
     return {name: saved.model_copy(update=whole) for name, saved in load_stages(run / "config.yaml").items()}
 
 
-def _difference(key: str, old: Any, new: Any) -> str:
-    if isinstance(old, dict) and isinstance(new, dict):
-        inner = next(k for k in old | new if old.get(k, ...) != new.get(k, ...))
-        return _difference(f"{key}.{inner}", old.get(inner), new.get(inner))
-    return f"{key}={old}, not {new}"
+def _difference(old: dict[str, Any], new: dict[str, Any]) -> str:
+    key = next(key for key in old | new if old.get(key, ...) != new.get(key, ...))
+    if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
+        return f"{key}.{_difference(old[key], new[key])}"
+    return f"{key}={old.get(key)}, not {new.get(key)}"
 
 
-def branch(run: Path, stages: Stages, first: str, source: Path) -> Stages:
-    """Reuse the stages of `source` that come before `first`. What `run` held from there on is set aside."""
-    if first not in stages:
-        raise UserError(f"there is no stage {first}; choose from {', '.join(stages)}")
-    reused = list(stages)[: list(stages).index(first)]
+def _branch(run: Path, stages: Stages, reused: list[str], source: Path) -> Stages:
+    """Reuse these stages of `source`. What `run` held of the others is set aside."""
     for name in reused:
         if not (source / name / "model" / SAVED_SETTINGS).exists():
             raise UserError(f"{source} has no finished stage {name}; train it, or name a run with --from-run")
     saved = _saved_stages(source, stages) if (source / "config.yaml").exists() else {}
-    stages = stages | {name: saved[name] for name in reused}  # record how they really were trained
     rows = [row for row in read_rows(source / "metrics.jsonl") if row["stage"] in reused]
 
     if source.resolve() == run.resolve() and saved:
         _set_aside(run, list(saved), reused)
         write_json(run / "reused.json", {"stages": reused})
     else:
-        _copy_stages(source, run, reused)
+        if _was_stopped_copying(run):
+            for name in read_json(run / "reused.json")["stages"]:
+                remove(run / name)
+        else:
+            _require_empty(run)
+        write_json(run / "reused.json", {"stages": reused})
+        for name in reused:
+            with replacing(run / name) as copy:
+                shutil.copytree(
+                    source / name, copy, ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
+                )
     write_rows(run / "metrics.jsonl", rows)
-    write_text(run / "config.yaml", dump_stages(stages))  # last: a new folder is not a run until it has this
-    return stages
+    return stages | {name: saved[name] for name in reused}
 
 
 def _set_aside(run: Path, names: list[str], kept: list[str]) -> Path:
@@ -210,130 +211,92 @@ def _set_aside(run: Path, names: list[str], kept: list[str]) -> Path:
         if name in kept:  # a frozen role of what is set aside may be served by it
             (aside / name).symlink_to(Path("..", name))
         elif (run / name).exists():
-            _move_stage(run, name, aside)
+            for link in run.glob(f"replaced.*/{name}"):  # those set aside earlier must follow it
+                if link.is_symlink() and link.readlink() == Path("..", name):
+                    link.unlink()
+                    link.symlink_to(Path("..", aside.name, name))
+            (run / name).rename(aside / name)
     return aside
-
-
-def _move_stage(run: Path, name: str, aside: Path) -> None:
-    """What was set aside earlier must not come to link to the stage that takes this one's place."""
-    for link in run.glob(f"replaced.*/{name}"):
-        if link.is_symlink() and link.readlink() == Path("..", name):
-            link.unlink()
-            link.symlink_to(Path("..", aside.name, name))
-    (run / name).rename(aside / name)
-
-
-def _copy_stages(source: Path, run: Path, reused: list[str]) -> None:
-    if _was_stopped_copying(run):
-        for name in read_json(run / "reused.json")["stages"]:
-            remove(run / name)
-    else:
-        _require_empty(run)
-    write_json(run / "reused.json", {"stages": reused})
-    for name in reused:
-        with replacing(run / name) as copy:
-            shutil.copytree(
-                source / name, copy, ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
-            )
 
 
 def _was_stopped_copying(run: Path) -> bool:
     return (run / "reused.json").exists() and not (run / "config.yaml").exists()
 
 
-def has_trained(run: Path, name: str) -> bool:
+@contextlib.contextmanager
+def _recorded_launch(run: Path) -> Iterator[None]:
+    """Which code each start used, and how long it took. One that is killed outright keeps `seconds: null`."""
+    file = run / "launches.json"
+    launches = read_json(file)["launches"] if file.exists() else []
+    launch: dict[str, Any] = {
+        "commit": None,
+        "changed": None,
+        "ranks": distributed.world_size(),
+        "seconds": None,
+    }
+    if (HOME.parent / ".git").exists() and shutil.which("git"):  # an installed copy has no commit
+        git = ["git", "-C", str(HOME)]
+        launch["commit"] = subprocess.run(
+            [*git, "rev-parse", "HEAD"], capture_output=True, text=True
+        ).stdout.strip()
+        launch["changed"] = bool(subprocess.run([*git, "status", "--porcelain"], capture_output=True).stdout)
+    launches.append(launch)
+    write_json(file, {"seconds": None, "launches": launches})
+    began = time.perf_counter()
+    try:
+        yield
+    finally:
+        launch["seconds"] = round(time.perf_counter() - began)
+        seconds = [launch["seconds"] for launch in launches]
+        with contextlib.suppress(OSError):  # on a full disk, the error that ended the run matters more
+            write_json(file, {"seconds": None if None in seconds else sum(seconds), "launches": launches})
+
+
+# A stage's folder.
+
+
+def has_trained(folder: Path) -> bool:
     """False for a stage that failed before it stored anything: its settings may still be fixed."""
-    return any((run / name).glob("episodes/*.jsonl")) or bool(checkpoint_steps(run / name))
+    return any(folder.glob("episodes/*.jsonl")) or bool(checkpoint_steps(folder))
 
 
 def is_finished(folder: Path, steps: int) -> bool:
     return (folder / "model" / SAVED_SETTINGS).exists() and load_settings(folder / "model").steps == steps
 
 
-def rewind(folder: Path, step: int) -> None:
-    """Forget what a stage logged after `step`: it is about to be done again."""
-    log = folder.parent / "metrics.jsonl"
-    rows = read_rows(log)
-    kept = [row for row in rows if row["stage"] != folder.name or row["step"] <= step]
-    write_rows(log, kept)
-    for path in folder.glob("episodes/step-*.jsonl"):
-        if int(path.stem.removeprefix("step-")) > step:
-            path.unlink()
-
-
 def checkpoint_steps(folder: Path) -> list[int]:
     return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/step-*"))
 
 
-def save_checkpoint(folder: Path, step: int, state: dict[str, Any], keep: int) -> None:
-    """It gets its name when every rank has written its shard. Only then is an older one removed."""
-    final = folder / "checkpoints" / f"step-{step:06d}"
-    partial = final.with_name(".partial")
-    distributed.broadcast_from_main(lambda: remove(partial))
-    try:
-        with warnings.catch_warnings(action="ignore"):  # it warns that one process is not distributed
-            dcp.save(state, checkpoint_id=partial)
-    except dcp.CheckpointException as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise UserError(f"could not save {final} ({_cause(error)}); free some disk, then resume") from None
-
-    def publish() -> None:
-        write_json(partial / "checkpoint.json", {"step": step})
-        partial.rename(final)
-        for old in checkpoint_steps(folder)[:-keep]:
-            remove(final.with_name(f"step-{old:06d}"))
-
-    distributed.broadcast_from_main(publish)
+def task_cache(folder: Path, config: Config) -> Path:
+    """Where a stage's task source keeps its work. A stage that has trained cannot have other settings."""
+    cache = folder / f"cache-{digest(config.model_dump(exclude=MAY_CHANGE, exclude_defaults=True))[:8]}"
+    if cache.exists() or not has_trained(folder):
+        return cache
+    return max(folder.glob("cache-*"), key=lambda path: path.stat().st_mtime, default=cache)
 
 
-def load_checkpoint(folder: Path, state: dict[str, Any]) -> int:
-    """Load the latest checkpoint into `state`, whatever world size saved it. Returns its step, or 0."""
-    if not (steps := checkpoint_steps(folder)):
-        return 0
-    path = folder / "checkpoints" / f"step-{steps[-1]:06d}"
-    step = read_json(path / "checkpoint.json")["step"]
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            dcp.load(state, checkpoint_id=path)
-    except dcp.CheckpointException as error:
-        raise UserError(f"could not load {path} ({_cause(error)}); delete it to go back further") from None
-    return step
-
-
-def _cause(error: dcp.CheckpointException) -> str:
-    failure, _ = next(iter(error.failures.values()))
-    return (str(failure).splitlines() or [type(failure).__name__])[0]
-
-
-@contextlib.contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Collect a first SIGTERM or Ctrl-C, so that the step can end and be saved. A second acts at once."""
-    received: list[int] = []
-
-    def note(number: int, _: Any) -> None:
-        # torchrun passes on a Ctrl-C that its workers have already had from the terminal.
-        if received and distributed.world_size() == 1:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    before = {}
-    if threading.current_thread() is threading.main_thread():  # no other thread gets signals
-        for number in (signal.SIGINT, signal.SIGTERM):
-            before[number] = signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def record_questions(folder: Path, data: Splits, resuming: bool) -> None:
-    """Save which questions a stage holds out, and a hash of those that it trains on."""
+def record_start(folder: Path, config: Config, model: Any, data: Splits) -> None:
+    """Note the weights and questions that a stage starts from. A resume must find the same ones again."""
+    resuming = bool(checkpoint_steps(folder))
+    if resuming and (folder / "start.json").exists():
+        _check_start(folder, config, model)
+    else:
+        write_json(folder / "start.json", {"fingerprint": fingerprint(model)})
     if resuming and _has_other_questions(folder, data):
         warn(f"stage {folder.name} goes on with other training questions than it began with")
         return
     held_out = {"valid": [task.id for task in data.valid], "test": [task.id for task in data.test]}
     write_json(folder / "questions.json", held_out | {"train_hash": _train_hash(data)}, indent=None)
+
+
+def _check_start(folder: Path, config: Config, model: Any) -> None:
+    if read_json(folder / "start.json")["fingerprint"] == fingerprint(model):
+        return
+    changed = f"{config.model} no longer holds the weights that stage {folder.name} started from"
+    if config.lora or config.capo.by_units:  # the frozen weights are in no checkpoint
+        raise UserError(f"{changed}; put them back, or pass --from-stage {folder.name} to train it again")
+    warn(f"{changed}; a KL reference or a frozen role now has the new ones")
 
 
 def warn_of_a_moved_split(folder: Path, data: Splits) -> None:
@@ -353,3 +316,73 @@ def _has_other_questions(folder: Path, data: Splits) -> bool:
 
 def _train_hash(data: Splits) -> str:
     return digest(sorted(task.question for task in data.train))
+
+
+def save_episodes(folder: Path, step: int, episodes: Sequence[Episode]) -> None:
+    if distributed.is_main():
+        write_episodes(folder / "episodes" / f"step-{step:06d}.jsonl", episodes)
+
+
+def save_checkpoint(folder: Path, step: int, policy: Any, critic: Any) -> None:
+    """It gets its name when every rank has written its shard. Only then is an older one removed."""
+    final = folder / "checkpoints" / f"step-{step:06d}"
+    partial = final.with_name(".partial")
+    distributed.broadcast_from_main(lambda: remove(partial))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # it warns that one process is not distributed
+            dcp.save(_state(policy, critic), checkpoint_id=partial)
+    except dcp.CheckpointException as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise UserError(f"could not save {final} ({_cause(error)}); free some disk, then resume") from None
+    if distributed.is_main():
+        write_json(partial / "checkpoint.json", {"step": step})
+        partial.rename(final)
+        for old in checkpoint_steps(folder)[: -policy.config.checkpoints.keep]:
+            remove(final.with_name(f"step-{old:06d}"))
+
+
+def restore(folder: Path, policy: Any, critic: Any) -> int:
+    """Load the last checkpoint, whatever number of ranks saved it, and forget what was logged after it."""
+    step = max(checkpoint_steps(folder), default=0)
+    if step:
+        path = folder / "checkpoints" / f"step-{step:06d}"
+        read_json(path / "checkpoint.json")  # for its format version
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                dcp.load(_state(policy, critic), checkpoint_id=path)
+        except dcp.CheckpointException as error:
+            raise UserError(
+                f"could not load {path} ({_cause(error)}); delete it to go back further"
+            ) from None
+    if distributed.is_main():
+        log = folder.parent / "metrics.jsonl"
+        write_rows(log, [row for row in read_rows(log) if row["stage"] != folder.name or row["step"] <= step])
+        for file in folder.glob("episodes/step-*.jsonl"):
+            if int(file.stem.removeprefix("step-")) > step:
+                file.unlink()
+    return step
+
+
+def _state(policy: Any, critic: Any) -> dict[str, Any]:
+    return {"policy": policy.state(), **({"critic": critic.state()} if critic else {})}
+
+
+def _cause(error: dcp.CheckpointException) -> str:
+    failure, _ = next(iter(error.failures.values()))
+    return (str(failure).splitlines() or [type(failure).__name__])[0]
+
+
+def export_model(folder: Path, weights: dict[str, Any], config: Config) -> None:
+    cpu.release_memory()  # a further copy of the model is about to be loaded
+    if config.lora or config.capo.by_units:  # another run may have rewritten the starting model meanwhile
+        _check_start(folder, config, load_model(locate(config.model, config), "hf", compute_dtype(config)))
+    remove(folder / "eval")  # a stage that was given more steps has scores of an older model
+    try:
+        with replacing(folder / "model") as partial:
+            save_model(weights, config, partial)
+            save_settings(config, partial)
+    except Exception as error:
+        # The tokenizer's writer raises a bare Exception.
+        if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+            raise
+        raise UserError(f"could not save {folder / 'model'} ({error}); free some disk, then resume") from None

@@ -1,19 +1,27 @@
-"""What a stage says as it runs: metrics rows, the progress bar, and warnings of the usual collapses."""
+"""What a stage says as it runs: its metrics, the progress bar, and warnings of the usual collapses."""
 
 import contextlib
+import signal
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any, Self
 
+import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from nanocapo import distributed
+from nanocapo import cpu, distributed
 from nanocapo.config import Config
-from nanocapo.errors import UserError, require, warn
-from nanocapo.records import Episode, group_episodes
+from nanocapo.errors import require, warn
+from nanocapo.losses import Tokens
+from nanocapo.records import Episode
+from nanocapo.run.folders import save_checkpoint
+from nanocapo.run.report import write_report
 from nanocapo.storage import append_rows, read_rows
 
 Row = dict[str, float]
@@ -40,7 +48,11 @@ COLLAPSES: dict[str, tuple[Callable[[float, float], bool], str]] = {
 }
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> Row:
+def episode_metrics(episodes: Sequence[Episode], outage: bool = False) -> Row:
+    """To log a metric of your own for each step, add it here: the report charts whatever is logged."""
+    row = _shares("status", [episode.status for episode in episodes])
+    if outage:  # no reward is logged: the outage chose which episodes have one
+        return row | {"outage": 1.0}
     actions = []
     rewards = defaultdict(list)
     for episode in episodes:
@@ -51,7 +63,6 @@ def episode_metrics(episodes: Sequence[Episode]) -> Row:
             for part, value in episode.reward_parts.items():
                 rewards[f"reward/{part}"].append(value)
 
-    row = _shares("status", [episode.status for episode in episodes])
     row |= _shares("action", actions)
     row["passages_cut"] = fmean(episode.passages_cut > 0 for episode in episodes)
     for name, values in rewards.items():
@@ -61,24 +72,27 @@ def episode_metrics(episodes: Sequence[Episode]) -> Row:
     return row
 
 
-def rollout_metrics(
-    episodes: Sequence[Episode], informative_groups: int, refills: int, config: Config
-) -> Row:
-    if not episodes:
-        raise UserError(f"the task source {config.tasks.name} gave no task; return env.size of them")
-    finished = any(episode.status == "ok" for episode in episodes)
-    if finished and not any(episode.trained_calls for episode in episodes):
-        raise UserError("the harness made no call to a role that the policy serves; check roles")
-    row = episode_metrics(episodes) | {"refills": refills}
-    if config.group_size > 1:
-        row["groups_with_variance"] = informative_groups / len(group_episodes(episodes))
-    return row
+def token_sums(sums: Row, tokens: Tokens, terms: Tensor, loss_metrics: dict[str, Tensor]) -> None:
+    """Add a pack's tokens to `sums`: the loss's own metrics, and those that every run logs."""
+    metrics = {"loss": terms, "entropy": tokens.entropy, **loss_metrics}
+    if tokens.sampler_logprob is not None:
+        metrics["sampler_gap"] = (tokens.old_logprob - tokens.sampler_logprob).abs()
+    for name, values in metrics.items():
+        sums[name] += torch.as_tensor(values).detach().float().expand_as(terms).sum().item()
 
 
-def outage_metrics(episodes: Sequence[Episode]) -> Row:
-    """No reward is logged: the outage chose which episodes have one."""
-    statuses = [episode.status for episode in episodes]
-    return _shares("status", statuses) | {"outage": 1.0}
+def update_metrics(rows: Sequence[Row], batches: Sequence[Any]) -> Row:
+    """One row for an update, from a row for each of its optimiser steps."""
+    if not rows:
+        return {"skipped": 1.0}
+    names = dict.fromkeys(name for row in rows for name in row)
+    metrics = {name: fmean(row[name] for row in rows if name in row) for name in names}
+    calls = [call for batch in batches for call in batch.calls]
+    return metrics | {
+        "nonfinite_steps": sum(row["nonfinite_steps"] for row in rows),
+        "tokens_flat": sum(len(call.prompt_ids) + len(call.sampled_ids) - 1 for call in calls),
+        "tokens_trie": sum(len(pack.trie) for batch in batches for pack in batch.packs),
+    }
 
 
 def _shares(prefix: str, names: list[str]) -> Row:
@@ -102,62 +116,89 @@ def collapses(rows: Sequence[Row]) -> list[str]:
 
 
 class Monitor:
-    def __init__(self, folder: Path, config: Config, done: int) -> None:
-        self.path = folder.parent / "metrics.jsonl"
-        self.stage = folder.name
+    """Around a stage's loop. A SIGTERM or Ctrl-C lets the step end and be saved; a second acts at once."""
+
+    def __init__(self, folder: Path, config: Config, last_step: int) -> None:
+        self.folder = folder
         self.config = config
-        self.rows = [row for row in read_rows(self.path) if row["stage"] == self.stage]
+        self.log = folder.parent / "metrics.jsonl"
+        self.rows = [row for row in read_rows(self.log) if row["stage"] == folder.name]
         self.times: Row = {}
         self.warned: set[str] = set()
+        self.signal = 0
         pause = 0.1 if sys.stderr.isatty() else 10.0  # in a log file, every redraw stays
+        hidden = not distributed.is_main()
         self.bar = tqdm(
-            desc=self.stage,
-            total=config.steps,
-            initial=done,
-            mininterval=pause,
-            disable=not distributed.is_main(),
+            desc=folder.name, total=config.steps, initial=last_step, mininterval=pause, disable=hidden
         )
         self.wandb = None
         if config.wandb and distributed.is_main():
-            name = f"{folder.parent.name}/{self.stage}"
+            name = f"{folder.parent.name}/{folder.name}"
             self.wandb = require("wandb", "wandb").init(
                 project=config.wandb, name=name, config=config.model_dump()
             )
+
+    def __enter__(self) -> Self:
+        self.handlers = {}
+        if threading.current_thread() is threading.main_thread():  # no other thread gets signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.handlers[number] = signal.signal(number, self._on_signal)
+        return self
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        # torchrun passes on a Ctrl-C that its workers have already had from the terminal.
+        if self.signal and distributed.world_size() == 1:
+            raise KeyboardInterrupt
+        self.signal = number
+
+    def __exit__(self, *_: Any) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+        self.bar.close()
+        if self.wandb:
+            self.wandb.finish()
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.times[f"time/{phase}"] = time.perf_counter() - start
+        self.times[f"time/{phase}"] = seconds = time.perf_counter() - start
+        # Demonstrations are written once, so they stay out of the bar's estimate of the time left.
+        if (self.config.kind, phase) == ("sft", "rollout") and not self.bar.disable:
+            self.bar.start_t += seconds
+            self.bar.last_print_t += seconds
 
-    @contextlib.contextmanager
-    def untimed(self) -> Iterator[None]:
-        """Work that is done once is logged, but kept out of the bar's estimate of the time left."""
-        with self.timing("rollout"):
-            yield
-        if not self.bar.disable:
-            self.bar.start_t += self.times["time/rollout"]
-            self.bar.last_print_t += self.times["time/rollout"]
-
-    def log(self, step: int, row: Row) -> None:
-        row = row | self.times
+    def log_and_save(self, step: int, metrics: Row, policy: Any, critic: Any) -> None:
+        config = self.config
+        row = metrics | self.times
         self.times = {}
-        if not distributed.is_main():
-            return
-        append_rows(self.path, [{"stage": self.stage, "step": step, **row}])
+        if distributed.is_main():
+            self._log(step, row)
+        if config.memory.release_every and step % config.memory.release_every == 0:
+            cpu.release_memory()
+
+        stop = max(distributed.all_gather(self.signal))
+        # A step lost to an outage is not saved, so that a resume takes it again.
+        due = step % config.checkpoints.every == 0 and "outage" not in row
+        if due or stop or step == config.steps:
+            save_checkpoint(self.folder, step, policy, critic)
+            distributed.broadcast_from_main(lambda: write_report(self.folder.parent))
+        if stop:
+            self.bar.close()
+            distributed.broadcast_from_main(
+                lambda: print("stopped and saved; go on with --resume", file=sys.stderr)
+            )
+            sys.exit(128 + stop)
+
+    def _log(self, step: int, row: Row) -> None:
+        append_rows(self.log, [{"stage": self.folder.name, "step": step, **row}])
         if self.wandb:
             self.wandb.log(row, step=step)
-        self.bar.set_postfix(
-            {key: f"{row[key]:.3f}" for key in ("loss", "reward") if key in row}, refresh=False
-        )
+        shown = {key: f"{row[key]:.3f}" for key in ("loss", "reward") if key in row}
+        self.bar.set_postfix(shown, refresh=False)
         self.bar.update()
         self.rows.append(row)
         for message in collapses(self.rows) if self.config.kind == "rl" else []:
             if message not in self.warned:
                 self.warned.add(message)
                 warn(f"step {step}: {message}")
-
-    def close(self) -> None:
-        self.bar.close()
-        if self.wandb:
-            self.wandb.finish()
