@@ -50,6 +50,7 @@ def test_a_stored_run_resumes_as_its_own_release_would(stored):
     expected = [json.loads(line) for line in (stored / "metrics-of-4-steps.jsonl").open()]
     assert len(metrics(stored / "run")) == len(expected) == 6
     for found, row in zip(metrics(stored / "run"), expected):
+        assert found["stage"] == row.pop("stage")
         assert {name: found[name] for name in row} == pytest.approx(row, rel=1e-3, abs=1e-6)
 
 
