@@ -16,14 +16,13 @@ from nanocapo.runtime import Runtime
 
 def transcript(episode: Episode) -> str:
     lines = []
-    for number in range(len(episode.calls) + 1):
+    for number, call in enumerate([None, *episode.calls]):  # a harness may search before any call
+        if call:
+            lines.append(f"{call.session}: {call.text.strip()}")
         for search in episode.searches:
             if search.after == number:
                 lines.append(f"    search: {search.query}")
                 lines += [f"      {textwrap.shorten(f'{p.title}: {p.text}', 160)}" for p in search.passages]
-        if number < len(episode.calls):
-            call = episode.calls[number]
-            lines.append(f"{call.session}: {call.text.strip()}")
     lines.append(f"answer: {episode.answer}" if episode.status == "ok" else f"no answer: {episode.status}")
     return printable("\n".join(lines))
 

@@ -14,8 +14,7 @@ import sys
 from pathlib import Path
 
 from nanocapo.batcher import Batcher
-from nanocapo.chat_protocol import ChatRequest, SearchRequest
-from nanocapo.chat_server import ANY_KEY, Account, ChatServer
+from nanocapo.chat_server import ANY_KEY, Account, ChatRequest, ChatServer, SearchRequest
 from nanocapo.config import find_model, load_settings
 from nanocapo.endpoint import Endpoint, listen
 from nanocapo.errors import UserError, run_command
@@ -51,9 +50,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument(
-        "--api-key-env", metavar="VARIABLE", help="the variable that holds the key to ask for"
-    )
+    parser.add_argument("--api-key-env", metavar="VARIABLE", help="holds the key that clients must send")
     args = parser.parse_intermixed_args()
 
     runtime = Runtime(load_settings(find_model(args.model), args.overrides))

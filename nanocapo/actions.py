@@ -39,68 +39,56 @@ def parse_actions(
     tools: Collection[str] = (),
     tags: Collection[str] = (),
     syntax: Syntax = HERMES,
-    awaited: str = "",
+    open_thought: str = "",
 ) -> list[Action]:
     """The tool calls and tags of a reply, in order, in linear time. What a tag encloses is only text.
 
     `tools` are names, or map each name to its parameters' JSON schema. Calls may be in `syntax` or in ours.
-    Thoughts are skipped, `awaited` being the mark that closes one which the prompt has opened.
+    Thoughts are skipped, `open_thought` being the mark that closes one which the prompt has opened.
     """
-    actions = _thoughts_as_actions(text, awaited) if "think" in tags else []
-    text = blanked(text, awaited)
-    kinds: list[Any] = [tag for tag in tags if tag != "think"]
-    openings = [re.escape(f"<{tag}>") for tag in kinds]
-    for candidate in dict.fromkeys([syntax, HERMES] if tools else []):
-        kinds.append(candidate)
-        openings.append(candidate.opening)
-    opening = re.compile("|".join(f"({pattern})" for pattern in openings) or "(?!)")
+    actions = []
+    if "think" in tags:
+        for start, end, missing in thoughts(text, open_thought):
+            if missing:
+                actions.append(_never_closed("</think>", start))
+            elif text.startswith("<think>", start):
+                actions.append(_tag_action("think", text, start, end))
 
-    unclosed = set()
+    text = blanked(text, open_thought)
+    kinds = [Syntax(tag, re.escape(f"<{tag}>"), f"</{tag}>") for tag in tags if tag != "think"]
+    if tools:
+        kinds += [syntax, HERMES]
+    opening = re.compile("|".join(f"({kind.opening})" for kind in kinds) or "(?!)")
+    unclosed = set()  # closing marks that the rest of the text lacks
     position = 0
     while match := opening.search(text, position):
         kind = kinds[(match.lastindex or 1) - 1]
-        closing = f"</{kind}>" if isinstance(kind, str) else kind.closing
-        start = match.end()
-        if not closing:
+        start = position = match.end()
+        if kind.closing in unclosed:
+            continue
+        if not kind.closing:
             following = opening.search(text, start + 1)
             end = following.start() if following else len(text)
-        else:
-            end = -1 if closing in unclosed else text.find(closing, start)
-        if end < 0:
-            if closing not in unclosed:
-                actions.append(_never_closed(closing, match.start()))
-            unclosed.add(closing)
-            position = start
+        elif (end := text.find(kind.closing, start)) < 0:
+            actions.append(_never_closed(kind.closing, match.start()))
+            unclosed.add(kind.closing)
             continue
-        position = end + len(closing)
-        extent = (match.start(), position)
-        if isinstance(kind, str):
-            actions.append(_tag_action(kind, text, extent))
+        position = end + len(kind.closing)
+        if kind.read:
+            actions += _tool_actions(kind, text[start:end], start, tools, (match.start(), position))
         else:
-            actions += _tool_actions(kind, text[start:end], start, tools, extent)
+            actions.append(_tag_action(kind.name, text, match.start(), position))
     return sorted(actions, key=lambda action: action.extent)
 
 
-def _tag_action(tag: str, text: str, extent: tuple[int, int]) -> Action:
-    start, end = extent
-    opening_name = (start + 1, start + 1 + len(tag))
-    closing_name = (end - 1 - len(tag), end - 1)
-    inside = text[opening_name[1] + 1 : closing_name[0] - 2]
-    return Action(tag, text=inside.strip(), spans=[opening_name, closing_name], extent=extent)
+def _tag_action(tag: str, text: str, start: int, end: int) -> Action:
+    inside = text[start + len(f"<{tag}>") : end - len(f"</{tag}>")]
+    names = [(start + 1, start + 1 + len(tag)), (end - 1 - len(tag), end - 1)]
+    return Action(tag, text=inside.strip(), spans=names, extent=(start, end))
 
 
 def _never_closed(closing: str, at: int) -> Action:
     return Action(MALFORMED, error=f"The {closing.strip('</|>')} tag was never closed.", extent=(at, at))
-
-
-def _thoughts_as_actions(text: str, awaited: str) -> list[Action]:
-    actions = []
-    for start, end in thoughts(text, awaited):
-        if end is None:
-            actions.append(_never_closed("</think>", start))
-        elif text.startswith("<think>", start):
-            actions.append(_tag_action("think", text, (start, end)))
-    return actions
 
 
 def _tool_actions(
@@ -135,33 +123,25 @@ def _typed(arguments: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
     typed: dict[str, Any] = dict(arguments)
     for name, text in arguments.items():
         parameter = schema.get("properties", {}).get(name)
-        kinds = _kinds(parameter, schema)
+        if not isinstance(parameter, dict):
+            continue
+        kinds: list[str] = []  # the JSON types that it may have
+        for option in parameter.get("anyOf", [parameter]):
+            if "$ref" in option:  # a nested model or an enum
+                option = schema.get("$defs", {}).get(option["$ref"].rpartition("/")[2], {})
+            kind = option.get("type", [])
+            kinds += [kind] if isinstance(kind, str) else kind
         if kinds and "string" not in kinds:
             with contextlib.suppress(ValueError, RecursionError):
                 typed[name] = json.loads(_AS_JSON.get(text, text))
     return typed
 
 
-def _kinds(parameter: Any, schema: dict[str, Any]) -> list[str]:
-    """The JSON types that a parameter of a tool's `schema` may have."""
-    if not isinstance(parameter, dict):
-        return []
-    kinds: list[str] = []
-    for option in parameter.get("anyOf", [parameter]):
-        if "$ref" in option:  # a nested model or an enum
-            option = schema.get("$defs", {}).get(option["$ref"].rpartition("/")[2], {})
-        kind = option.get("type", [])
-        kinds += [kind] if isinstance(kind, str) else kind
-    return kinds
-
-
 def tool_schema(tool: Tool) -> dict[str, Any]:
     """OpenAI's description of a tool."""
     if isinstance(tool, dict):
         return tool
-    description = inspect.getdoc(tool)
-    parameters = _signature(tool)[1]
-    function = {"name": tool.__name__, "description": description, "parameters": parameters}
+    function = {"name": tool.__name__, "description": inspect.getdoc(tool), "parameters": _signature(tool)[1]}
     return {"type": "function", "function": function}
 
 
@@ -185,24 +165,21 @@ async def run_tool(action: Action, tools: Sequence[Callable[..., Any]]) -> str |
 
 
 def _signature(tool: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, Any]]:
+    """A pydantic model of the arguments that the policy chooses, and its JSON schema."""
     if not inspect.getdoc(tool):
         raise UserError(f"tool {tool.__name__} has no docstring; add one, as the model reads it")
-    fixed = getattr(tool, "keywords", {})  # set in the config, so not the model's to choose
-    signature = inspect.signature(tool, eval_str=True)
-    can_be_cached = all(isinstance(p.default, Hashable) for p in signature.parameters.values())
-    build = _arguments_model if can_be_cached else _arguments_model.__wrapped__
-    return build(signature, frozenset(fixed))
+    fixed = getattr(tool, "keywords", {})  # set in the config
+    free = [p for p in inspect.signature(tool, eval_str=True).parameters.values() if p.name not in fixed]
+    can_be_cached = all(isinstance(p.default, Hashable) for p in free)
+    return _arguments_model(*free) if can_be_cached else _arguments_model.__wrapped__(*free)
 
 
 @functools.cache
-def _arguments_model(
-    signature: inspect.Signature, fixed: frozenset[str]
-) -> tuple[type[BaseModel], dict[str, Any]]:
-    fields: dict[str, Any] = {
-        name: (Any if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default)
-        for name, p in signature.parameters.items()
-        if name not in fixed
-    }
+def _arguments_model(*parameters: inspect.Parameter) -> tuple[type[BaseModel], dict[str, Any]]:
+    fields: dict[str, Any] = {}
+    for p in parameters:
+        kind = Any if p.annotation is p.empty else p.annotation
+        fields[p.name] = (kind, ... if p.default is p.empty else p.default)
     config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
     model = create_model("arguments", __config__=config, **fields)
     schema = model.model_json_schema()

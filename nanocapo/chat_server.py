@@ -4,26 +4,136 @@ The server has a thread of its own, so that it takes requests while sampling blo
 """
 
 import asyncio
-import concurrent.futures
-import functools
 import json
 import socket
 import threading
+import time
+import uuid
 from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, Json, PositiveInt, ValidationError
 
-from nanocapo import chat_protocol as protocol
-from nanocapo.chat_protocol import ApiError, ChatRequest, SearchRequest
+from nanocapo.chat import warn_once
 from nanocapo.endpoint import base_url, read_body
-from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn
-from nanocapo.records import Passage, Reply
+from nanocapo.errors import PolicyFailure, ServiceError, UserError, require
+from nanocapo.reasoning import end_of_stop
+from nanocapo.records import Message, Passage, Reply
 
 MAX_BODY_BYTES = 2**21
 ANY_KEY = "*"
-Body = TypeVar("Body", bound=BaseModel)
+# Parameters, each with the value that changes nothing. We cannot give what another value promises...
+REFUSED = {"n": 1, "response_format": {"type": "text"}, "logit_bias": {}, "logprobs": False, "functions": []}
+# ... and these, with any other values, would have the policy sample one distribution and train another.
+OVERRIDDEN: dict[str, list] = {
+    "temperature": [],
+    "seed": [],
+    "top_p": [1],
+    "top_k": [0, -1],
+    "min_p": [0],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "repetition_penalty": [1],
+    "parallel_tool_calls": [True],
+    "tool_choice": ["auto", "none"],  # a call cannot be forced
+}
+_Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.status = status
+        self.body = {"message": message, "type": kind, "param": param, "code": code}
+
+
+class _Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Invocation(BaseModel):
+    name: str
+    arguments: Json[dict[str, Any]]  # text on the wire, but chat templates want the object
+
+
+class _ToolCall(BaseModel):
+    id: str | int | None = None
+    function: _Invocation
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Text] | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | int | None = None
+
+
+class _Function(BaseModel):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    function: _Function
+
+
+class SearchRequest(BaseModel):
+    query: str
+    k: Annotated[int, Field(ge=1, le=100)] = 3
+
+
+class ChatRequest(BaseModel, extra="allow"):
+    model: str  # names a role
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[_Tool] | None = None
+    tool_choice: Any = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    include_stop_str_in_output: bool = False  # vLLM's name for it
+    continue_final_message: bool | None = None  # and for a reply that goes on from the assistant's text
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    seed: int | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+
+    @property
+    def chat(self) -> list[Message]:
+        """Call ids are random, and must not reach a prompt. So results are put in their calls' order."""
+        messages: list[Message] = []
+        places: dict[Any, int] = {}  # of the latest message's calls, by id
+        for _, neighbours in groupby(self.messages, key=lambda sent: sent.role == "tool"):
+            for sent in sorted(neighbours, key=lambda sent: places.get(sent.tool_call_id, len(places))):
+                role = "system" if sent.role == "developer" else sent.role
+                content = sent.content or ""
+                if isinstance(content, list):
+                    content = "".join(part.text for part in content)
+                messages.append({"role": role, "content": content})
+                if sent.tool_calls:
+                    functions = [call.function.model_dump() for call in sent.tool_calls]
+                    messages[-1]["tool_calls"] = [{"type": "function", "function": f} for f in functions]
+            places = {call.id: place for place, call in enumerate(sent.tool_calls or [])}
+        if self.continue_final_message and messages[-1]["role"] == "assistant":
+            messages[-1]["prefix"] = True
+        return messages
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Keyword arguments for `env.chat`."""
+        tools = [tool.model_dump(exclude_none=True) for tool in self.tools or []]
+        return {
+            "role": self.model,
+            "tools": [] if self.tool_choice == "none" else tools,
+            "stop": [self.stop] if isinstance(self.stop, str) else self.stop or [],
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+        }
 
 
 @dataclass
@@ -33,124 +143,97 @@ class Account:
     chat: Callable[[ChatRequest], Coroutine[Any, Any, Reply]]
     search: Callable[[SearchRequest], Coroutine[Any, Any, list[Passage]]]
     roles: Sequence[str]
-    recording: bool = True  # calls may be trained: sampling is the run's, and a retry gets the first reply
+    recording: bool = True  # calls may be trained: sampling is the run's, and the fields below are filled
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    work: list[concurrent.futures.Future[Any]] = field(default_factory=list)
-    replies: dict[bytes, concurrent.futures.Future[Reply]] = field(default_factory=dict)  # by request body
+    requests: list[tuple[bytes, Future]] = field(default_factory=list)  # each body, and its result
     refusal: ApiError | None = None  # the latest
-
-    def start(self, coroutine: Coroutine[Any, Any, Any]) -> concurrent.futures.Future[Any]:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
-        self.work = [*(earlier for earlier in self.work if not earlier.done()), future]
-        return future
 
 
 class ChatServer:
     def __init__(self, listener: socket.socket) -> None:
-        fastapi = require("fastapi", "serve")
+        self._fastapi = require("fastapi", "serve")
         uvicorn = require("uvicorn", "serve")
         self.url = f"{base_url(listener)}/v1"
         self.accounts: dict[str, Account] = {}  # by key
 
-        app = fastapi.FastAPI(openapi_url=None)
+        app = self._fastapi.FastAPI(openapi_url=None)
         app.add_route("/{path:path}", self._respond, methods=["GET", "POST", "PUT", "DELETE"])
         # A connection that the server closes while a client reuses it would look like a failed request.
-        self._server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_keep_alive=3600))
-        threading.Thread(target=self._server.run, args=([listener],), daemon=True).start()
-
-    def close(self) -> None:
-        self._server.should_exit = True
+        self.uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_keep_alive=3600))
+        threading.Thread(target=self.uvicorn.run, args=([listener],), daemon=True).start()
 
     async def _respond(self, http: Any) -> Any:
-        from fastapi import Response
-
         key = http.headers.get("authorization", "").removeprefix("Bearer ")
         account = self.accounts.get(key) or self.accounts.get(ANY_KEY)
+        status = 200
+        headers = {"x-should-retry": "false"}  # endpoints behind us have had their retries
         try:
             if account is None:
                 raise ApiError(401, "invalid_api_key", "the key is wrong, or its episode has ended")
-            return await _route(http, account)
+            content = await _route(http, account, headers)
         except ApiError as error:
+            status = error.status
+            content = {"error": error.body}
             if account:
                 account.refusal = error
-            headers = {"x-should-retry": "false"}  # endpoints behind us have had their retries
-            return Response(json.dumps(error.body), error.status, headers, "application/json")
+        if isinstance(content, str):
+            return self._fastapi.Response(content, status, headers, "text/event-stream")
+        return self._fastapi.Response(json.dumps(content), status, headers, "application/json")
 
 
-async def _route(http: Any, account: Account) -> Any:
-    from fastapi.responses import JSONResponse, StreamingResponse
-
+async def _route(http: Any, account: Account, headers: dict[str, str]) -> dict[str, Any] | str:
+    """The response, as JSON or as server-sent events. Adds to its `headers`."""
     route = f"{http.method} {http.url.path}"
     if route == "GET /v1/models":
-        cards = [
-            {"id": role, "object": "model", "created": 0, "owned_by": "nanocapo"} for role in account.roles
-        ]
-        return JSONResponse({"object": "list", "data": cards})
-    if route == "POST /v1/search":
-        passages = await _result(account.start(account.search(_parse(SearchRequest, await _read(http)))))
-        return JSONResponse({"passages": [asdict(passage) for passage in passages]})
-    if route != "POST /v1/chat/completions":
+        card = {"object": "model", "created": 0, "owned_by": "nanocapo"}
+        return {"object": "list", "data": [{"id": role, **card} for role in account.roles]}
+    if route not in ("POST /v1/search", "POST /v1/chat/completions"):
         raise ApiError(404, "unknown_url", f"there is no {route}; use /v1/chat/completions")
-
-    body = await _read(http)
-    request = _parse(ChatRequest, body)
-    headers = _vet(request, account)
-    retried = http.headers.get("x-stainless-retry-count", "0") != "0"  # set by OpenAI's clients
-    future = (
-        account.replies[body] if retried and body in account.replies else account.start(account.chat(request))
-    )
-    if account.recording:
-        account.replies[body] = future
-    whole = protocol.completion(request, await _result(future))
-    if request.stream:
-        return StreamingResponse(protocol.events(request, whole), 200, headers, "text/event-stream")
-    return JSONResponse(whole, 200, headers)
-
-
-async def _read(http: Any) -> bytes:
     if "origin" in http.headers:  # loopback does not keep out a web page in the user's own browser
         raise ApiError(403, "origin_refused", "requests from web pages are not served")
     if (body := await read_body(http, MAX_BODY_BYTES)) is None:
         raise ApiError(413, "request_too_large", f"the body is over {MAX_BODY_BYTES} bytes; send less")
-    return body
-
-
-def _parse(kind: type[Body], body: bytes) -> Body:
+    kind = SearchRequest if route == "POST /v1/search" else ChatRequest
     try:
-        return kind.model_validate_json(body)
+        request = kind.model_validate_json(body)
     except ValidationError as errors:
         error = max(errors.errors(), key=lambda error: len(error["loc"]))  # of a union, the closest miss
         where = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
         raise ApiError(400, "invalid_value", f"{where or 'body'}: {error['msg']}", where or None) from None
+    if isinstance(request, SearchRequest):
+        passages = await _result(account, account.search, request, body)
+        return {"passages": [asdict(passage) for passage in passages]}
 
-
-def _vet(request: ChatRequest, account: Account) -> dict[str, str]:
-    """Refuse what cannot be done. Returns the header that names what is overridden."""
     if request.model not in account.roles:
         message = f"the model's name picks a role; use one of: {', '.join(account.roles)}"
         raise ApiError(404, "model_not_found", message, "model")
-    for name in request.changes(protocol.REFUSED):
-        message = f"{name} is not supported: a call is one reply, sampled freely from the model; remove it"
-        raise ApiError(400, "unsupported_parameter", message, name)
     honoured = () if account.recording else ("temperature", "seed")
-    names = [name for name in request.changes(protocol.OVERRIDDEN) if name not in honoured]
-    for name in names:
-        _warn_overridden(name)
-    return {"x-nanocapo-overridden": ", ".join(names)} if names else {}
+    overridden = []
+    for name, value in request:
+        if name in REFUSED and value not in (None, REFUSED[name]):
+            message = f"{name} is not supported: a call is one reply, sampled freely; remove it"
+            raise ApiError(400, "unsupported_parameter", message, name)
+        if name in OVERRIDDEN and name not in honoured and value not in (None, *OVERRIDDEN[name]):
+            warn_once(f"a request's {name} is overridden: sampling follows the config")
+            overridden.append(name)
+            headers["x-nanocapo-overridden"] = ", ".join(overridden)
+    retried = http.headers.get("x-stainless-retry-count", "0") != "0"  # set by OpenAI's clients
+    return _completion(request, await _result(account, account.chat, request, body, retried))
 
 
-@functools.cache
-def _warn_overridden(name: str) -> None:
-    warn(f"a request's {name} is overridden: sampling follows the config")
-
-
-async def _result(future: concurrent.futures.Future[Any]) -> Any:
-    waiting = asyncio.wrap_future(future)
-    await asyncio.wait([waiting])
-    if waiting.cancelled():
-        raise ApiError(401, "invalid_api_key", "the key's episode has ended")
+async def _result(
+    account: Account, handler: Callable, request: Any, body: bytes, retried: bool = False
+) -> Any:
+    """Run a handler on the account's loop. A retry gets the first result, and so is trained once."""
+    future = dict(account.requests).get(body) if retried else None
+    if future is None:
+        future = asyncio.run_coroutine_threadsafe(handler(request), account.loop)
+        if account.recording:
+            account.requests.append((body, future))
     try:
-        return waiting.result()
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        raise ApiError(401, "invalid_api_key", "the key's episode has ended") from None
     except PolicyFailure as failure:
         if failure.status == "length":
             raise ApiError(400, "context_length_exceeded", "the context length is exceeded") from None
@@ -159,3 +242,44 @@ async def _result(future: concurrent.futures.Future[Any]) -> Any:
         raise ApiError(400, "invalid_value", str(error)) from None
     except ServiceError as error:
         raise ApiError(502, "service_failed", str(error)) from None
+
+
+def _completion(request: ChatRequest, reply: Reply) -> dict[str, Any] | str:
+    """Readable tool calls leave the text. A malformed one stays in it, for the agent to deal with."""
+    options = request.options
+    offered = {tool["function"]["name"] for tool in options["tools"]}
+    # A tool call spells its name once, and a pair of tags twice.
+    actions = [action for action in reply.actions if action.name in offered and len(action.spans) == 1]
+    calls = []
+    for index, action in enumerate(actions):
+        function = {"name": action.name, "arguments": json.dumps(action.arguments, ensure_ascii=False)}
+        call_id = f"call_{uuid.uuid4().hex[:24]}"
+        calls.append({"index": index, "id": call_id, "type": "function", "function": function})
+    text = reply.text
+    for start, end in sorted({action.extent for action in actions}, reverse=True):
+        text = text[:start] + text[end:]
+    stop_end = end_of_stop(text, options["stop"], reply.awaited)
+    if stop_end is not None and not request.include_stop_str_in_output:
+        longest = max(len(stop) for stop in options["stop"] if text.endswith(stop, 0, stop_end))
+        text = text[: stop_end - longest]
+
+    message: dict[str, Any] = {"role": "assistant", "content": text}
+    if calls:
+        message |= {"content": text.strip() or None, "tool_calls": calls}
+    finish = "length" if reply.finish == "length" else "tool_calls" if calls else "stop"
+    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
+    usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.reply_tokens}
+    usage["total_tokens"] = sum(usage.values())
+    if not request.stream:
+        choice = {"index": 0, "message": message, "finish_reason": finish}
+        return {**head, "object": "chat.completion", "choices": [choice], "usage": usage}
+
+    # Replies are sampled in batches, so a stream has nothing to send early.
+    chunks: list[dict[str, Any]] = [
+        {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
+    ]
+    if (request.stream_options or {}).get("include_usage"):
+        chunks.append({"choices": [], "usage": usage})
+    events = [json.dumps({**head, "object": "chat.completion.chunk", **chunk}) for chunk in chunks]
+    return "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])

@@ -1,7 +1,10 @@
-"""A reasoning model thinks before it replies. What it drafts there is not run, and stops nothing."""
+"""A reasoning model thinks before it replies. What it drafts there is not run, and stops nothing.
+
+Throughout, `open_thought` is the mark that closes a thought which the prompt has opened, or "".
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 # What opens a thought, and what closes it.
 MARKS = {
@@ -11,86 +14,57 @@ MARKS = {
     "<|channel|>analysis<|message|>": "<|end|>",  # gpt-oss
 }
 _OPENING = re.compile("|".join(map(re.escape, MARKS)))
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
+_FINAL_CHANNEL = "<|channel|>final<|message|>"  # after which gpt-oss writes its reply
 
 
-def left_open(prompt: str) -> str:
-    """The mark that closes a thought which a chat template has opened; "" if it opened none."""
-    for opening, closing in MARKS.items():
-        if prompt.rstrip().endswith(opening):
-            return closing
-    return ""
-
-
-def thoughts(text: str, awaited: str = "") -> list[tuple[int, int | None]]:
-    """Where each thought starts and ends; None if it never does. `awaited` closes one begun in the prompt."""
-    before, closed, _ = text.partition("</think>")
-    if not awaited and closed and "<think>" not in before:  # an endpoint's template opened it
-        awaited = closed
-    spans: list[tuple[int, int | None]] = []
+def thoughts(text: str, open_thought: str = "") -> Iterator[tuple[int, int, str]]:
+    """Each thought's start and end, and the closing mark that it lacks if the text ends inside it."""
+    before, closing, _ = text.partition("</think>")
+    if open_thought or "<think>" in before:  # else an endpoint's template may have opened one
+        closing = open_thought
     start = position = 0
     while True:
-        if awaited:
-            found = text.find(awaited, position)
+        if closing:
+            found = text.find(closing, position)
             if found < 0:
-                return [*spans, (start, None)]
-            position = found + len(awaited)
-            spans.append((start, position))
-        match = _OPENING.search(text, position)
-        if not match:
-            return spans
+                yield start, len(text), closing
+                return
+            position = found + len(closing)
+            yield start, position, ""
+        if not (match := _OPENING.search(text, position)):
+            return
         start, position = match.span()
-        awaited = MARKS[match[0]]
+        closing = MARKS[match[0]]
 
 
-def is_thinking(text: str, awaited: str = "") -> bool:
-    return any(end is None for _, end in thoughts(text, awaited))
+def is_thinking(text: str) -> bool:
+    return any(unclosed for _, _, unclosed in thoughts(text))
 
 
-def still_awaited(text: str, awaited: str = "") -> str:
-    """The mark that would close the thought in which the text ends; "" if it ends in none."""
-    for start, end in thoughts(text, awaited):
-        if end is None:
-            opening = _OPENING.match(text, start)
-            return MARKS[opening[0]] if opening else awaited
-    return ""
-
-
-def without_special_thoughts(text: str) -> str:
-    """Templates know <think> in an earlier turn's text. The other marks would be shown there as text."""
-    is_special = any(opening in text for opening in MARKS if opening != "<think>")
-    return conclusion(text) if is_special else text
-
-
-def blanked(text: str, awaited: str = "") -> str:
+def blanked(text: str, open_thought: str = "") -> str:
     """The text with spaces in place of its thoughts, so that offsets still hold."""
-    pieces = []
-    position = 0
-    for start, end in thoughts(text, awaited):
-        end = len(text) if end is None else end
-        pieces += [text[position:start], " " * (end - start)]
-        position = end
-    return "".join(pieces) + text[position:]
+    characters = list(text)
+    for start, end, _ in thoughts(text, open_thought):
+        characters[start:end] = " " * (end - start)
+    return "".join(characters)
 
 
-def conclusion(text: str, awaited: str = "") -> str:
+def conclusion(text: str, open_thought: str = "") -> str:
     """What follows the last finished thought, up to any unfinished one."""
     first, last = 0, len(text)
-    for start, end in thoughts(text, awaited):
-        if end is None:
+    for start, end, unclosed in thoughts(text, open_thought):
+        if unclosed:
             last = start
         else:
             first = end
     return text[first:last].rpartition(_FINAL_CHANNEL)[2].strip()
 
 
-def end_of_stop(text: str, stops: Sequence[str], awaited: str = "") -> int | None:
-    """Where the first stop string ends that is not inside a thought."""
-    spans = thoughts(text, awaited)
-    ends = []
-    for stop in filter(None, stops):
-        for match in re.finditer(re.escape(stop), text):
-            if not any(start < match.end() and (end is None or match.end() < end) for start, end in spans):
-                ends.append(match.end())
-                break
-    return min(ends, default=None)
+def end_of_stop(text: str, stops: Sequence[str], open_thought: str = "") -> int | None:
+    """Where the first stop string ends that is not inside a thought. A closing mark may itself be one."""
+    spans = list(thoughts(text, open_thought))
+    ends = [match.end() for stop in stops if stop for match in re.finditer(re.escape(stop), text)]
+    for at in sorted(ends):
+        if not any(start < at and (unclosed or at < end) for start, end, unclosed in spans):
+            return at
+    return None

@@ -7,48 +7,33 @@ A reader is given what stands between a syntax's marks, and raises ValueError if
 import ast
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[{}\[\]:]')
+_HARMONY_OPENING = r"(?:<\|start\|>assistant)?(?:<\|channel\|>commentary)? ?to=functions\."
 _NAME = r"(?P<name>[\w.-]+)"
 
 
-@dataclass
-class Invocation:
+class Invocation(NamedTuple):
     name: Any
     at: int  # where the name starts in what the reader was given
     arguments: Any
     typed: bool = True  # false where the syntax writes the number 7 and the text "7" alike
 
 
-@dataclass(frozen=True)
-class Syntax:
+class Syntax(NamedTuple):
     name: str
     opening: str  # a regular expression
     closing: str  # plain text; without any, a call runs to the next opening or to the reply's end
-    read: Callable[[str], list[Invocation]]
+    read: Any = None  # text -> list[Invocation]; a plain tag has no reader
 
 
 def _json_calls(body: str) -> list[Invocation]:
     """{"name": "f", "arguments": {...}}, or a list of those. Llama says "parameters"."""
-    value = json.loads(body)
-    calls = value if isinstance(value, list) else [value]
-    places = _name_places(body, depth=2 if isinstance(value, list) else 1)
-    if not calls or len(places) != len(calls):
-        return [Invocation(None, 0, None)]
-    found = []
-    for call, at in zip(calls, places):
-        arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
-        if isinstance(arguments, str):  # as OpenAI's protocol has them
-            arguments = json.loads(arguments)
-        found.append(Invocation(isinstance(call, dict) and call.get("name"), at, arguments))
-    return found
+    parsed = json.loads(body)
+    calls, depth = (parsed, 2) if isinstance(parsed, list) else ([parsed], 1)
 
-
-def _name_places(body: str, depth: int) -> list[int]:
-    """Where the value of each call's "name" starts, in valid JSON. An argument may be called "name" too."""
+    # Find where each call's name starts. An argument may be called "name" too, but lies deeper.
     tokens = list(_JSON_TOKEN.finditer(body))
     places = []
     level = 0
@@ -56,12 +41,20 @@ def _name_places(body: str, depth: int) -> list[int]:
         level += (key[0] in "{[") - (key[0] in "}]")
         if level == depth and colon[0] == ":" and json.loads(key[0]) == "name":
             places.append(value.start() + 1)
-    return places
+    if not calls or len(places) != len(calls) or not all(isinstance(call, dict) for call in calls):
+        return [Invocation(None, 0, None)]
+
+    found = []
+    for call, at in zip(calls, places):
+        arguments = call.get("arguments", call.get("parameters", {}))
+        if isinstance(arguments, str):  # as OpenAI's protocol has them
+            arguments = json.loads(arguments)
+        found.append(Invocation(call.get("name"), at, arguments))
+    return found
 
 
 def _whole(pattern: str, body: str) -> re.Match[str]:
-    match = re.fullmatch(rf"\s*{pattern}\s*", body, re.DOTALL)
-    if not match:
+    if not (match := re.fullmatch(rf"\s*{pattern}\s*", body, re.DOTALL)):
         raise ValueError
     return match
 
@@ -92,21 +85,18 @@ def _glm_call(body: str) -> list[Invocation]:
     return _tagged_call(rf"{_NAME}(?P<rest>.*)", argument, body)
 
 
-def _named_json(pattern: str, body: str) -> list[Invocation]:
-    call = _whole(pattern, body)
-    return [Invocation(call["name"], call.start("name"), json.loads(call["rest"]))]
-
-
 def _mistral_calls(body: str) -> list[Invocation]:
     """A JSON list, or f[ARGS]{...}"""
     if body.lstrip().startswith("["):
         return _json_calls(body)
-    return _named_json(rf"{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\](?P<rest>.*)", body)
+    call = _whole(rf"{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\](?P<rest>.*)", body)
+    return [Invocation(call["name"], call.start("name"), json.loads(call["rest"]))]
 
 
 def _harmony_call(body: str) -> list[Invocation]:
     """f<|channel|>commentary json<|message|>{...}"""
-    return _named_json(rf"{_NAME}[^{{]*<\|message\|>(?P<rest>.*)", body)
+    call = _whole(rf"{_NAME}[^{{]*<\|message\|>(?P<rest>.*)", body)
+    return [Invocation(call["name"], call.start("name"), json.loads(call["rest"]))]
 
 
 def _gemma_call(body: str) -> list[Invocation]:
@@ -155,8 +145,6 @@ SYNTAXES = [
     Syntax("Gemma", r"<\|tool_call>", "<tool_call|>", _gemma_call),
     Syntax("Python", "<function_calls>", "</function_calls>", _python_calls),
     Syntax("Python list", r"<\|tool_call_start\|>", "<|tool_call_end|>", _python_calls),
-    Syntax(
-        "Harmony", r"(?:<\|start\|>assistant)?(?:<\|channel\|>commentary)? ?to=functions\.", "", _harmony_call
-    ),
+    Syntax("Harmony", _HARMONY_OPENING, "", _harmony_call),
     Syntax("bare JSON", r"\A\s*(?:<\|python_tag\|>)?(?=\{\s*\"(?:name|type)\")", "", _json_calls),
 ]

@@ -39,7 +39,7 @@ def echo():
     server = ChatServer(listen("127.0.0.1", 0))
     server.accounts["key"] = Account(chat, None, ["agent", "central"], loop=loop)
     yield openai.OpenAI(base_url=server.url, api_key="key"), server, seen
-    server.close()
+    server.uvicorn.should_exit = True
     loop.call_soon_threadsafe(loop.stop)
 
 

@@ -11,6 +11,7 @@ import transformers
 from common import (
     FixedRetriever,
     make_config,
+    make_updater,
     play_script,
     random_calls,
     save_random_model,
@@ -20,14 +21,13 @@ from common import (
 from safetensors.torch import load_file, save_file
 from test_tree import compare
 
-from nanocapo import model as loading
-from nanocapo import syntaxes as _syntaxes
+from nanocapo import syntaxes
 from nanocapo.actions import JOINER, parse_actions, tool_call, tool_schema
 from nanocapo.capo import label_routes
 from nanocapo.chat import ChatFormat, ReplyText
 from nanocapo.config import Memory
 from nanocapo.errors import UserError
-from nanocapo.learner import Learner
+from nanocapo.model import choose_engine, load_chat, load_model, locate, save_model
 from nanocapo.records import ACTION, Passage, Turn
 from nanocapo.sampler import Request
 
@@ -191,7 +191,7 @@ def test_an_earlier_thought_in_special_marks_is_left_out_of_the_prompt(thought):
 def test_an_argument_written_as_text_gets_its_parameters_type(parameter, text, value):
     definitions = {"Filter": {"type": "object"}, "Edition": {"type": "string", "enum": ["1984"]}}
     schema = {"properties": {"q": parameter}, "$defs": definitions}
-    [xml] = [syntax for syntax in _syntaxes.SYNTAXES if syntax.name == "XML"]
+    [xml] = [syntax for syntax in syntaxes.SYNTAXES if syntax.name == "XML"]
     call = f"<tool_call><function=f><parameter=q>\n{text}\n</parameter></function></tool_call>"
     assert parse_actions(call, {"f": schema}, syntax=xml)[0].arguments == {"q": value}
 
@@ -238,23 +238,22 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
     path = save_random_model(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
     save_file({f"_orig_mod.{name}": w for name, w in weights.items()}, tmp_path / "model.safetensors")
-    for critic in (False, True):
-        with pytest.raises(UserError, match=r"lacks \d+ weights, such as .* it has _orig_mod"):
-            loading.load_model(path, "tree", torch.float32, critic)
+    with pytest.raises(UserError, match=r"lacks \d+ weights, such as .* it has _orig_mod"):
+        load_model(path, "tree", torch.float32)
 
 
 def test_an_adapters_folder_is_its_base_with_the_adapter_applied(tmp_path):
     base = stock_model(save_random_model(tmp_path / "base"))
     adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
     adapted.save_pretrained(tmp_path / "adapter")
-    path, ids = loading.locate(str(tmp_path / "adapter"), make_config()), torch.tensor([[5, 6, 7]])
+    path, ids = locate(str(tmp_path / "adapter"), make_config()), torch.tensor([[5, 6, 7]])
     torch.testing.assert_close(stock_model(path)(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
-    assert loading.load_chat(path, make_config()).end_ids
+    assert load_chat(path, make_config()).end_ids
 
     base.config.save_pretrained(tmp_path / "adapter")  # a config alone does not make it a whole model
-    loading.locate(str(tmp_path / "adapter"), make_config())
+    locate(str(tmp_path / "adapter"), make_config())
     new_base = stock_model(save_random_model(tmp_path / "base", seed=1))
-    merged = stock_model(loading.locate(str(tmp_path / "adapter"), make_config()))
+    merged = stock_model(locate(str(tmp_path / "adapter"), make_config()))
     assert torch.equal(merged.lm_head.weight, new_base.lm_head.weight)
 
 
@@ -263,14 +262,14 @@ def test_a_folder_with_an_adapter_and_whole_weights_is_not_trained(tmp_path, lor
     path = save_random_model(tmp_path)
     peft.get_peft_model(stock_model(path), peft.LoraConfig(target_modules=["up_proj"])).save_pretrained(path)
     with pytest.raises(UserError, match="holds an adapter, and whole weights"):
-        Learner(make_config(model=path, lora=lora), "tree")
+        make_updater(make_config(model=path, lora=lora))
 
 
 def test_a_nested_config_is_checked_like_a_flat_one(tmp_path):
     text = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     transformers.Gemma3Config(text_config=text).save_pretrained(tmp_path)
     with pytest.raises(UserError, match="sliding-window"):
-        loading.choose_engine(str(tmp_path), "tree")
+        choose_engine(str(tmp_path), "tree")
 
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
@@ -280,16 +279,16 @@ EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
     ("family", "changes"),
     [("qwen3_moe", EXPERTS | {"num_experts": 4}), ("glm4", {}), ("phi3", {}), ("phi", {})],
 )
-def test_a_family_that_passes_the_parity_check_gets_the_tree(family, changes, tmp_path):
+def test_a_family_that_passes_the_trial_gets_the_tree(family, changes, tmp_path):
     path = save_random_model(tmp_path, family, **changes)
-    assert loading.choose_engine(path, "auto")[0] == "tree"
+    assert choose_engine(path, "auto")[0] == "tree"
     compare(path, random_calls(random.Random(0), 8), Memory())
 
 
 @pytest.mark.parametrize("family", ["bloom", "mamba", "recurrent_gemma"])
 def test_a_family_that_fails_it_does_not(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-    assert loading.choose_engine(str(tmp_path), "auto")[0] == "hf"
+    assert choose_engine(str(tmp_path), "auto")[0] == "hf"
 
 
 @pytest.mark.parametrize(
@@ -302,7 +301,7 @@ def test_a_change_that_bf16_rounds_away_is_reported(moved, precision, share, tmp
     start.save_pretrained(path)
     # A step of bf16's grid is at least 0.4% of a weight.
     trained = {name: weight.float() * (1 + moved * 1e-4) for name, weight in start.state_dict().items()}
-    loading.save_model(trained, make_config(model=path, precision=precision), tmp_path / "end")
+    save_model(trained, make_config(model=path, precision=precision), tmp_path / "end")
     assert re.findall(r"only (\S+) of this stage's change", capsys.readouterr().err) == (
         [share] if share else []
     )

@@ -8,8 +8,8 @@ import pytest
 from common import HOME, TASK, make_config, metrics, relative_error, save_random_model, train, update_gradient
 from servers import openai_mock
 
-from nanocapo import chat_server
 from nanocapo.actions import tool_call
+from nanocapo.chat import warn_once
 from nanocapo.errors import ServiceError, UserError
 from nanocapo.records import ACTION, Task, read_episodes
 from nanocapo.rollout import rollout
@@ -54,7 +54,7 @@ def test_the_search_harness_is_the_same_over_http(tmp_path):
 
 
 def test_the_openai_client_completes_training_steps(tmp_path, capfd):
-    chat_server._warn_overridden.cache_clear()
+    warn_once.cache_clear()
     settings = [f"harness={json.dumps(outside('two_calls'))}", f"reward={AGENTS}:by_length", "capo.mode=off"]
     train("smoke", f"out={tmp_path}", *settings, "kind=rl", "steps=2", "data.test=null")
     assert all(row["grad_norm"] > 0 and row["status/ok"] == 1 for row in metrics(tmp_path))

@@ -1,8 +1,8 @@
 """A process that imports an outside agent once, and forks to run it for each connection to its socket.
 
-    run --socket-- host --fork-- keeper --fork-- agent, and whatever it starts
+    run --socket-- host --fork-- supervisor --fork-- agent, and whatever it starts
 
-When the agent ends, or the run hangs up or dies, the keeper kills all that is below it. This file imports
+When the agent ends, or the run hangs up or dies, the supervisor kills all that is below it. This file imports
 nothing of nanocapo's, so an agent's own modules may have any name.
 """
 
@@ -14,13 +14,12 @@ import inspect
 import json
 import os
 import select
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
+from multiprocessing.context import ForkProcess
 from typing import Any
 
 import psutil
@@ -29,67 +28,53 @@ Agent = Callable[[str, str, str], Any]  # (question, base_url, api_key) -> answe
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def load_agent(spec: dict[str, Any]) -> Agent:
+def load_agent(spec: dict[str, list[str]]) -> Agent:
     if "command" in spec:
         return lambda question, *_: run_command(spec["command"], question)
-    sys.path.insert(0, str(Path(spec["file"]).parent))
-    source: Any = importlib.util.spec_from_file_location("outside_agent", spec["file"])
-    module = importlib.util.module_from_spec(source)
-    sys.modules[source.name] = module  # type hints and pickle look its names up there
+    file, name = spec["function"]
+    sys.path.insert(0, os.path.dirname(file))
+    source: Any = importlib.util.spec_from_file_location("outside_agent", file)
+    module = sys.modules[source.name] = importlib.util.module_from_spec(source)  # type hints look there
     source.loader.exec_module(module)
-    return getattr(module, spec["function"])
+    return getattr(module, name)
 
 
 def run_command(command: list[str], question: str) -> str:
     with tempfile.TemporaryFile() as output:  # a pipe would be held open by a child left in the background
-        status = subprocess.run(command, input=question.encode(), stdout=output).returncode
-        if status:
+        if status := subprocess.run(command, input=question.encode(), stdout=output).returncode:
             raise RuntimeError(f"the command ended with status {status}")
         output.seek(0)
         return output.read().decode(errors="replace").strip()
 
 
-def attempt(agent: Agent, job: dict[str, str]) -> dict[str, str]:
-    os.environ |= {"OPENAI_BASE_URL": job["base_url"], "OPENAI_API_KEY": job["api_key"]}
+def play(agent: Agent, question: str, base_url: str, api_key: str, supervisor: socket.socket) -> None:
+    os.environ |= {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": api_key}
     try:
-        answer = agent(job["question"], job["base_url"], job["api_key"])
+        answer = agent(question, base_url, api_key)
         answer = asyncio.run(answer) if inspect.iscoroutine(answer) else answer
-        return {"answer": "" if answer is None else str(answer)}
+        outcome = {"answer": "" if answer is None else str(answer)}
     except BaseException as error:
-        return {"error": f"{type(error).__name__}: {error}"}
+        outcome = {"error": f"{type(error).__name__}: {error}"}
+    sys.stdout.flush()  # before it is killed
+    supervisor.sendall(json.dumps(outcome).encode() + b"\n")
 
 
-def fork(work: Callable[..., object], *arguments: Any) -> None:
-    if os.fork() == 0:
-        try:
-            work(*arguments)
-            sys.stdout.flush()
-        finally:
-            os._exit(0)
-
-
-def keep(agent: Agent, connection: socket.socket) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+def supervise(agent: Agent, run: socket.socket) -> None:
     if sys.platform == "linux":  # orphans then come to us, even those that left the process group
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    job = json.loads(connection.makefile().readline())
     ours, theirs = socket.socketpair()
-
-    def work() -> None:
-        outcome = attempt(agent, job)
-        sys.stdout.flush()
-        theirs.sendall(json.dumps(outcome).encode() + b"\n")
-
-    fork(work)
+    question, base_url, api_key = json.loads(run.makefile().readline())
+    ForkProcess(target=play, args=(agent, question, base_url, api_key, theirs)).start()
     theirs.close()
-    ready, _, _ = select.select([ours, connection], [], [])
+    ready, _, _ = select.select([ours, run], [], [])
     outcome = ours.makefile("rb").readline() if ours in ready else b""
     while below := psutil.Process().children(recursive=True):
         for process in below:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         os.wait()
-    connection.sendall(outcome)
+    with contextlib.suppress(OSError):  # the run may be gone
+        run.sendall(outcome)
 
 
 def main() -> None:
@@ -100,10 +85,9 @@ def main() -> None:
     except BaseException as error:
         return run.sendall(" ".join(f"{type(error).__name__}: {error}".split()).encode() + b"\n")
     run.sendall(b"ready\n")
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps the keepers
     while run not in select.select([listener, run], [], [])[0]:
         with listener.accept()[0] as connection:
-            fork(keep, agent, connection)
+            ForkProcess(target=supervise, args=(agent, connection)).start()
 
 
 if __name__ == "__main__":

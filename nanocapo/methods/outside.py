@@ -4,12 +4,11 @@
     harness: {name: outside.py:agent, command: [node, agent.js]}        # question on stdin, answer on stdout
 
 Its requests become `env.chat` calls, so they join the same batches, tries and CAPO labels as any other.
-See docs/agents.md. The endpoint and the process that hosts the agent are in support/api/.
+chat_server.py takes the requests, and agent_host.py runs the agent. See docs/agents.md.
 """
 
 import asyncio
 import atexit
-import contextlib
 import functools
 import json
 import os
@@ -20,29 +19,27 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
 from nanocapo.actions import defuse
-from nanocapo.chat import _RefusedMessages
-from nanocapo.chat_protocol import ChatRequest, SearchRequest
-from nanocapo.chat_server import Account, ChatServer
+from nanocapo.chat import RefusedMessages, warn_once
+from nanocapo.chat_server import Account, ChatRequest, ChatServer, SearchRequest
 from nanocapo.endpoint import listen
-from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn
+from nanocapo.errors import PolicyFailure, ServiceError, UserError, require
 from nanocapo.plugins import find_function
 from nanocapo.records import Action, Env, Message, Passage, Reply
 from nanocapo.rollout import latest_call
-from nanocapo.storage import HOME
 
 TICK = 0.1  # seconds
 
 
 def _found(function: str) -> str:
-    """Checked with the config, so that a typo need not wait for the first episode."""
-    find_function(function)
+    find_function(function)  # as the config is checked, so that a typo need not wait for an episode
     return function
 
 
@@ -59,110 +56,88 @@ async def agent(
     """`actions` are the tag names that CAPO routes; tool names always are. `timeout` counts only the seconds
     that the agent is not waiting for us. `on_error: score` blames the policy when the agent crashes or hangs.
     """
-    host = _host(_spec(function, command))
-    server = _server()
+    server, host = _start(function, shlex.join(command) if isinstance(command, list) else command)
     key = secrets.token_urlsafe(24)
     relay = Relay(env, actions, max_calls)
     account = server.accounts[key] = Account(relay.chat, relay.search, env.roles)
     try:
-        job = {"question": question, "base_url": server.url, "api_key": key}
-        outcome = await _run(host, job, account, timeout)
+        outcome = await _run(host, [question, server.url, key], account, timeout)
     finally:
         del server.accounts[key]
-        for future in account.work:
+        for _, future in account.requests:
             future.cancel()
+
     # Frameworks catch a tool's errors, so an agent may answer though a part of it never ran.
-    if relay._mistake:
-        raise ServiceError(f"the agent's request failed: {relay._mistake}")
+    limit = None
+    for _, future in account.requests:
+        error = None if future.cancel() else future.exception()  # only an unfinished one can be cancelled
+        if isinstance(error, PolicyFailure):
+            limit = error
+        elif isinstance(error, UserError) and not isinstance(error, RefusedMessages):  # in the run's settings
+            raise ServiceError(f"the agent's request failed: {error}")
     if "answer" in outcome:
-        if account.refusal and account.refusal.status < 500 and not relay.failure:  # an outage voids it
-            refused = f"a request was refused ({account.refusal})"
-            _warn_once(f"the agent went on after {refused}; its answer is scored")
-        return relay._conclusions.get(outcome["answer"].strip(), outcome["answer"])
-    if relay.failure:
-        raise relay.failure
-    error = "the agent failed: " + " ".join(outcome["error"].replace(key, "[key]").split())[:300]
+        if account.refusal and account.refusal.status < 500 and not limit:  # an outage has voided it
+            warn_once(f"the agent went on after a request was refused ({account.refusal}), and is scored")
+        return relay.conclusions.get(outcome["answer"].strip(), outcome["answer"])
+    if limit:
+        raise limit
+    cause = "the agent failed: " + " ".join(outcome["error"].replace(key, "[key]").split())[:300]
     if on_error == "void" or account.refusal or not relay.chats:  # the last two cannot be the policy's doing
-        raise ServiceError(error)
+        raise ServiceError(cause)
     kind = outcome["error"].partition(":")[0]
-    _warn_once(f"the agent failed ({kind}); such episodes are scored, with status agent_error")
-    env.notes["error"] = error
+    warn_once(f"the agent failed ({kind}); such episodes are scored, with status agent_error")
+    env.notes["error"] = cause
     raise PolicyFailure("agent_error")
 
 
-@dataclass
 class Relay:
     """Passes one episode's requests on to its env."""
 
-    env: Env
-    actions: Sequence[str]
-    max_calls: int
-    chats: list[tuple[str, str, list[Message]]] = field(default_factory=list)  # role, session, messages
-    searches: int = 0
-    failure: PolicyFailure | None = None  # a limit that the agent ran into
-    _mistake: UserError | None = None  # in the run's settings, such as a role's key that is not set
-    # A reply with a thought -> the same without, for an agent that gives a reply as its answer.
-    _conclusions: dict[str, str] = field(default_factory=dict)
-    # Actions that no request has followed from yet, oldest first, each with its session and call.
-    _open_actions: list[tuple[str, int | None, Action]] = field(default_factory=list)
+    def __init__(self, env: Env, tags: Sequence[str], max_calls: int) -> None:
+        self.env = env
+        self.tags = tags
+        self.max_calls = max_calls
+        self.chats: list[tuple[str, str, list[Message]]] = []  # role, session, messages
+        self.searches = 0
+        self.conclusions: dict[str, str] = {}  # a reply -> the same without its thought, for use as an answer
+        self.open_actions: list[tuple[str, int | None, Action]] = []  # with their session and call
 
     async def chat(self, request: ChatRequest) -> Reply:
+        # The session is that of the latest chat which this one goes on from; else new, as for a sub-agent.
+        role = request.model
         messages = request.chat
-        session = self._session(request.model, messages)
-        self.chats.append((request.model, session, messages))
-        with self._noting_failures():
-            if len(self.chats) > self.max_calls:
-                raise PolicyFailure("out_of_turns")
-            self._trace_to_author(messages[-1]["content"])
-            reply = await self.env.chat(messages, session=session, actions=self.actions, **request.options)
-        said = reply.text.strip()
-        if (conclusion := reply.conclusion) != said:
-            self._conclusions[said] = conclusion
-        self._open_actions = [entry for entry in self._open_actions if entry[0] != session]
-        self._open_actions += [(session, latest_call.get(), action) for action in reply.actions]
+        own = [(session, earlier) for its_role, session, earlier in self.chats if its_role == role]
+        session = f"{role}-{len(dict(own)) + 1}" if own else role
+        for name, earlier in own:
+            if len(earlier) < len(messages) and messages[: len(earlier)] == earlier:
+                session = name
+        self.chats.append((role, session, messages))
+        if len(self.chats) > self.max_calls:
+            raise PolicyFailure("out_of_turns")
+
+        self._credit_author(messages[-1]["content"])
+        reply = await self.env.chat(messages, session=session, actions=self.tags, **request.options)
+        if reply.conclusion != reply.text.strip():
+            self.conclusions[reply.text.strip()] = reply.conclusion
+        self.open_actions = [entry for entry in self.open_actions if entry[0] != session]
+        self.open_actions += [(session, latest_call.get(), action) for action in reply.actions]
         return reply
 
     async def search(self, request: SearchRequest) -> list[Passage]:
         self.searches += 1
-        with self._noting_failures():
-            if self.searches > 4 * self.max_calls:
-                raise PolicyFailure("out_of_turns")
-            self._trace_to_author(request.query)
-            return await search_for_agent(request, self.env)
+        if self.searches > 4 * self.max_calls:
+            raise PolicyFailure("out_of_turns")
+        self._credit_author(request.query)
+        return await search_for_agent(request, self.env)
 
-    @contextlib.contextmanager
-    def _noting_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except PolicyFailure as failure:
-            self.failure = failure
-            raise
-        except _RefusedMessages:  # the agent's own, which it may put right
-            raise
-        except UserError as mistake:
-            self._mistake = mistake
-            raise
-
-    def _trace_to_author(self, text: str) -> None:
-        """A request does not say which call led to it, and with parallel sub-agents the newest may not have.
-
-        So it is put down to the call that wrote its very text in an action, if one did.
-        """
-        for session, call, action in reversed(self._open_actions):
+    def _credit_author(self, text: str) -> None:
+        """A request does not say which call led to it. Take the one that wrote its text in an action."""
+        for session, call, action in reversed(self.open_actions):
             written = [str(value).strip() for value in (action.text, *action.arguments.values())]
             if text.strip() in filter(None, written):
-                self._open_actions.remove((session, call, action))
+                self.open_actions.remove((session, call, action))
                 latest_call.set(call)
                 return
-
-    def _session(self, role: str, messages: list[Message]) -> str:
-        """That of the latest chat which this one goes on from; or a new one, as for a sub-agent."""
-        own = [(session, earlier) for its_role, session, earlier in self.chats if its_role == role]
-        for session, earlier in reversed(own):
-            if len(earlier) < len(messages) and messages[: len(earlier)] == earlier:
-                return session
-        sessions = {session for session, _ in own}
-        return f"{role}-{len(sessions) + 1}" if sessions else role
 
 
 async def search_for_agent(request: SearchRequest, env: Env) -> list[Passage]:
@@ -171,17 +146,17 @@ async def search_for_agent(request: SearchRequest, env: Env) -> list[Passage]:
     return [replace(p, title=defuse(p.title), text=defuse(p.text)) for p in passages]
 
 
-async def _run(host: str, job: dict[str, str], account: Account, timeout: float) -> dict[str, str]:
+async def _run(host: str, arguments: list[str], account: Account, timeout: float) -> dict[str, str]:
     """{"answer": ...} or {"error": ...}, once every process of the episode is gone."""
     reader, writer = await asyncio.open_unix_connection(host)
-    writer.write(json.dumps(job).encode() + b"\n")
+    writer.write(json.dumps(arguments).encode() + b"\n")
     reading = asyncio.ensure_future(reader.read())
     spent = 0.0
     try:
         # Ticks are counted, not the clock: while a batch blocks this loop, the agent may be waiting on it.
         while not reading.done() and spent < timeout:
             await asyncio.wait([reading], timeout=TICK)
-            if all(future.done() for future in account.work):
+            if all(future.done() for _, future in account.requests):
                 spent += TICK
         if reading.done():
             return json.loads(reading.result() or '{"error": "Died: its process ended with no answer"}')
@@ -192,48 +167,33 @@ async def _run(host: str, job: dict[str, str], account: Account, timeout: float)
         writer.close()
 
 
-def _spec(function: str | None, command: str | list[str] | None) -> str:
-    if function and not command:
-        path, name = find_function(function)
-        return json.dumps({"file": str(path), "function": name})
-    if function or not command:
-        raise UserError(
-            "an outside agent is a function or a command; set harness.function or harness.command"
-        )
-    words = shlex.split(command) if isinstance(command, str) else command
-    if not words or not shutil.which(words[0]):
-        raise UserError(f"there is no program to run in {command!r}; check harness.command")
-    return json.dumps({"command": words})
-
-
 @functools.cache
-def _server() -> ChatServer:
-    return ChatServer(listen("127.0.0.1", 0))
-
-
-@functools.cache
-def _host(spec: str) -> str:
-    """Start the process that runs an agent, and return the path of its socket. It ends when we do."""
+def _start(function: str | None, command: str | None) -> tuple[ChatServer, str]:
+    """The endpoint, and the socket of the process that runs the agent. Both end when we do."""
     require("psutil", "serve")
+    if bool(function) == bool(command):
+        raise UserError("an outside agent needs either harness.function or harness.command; set one")
+    words = shlex.split(command or "")
+    if command and not (words and shutil.which(words[0])):
+        raise UserError(f"there is no program to run in {command!r}; check harness.command")
+    spec = {"function": [str(part) for part in find_function(function)]} if function else {"command": words}
+
+    server = ChatServer(listen("127.0.0.1", 0))
     folder = tempfile.mkdtemp(prefix="nanocapo-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     ours, theirs = socket.socketpair()
     atexit.register(ours.close)
     with socket.create_server(f"{folder}/agent", family=socket.AF_UNIX, backlog=4096) as listener, theirs:
         shared = listener.fileno(), theirs.fileno()
+        script = Path(__file__).with_name("agent_host.py")
         subprocess.Popen(
-            [sys.executable, "-P", HOME / "methods/agent_host.py", spec, *map(str, shared)],
+            [sys.executable, "-P", script, json.dumps(spec), *map(str, shared)],
             stdin=subprocess.DEVNULL,
             pass_fds=shared,
             start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach the agents
             # A client that the agent makes as it is imported must not fall back on a public service.
-            env=os.environ | {"OPENAI_BASE_URL": _server().url, "OPENAI_API_KEY": "not-an-episode-key"},
+            env=os.environ | {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "not-an-episode-key"},
         )
     if (status := ours.makefile().readline().strip()) != "ready":
         raise UserError(f"the agent could not be loaded ({status or 'it died'}); check harness.function")
-    return f"{folder}/agent"
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warn(message)
+    return server, f"{folder}/agent"
