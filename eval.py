@@ -5,90 +5,130 @@
     python eval.py --compare DIR... --against DIR...
     python eval.py --table DIR...
 
-Generation is greedy, and goes on where it stopped. The metrics are in rewards.py and scoring.py.
+Start at `evaluate`. To add a metric, see METRICS in nanocapo/rewards.py.
+What needs torch is imported on use, so that scoring a file starts at once.
 """
 
 import argparse
-import functools
+import math
+import os
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from tqdm import tqdm
 
-from nanocapo import cpu
-from nanocapo.config import (
-    SAVED_SETTINGS,
-    Config,
-    Role,
-    load_settings,
-    load_stages,
-    stage_named,
-    with_defaults,
-)
+from nanocapo.config import SAVED_SETTINGS, Config, Role, load_settings, load_stages, stage_named
 from nanocapo.data import load_data
+from nanocapo.data.files import column_name, read_table
 from nanocapo.data.layouts import read_tasks
 from nanocapo.errors import ServiceError, UserError, run_command, warn
 from nanocapo.records import Episode, Task, write_episodes
-from nanocapo.rewards import holds_answer, share_found
-from nanocapo.run import scores as summaries
-from nanocapo.run.folders import warn_of_a_moved_split
-from nanocapo.run.scoring import read_predictions, score_predictions
-from nanocapo.run.staleness import Inputs
-from nanocapo.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
+from nanocapo.rewards import exact_match, holds_answer, share_found
+from nanocapo.run import scores
+from nanocapo.run.scores import Row, Summary
+from nanocapo.storage import append_rows, digest, file_stamps, read_json, read_rows, write_json, write_rows
 
-if TYPE_CHECKING:  # what needs torch is imported on use, so that scoring starts at once
+if TYPE_CHECKING:
     from nanocapo.runtime import Runtime
 
-# The settings that decide a prediction.
+# The settings that decide a prediction, and what an evaluation keeps in its folder.
 GENERATION = {"model", "template", "data", "retriever", "roles", "budget", "harness", "precision", "seed"}
+FILES = ["summary.json", "predictions.jsonl", "scores.jsonl", "verdicts.jsonl", "episodes", "generation.json"]
+NUMBER: TypeAdapter[float] = TypeAdapter(FiniteFloat)
 
 
-def evaluate(runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None = None) -> dict[str, Any]:
-    """Predict and score. `out` gets predictions batch by batch, and keeps those that it has."""
+def evaluate(
+    runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None = None, resume: bool = False
+) -> Summary:
+    """Predict greedily, and score. `out` gets the predictions batch by batch.
+
+    `resume` finishes an interrupted evaluation in `out`. It needs a model that is just as its files have it.
+    """
     from nanocapo import distributed
     from nanocapo.rollout import rollout
 
     config = runtime.config
-    folder = Path(out) if out else None
-    inputs = Inputs(runtime)
-    rows = {}  # by task id
-    if folder:
-        rows = distributed.broadcast_from_main(
-            lambda: inputs.without_stale(_earlier_predictions(folder, config), tasks, folder)
-        )
+    folder = Path(out) if out and distributed.is_main() else None
+    rows = distributed.broadcast_from_main(lambda: begin(folder, config, tasks, resume) if folder else {})
     todo = [task for task in tasks if task.id not in rows or rows[task.id]["status"] == "void"]
     runtime.outages.retried = {task.id for task in todo if task.id in rows}
 
     size = config.memory.episodes * distributed.world_size()
     hidden = None if distributed.is_main() else True
-    with tqdm(desc="eval", total=len(todo), leave=False, disable=hidden) as progress:
-        for start in range(0, len(todo), size):
-            batch = todo[start : start + size]
-            episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=True, score=False)
-            new_rows = list(map(prediction_row, batch, episodes))
-            if folder and distributed.is_main():
-                new_rows = list(map(inputs.marked, batch, new_rows))
-                name = digest([task.id for task in batch])
-                write_episodes(folder / "episodes" / f"batch-{name}.jsonl", episodes)
-                append_rows(folder / "predictions.jsonl", new_rows)
-            for row in new_rows:
-                rows[row["id"]] = row
-            progress.update(len(batch))
+    for start in tqdm(range(0, len(todo), size), desc="eval", unit="batch", leave=False, disable=hidden):
+        batch = todo[start : start + size]
+        episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=True, score=False)
+        new_rows = list(map(prediction_row, batch, episodes))
+        rows |= {row["id"]: row for row in new_rows}
+        if folder:
+            name = digest([task.id for task in batch])
+            write_episodes(folder / "episodes" / f"batch-{name}.jsonl", episodes)
+            append_rows(folder / "predictions.jsonl", new_rows)
 
-    def score() -> dict[str, Any]:
+    def score() -> Summary:
+        predictions = list(rows.values())
         if folder:  # a void question that was tried again has two rows by now
-            write_rows(folder / "predictions.jsonl", rows.values())
-        predictions = [rows[task.id] for task in tasks]
-        searched = any(row["searches"] for row in predictions)
+            write_rows(folder / "predictions.jsonl", predictions)
         setup = config.model_dump(mode="json", include={"harness", "budget"})
+        searched = any(row["searches"] for row in predictions)
         setup["retriever"] = runtime.retriever.identity if searched else None
-        setup["harness_files"] = inputs.harness_files
         judge = config.roles["judge"] if config.eval.judge else None
-        return score_predictions(list(tasks), predictions, folder, judge, setup)
+        return scores.score_predictions(tasks, predictions, folder, judge, setup)
 
     return distributed.broadcast_from_main(score)
+
+
+def prediction_row(task: Task, episode: Episode) -> Row:
+    labelled = task.supporting_ids or task.supporting_titles
+    return {
+        "id": task.id,
+        "prediction": episode.answer,
+        "status": episode.status,
+        "searches": len(episode.searches),
+        "tokens": sum(call.reply_tokens for call in episode.calls),
+        "retrieval_recall": share_found(task, episode.passages) if labelled else None,
+        "answer_retrieved": int(holds_answer(task, episode.passages)),
+    }
+
+
+def begin(out: Path, config: Config, tasks: Sequence[Task], resume: bool) -> dict[str, Row]:
+    """The predictions to keep, by id: none, unless this same evaluation was interrupted in `out`."""
+    file = out / "generation.json"
+    if not file.exists() and ((out / "predictions.jsonl").exists() or (out / "episodes").exists()):
+        raise UserError(f"{out} holds predictions or episodes from elsewhere; choose another --out")
+    # Any write to a file that the settings name (weights, a template, the corpus, code) makes it another.
+    record = config.model_dump(mode="json", include=GENERATION, exclude={"roles": {"judge"}})
+    stamps = file_stamps(set(named_files(record, config.out)))
+    record["inputs"] = digest(tasks, stamps) if resume else None
+
+    if resume and file.exists() and read_json(file) == record and not scores.is_scored(out):
+        rows = {row["id"]: row for row in read_rows(out / "predictions.jsonl")}
+        print(f"going on with the {len(rows)} predictions in {out}; remove that folder to start afresh")
+        return rows
+    scores.set_aside(out, FILES)
+    write_json(file, record)
+    return {}
+
+
+def named_files(setting: Any, run: str) -> Iterator[Path]:
+    """The files behind a setting: a path, a folder, stage:NAME, file.py:function or a word of a command."""
+    if isinstance(setting, dict):
+        setting = [value for key, value in setting.items() if key != "index"]  # it is built on first use
+    if isinstance(setting, list):
+        for value in setting:
+            yield from named_files(value, run)
+    elif isinstance(setting, str):
+        stage = stage_named(setting)
+        path = os.path.join(run, stage, "model") if stage else os.path.expanduser(setting)
+        if os.path.isdir(path):
+            yield from filter(Path.is_file, Path(path).rglob("*"))
+        for name in (path, path.rpartition(":")[0], *path.split()):
+            if os.path.isfile(name):  # unlike Path's, it takes a prompt that is too long for a name
+                yield Path(name)
 
 
 def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
@@ -98,92 +138,32 @@ def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
     except ServiceError as error:
         warn(f"this step has no validation scores: {error}")
         return {}
-    metrics = {}
-    for name in ("em", "f1", "judge", "retrieval_recall"):
-        if summary.get(name) is not None:
-            metrics[f"valid/{name}"] = summary[name]
-    return metrics
+    names = ("em", "f1", "judge", "retrieval_recall")
+    return {f"valid/{name}": summary[name] for name in names if summary.get(name) is not None}
 
 
 def score_stage(folder: Path, config: Config) -> None:
-    """Score a trained stage on `data.test`, from its saved model as a user would load it, and report.
-
-    That is done once. Only the questions that a failing service left unscored are tried again.
-    """
-    from nanocapo import distributed
-    from nanocapo.run.folders import MAY_CHANGE
+    """Score a trained stage on `data.test`, once, from its saved model as a user would load it."""
+    from nanocapo import cpu, distributed
+    from nanocapo.run.folders import MAY_CHANGE, warn_of_a_moved_split
     from nanocapo.run.report import write_report
     from nanocapo.runtime import Runtime
 
-    summary = folder / "eval" / "summary.json"
-
-    def is_scored() -> bool:
-        return summary.exists() and not any(read_json(summary)["unscored"].values())
-
     cpu.release_memory()
-    data = functools.cache(lambda: load_data(config.data, config.retriever))  # a scored stage may need none
-    if config.data.split.test and distributed.is_main():  # even if it is scored: a later stage builds on it
-        warn_of_a_moved_split(folder, data())
-    if not distributed.broadcast_from_main(is_scored) and (tasks := data().test):
+    is_scored = distributed.broadcast_from_main(lambda: scores.is_scored(folder / "eval"))
+    if not is_scored and (config.data.test or config.data.split.test):
+        data = load_data(config.data, config.retriever)
+        if config.data.split.test:
+            warn_of_a_moved_split(folder, data)
         present = {key: getattr(config, key) for key in MAY_CHANGE}
         saved = load_settings(folder / "model").model_copy(update=present)
-        evaluate(Runtime(saved), tasks, folder / "eval")
+        evaluate(Runtime(saved), data.test, folder / "eval", resume=True)
         cpu.release_memory()
     distributed.broadcast_from_main(lambda: write_report(folder.parent))
 
 
-def _earlier_predictions(out: Path, config: Config) -> dict[str, dict[str, Any]]:
-    settings = _generation_settings(config)
-    if (out / "generation.json").exists():
-        if _stored_settings(out / "generation.json") != settings:
-            raise UserError(
-                f"{out} holds predictions made with other settings or weights; choose another --out"
-            )
-    elif (out / "predictions.jsonl").exists():
-        raise UserError(f"{out} holds predictions from elsewhere; choose another --out")
-    write_json(out / "generation.json", settings)
-    return {row["id"]: row for row in read_rows(out / "predictions.jsonl")}
-
-
-def _generation_settings(config: Config) -> dict[str, Any]:
-    settings = config.model_dump(mode="json", include=GENERATION)
-    settings["roles"].pop("judge", None)
-    weights = sorted(Path(config.model).glob("*.safetensors"))  # a folder may be trained again, or moved
-    settings["model"] = [_file_digest(file) for file in weights] or config.model
-    return settings
-
-
-def _stored_settings(file: Path) -> dict[str, Any]:
-    stored = read_json(file)
-    return with_defaults(stored, GENERATION - {"model"}) | {"model": stored["model"]}
-
-
-def _file_digest(file: Path) -> str:
-    """Of 256 small blocks spread over the file, which may be many gigabytes."""
-    blocks = []
-    with file.open("rb") as stream:
-        for block in range(256):
-            stream.seek(file.stat().st_size * block // 256)
-            blocks.append(stream.read(4096).hex())
-    return digest(blocks)
-
-
-def prediction_row(task: Task, episode: Episode) -> dict[str, Any]:
-    passages = episode.passages
-    labelled = task.supporting_ids or task.supporting_titles
-    return {
-        "id": task.id,
-        "prediction": episode.answer,
-        "status": episode.status,
-        "searches": len(episode.searches),
-        "tokens": sum(call.reply_tokens for call in episode.calls),
-        "retrieval_recall": share_found(task, passages) if labelled else None,
-        "answer_retrieved": int(holds_answer(task, passages)),
-    }
-
-
 def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Config, Path]:
-    """The settings to run, and the folder that results belong in.
+    """The settings to run, and the stage's folder.
 
     The model is the one that `model=` names, else the stage's trained one, else the stage's starting one.
     A trained model runs with the roles, harness and budgets saved beside it; overrides still win.
@@ -196,15 +176,13 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
     folder = Path(config.out) / name
     named = [override.removeprefix("model=") for override in overrides if override.startswith("model=")]
     if named:
-        config = config.model_copy(update={"model": named[-1]})
-        earlier = stage_named(config.model)
-        model = Path(config.out, earlier, "model") if earlier else Path(config.model)
+        config.model = named[-1]
     elif (folder / "model").exists():
-        model = folder / "model"
+        config.model = str(folder / "model")
     elif stage_named(config.model):
         raise UserError(f"{folder / 'model'} does not exist; train it, or name a model with model=NAME")
-    else:
-        model = Path(config.model)
+    earlier = stage_named(config.model)
+    model = Path(config.out, earlier, "model") if earlier else Path(config.model)
     if not (model / SAVED_SETTINGS).exists():
         return config, folder
 
@@ -212,17 +190,16 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
     saved = load_settings(model, [override for override in plain if not override.startswith("stages.")])
     for key in ("harness", "budget", "template"):
         if getattr(saved, key) != getattr(config, key):
-            warn(
-                f"using the {key} that was saved with {model}, not the config's; for another, pass {key}=..."
-            )
-    update = {key: getattr(saved, key) for key in ("model", "out", "harness", "budget", "template", "roles")}
+            warn(f"using the {key} that was saved with {model}; for the config's, pass {key}=...")
     if "judge" in config.roles:
-        update["roles"]["judge"] = config.roles["judge"]
+        saved.roles["judge"] = config.roles["judge"]
+    update = {key: getattr(saved, key) for key in ("model", "out", "harness", "budget", "template", "roles")}
     return config.model_copy(update=update), folder
 
 
 def generate(args: argparse.Namespace) -> None:
-    from nanocapo import distributed
+    from nanocapo import cpu, distributed
+    from nanocapo.run.folders import warn_of_a_moved_split
     from nanocapo.runtime import Runtime
 
     cpu.tune_memory()  # first, since a plug-in may make a tensor as it is imported
@@ -232,20 +209,59 @@ def generate(args: argparse.Namespace) -> None:
         raise UserError("there are no test questions; set data.test")
     if config.data.split.test:
         warn_of_a_moved_split(folder, data)
-    out = args.out or _default_folder(folder, config)
+    out = args.out or folder / f"eval-{digest(config.model_dump(include=GENERATION))[:8]}"
     with distributed.joined(config.device):
-        summary = evaluate(Runtime(config), data.test, out)
+        summary = evaluate(Runtime(config), data.test, out, resume=True)
         if distributed.is_main():
             print(f"model: {config.model}")
-            _print_summary(summary, out)
+            print_summary(summary, out)
 
 
-def _default_folder(stage: Path, config: Config) -> Path:
-    """One that these settings have been scored into before, whatever release named it; else a new one."""
-    for earlier in sorted(stage.glob("eval-????????/generation.json")):
-        if _stored_settings(earlier) == _generation_settings(config):
-            return earlier.parent
-    return stage / f"eval-{digest(_generation_settings(config))[:8]}"
+def read_predictions(path: str, tasks: Sequence[Task]) -> list[Row]:
+    """Rows of id and prediction; or SQuAD's one object {id: text}, or HotpotQA's {"answer": {id: text}}."""
+    stored = [row for _, row in read_table(path, verbatim=True)]
+    rows = [{column_name(name): value for name, value in row.items()} for row in stored]
+    if len(rows) == 1 and not {"id", "prediction"} & rows[0].keys():
+        by_id = rows[0]["answer"] if isinstance(rows[0].get("answer"), dict) else stored[0]
+        rows = [{"id": id, "prediction": text} for id, text in by_id.items()]
+
+    answers = {task.id: task.answers for task in tasks}
+    for number, row in enumerate(rows, 1):
+        where = f"{path}: prediction {number}"
+        status = as_text(row.get("status")).strip().lower() or "ok"
+        if row.get("id") is None or ("prediction" not in row and status != "void"):
+            raise UserError(f"{where} has the columns {list(row)[:10]}; give it an id and a prediction")
+        if isinstance(row.get("prediction"), list | dict):
+            raise UserError(f"{where} is a {type(row['prediction']).__name__}; give one text")
+        row.update(id=as_text(row["id"]), prediction=as_text(row.get("prediction")), status=status)
+        # A spreadsheet writes 8443 as 8443.0 in a column that has a gap.
+        whole = re.fullmatch(r"\s*(-?\d+)\.0+\s*", row["prediction"])
+        if whole and not exact_match(row["prediction"], answers.get(row["id"], [])):
+            row["prediction"] = whole[1]
+        for name in row.keys() & scores.DIAGNOSTICS:
+            try:
+                row[name] = NUMBER.validate_python(row[name]) if as_text(row[name]) else None
+            except ValidationError:
+                raise UserError(f"{where} has {name} {row[name]!r}; give a number or null") from None
+
+    given = Counter(row["id"] for row in rows)
+    mistakes = {
+        "have a duplicate id ({}); keep one of each": [id for id in given if given[id] > 1],
+        "have an unknown id ({}); check the questions": [id for id in given if id not in answers],
+        'are missing ({}); add them, as "" if unanswered': [id for id in answers if id not in given],
+    }
+    for mistake, ids in mistakes.items():
+        if ids:
+            examples = ", ".join(map(repr, ids[:3]))
+            raise UserError(f"{len(ids)} predictions {mistake.format(examples)}")
+    return rows
+
+
+def as_text(value: Any) -> str:
+    """Spreadsheets and data frames turn the id or answer 7 into 7.0, and a gap into NaN."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def score_file(args: argparse.Namespace) -> None:
@@ -256,33 +272,21 @@ def score_file(args: argparse.Namespace) -> None:
     own_predictions = Path(args.predictions).resolve().parent == args.out.resolve()
     if (args.out / "generation.json").exists() and not own_predictions:
         raise UserError(f"{args.out} holds the scores of other predictions; choose another --out")
-    if summaries._holds_stage_scores(args.out):  # new scores beside them would be read in their place
-        raise UserError(f"{args.out} is a run or a stage, with scores of its own; choose another --out")
-    judge = args.judge_url and Role(
-        url=args.judge_url, model=args.judge_model, api_key_env=args.judge_key_env
-    )
+    judge = None
+    if args.judge_url:
+        judge = Role(url=args.judge_url, model=args.judge_model, api_key_env=args.judge_key_env)
     tasks = read_tasks(args.questions, own_ids=True)
+    if len({task.id for task in tasks}) < len(tasks):
+        raise UserError(f"questions of {args.questions} share an id; give each its own")
     predictions = read_predictions(args.predictions, tasks)
-    summary = score_predictions(tasks, predictions, args.out, judge or None)
-    _print_summary(summary, args.out)
+    print_summary(scores.score_predictions(tasks, predictions, args.out, judge), args.out)
 
 
-def _compare(args: argparse.Namespace) -> None:
-    if not args.against:
-        raise UserError("--compare needs --against DIR...")
-    result = summaries.compare(args.compare, args.against)
-    folders = Counter(Path(folder).resolve() for folder in result["dirs"] + result["against"])
-    [(commonest, count)] = folders.most_common(1)
-    if count > 1:
-        raise UserError(f"{commonest} is named twice; name each run once, on one side")
-    print(summaries.format_comparison(result))
-
-
-def _print_summary(summary: dict[str, Any], out: Path) -> None:
-    print(summaries.format_table({out.name: summary}), f"saved in {out}", sep="\n")
-    if summary["em"] is None or (summary["judged_by"] and summary.get("judge") is None):
+def print_summary(summary: Summary, out: Path) -> None:
+    print(scores.format_table(scores.score_table({out.name: summary})), f"saved in {out}", sep="\n")
+    if summary["em"] is None or (summary["judged_by"] and summary["judge"] is None):
         raise ServiceError(
-            "a service failed on most questions, so no mean is given; fix it and run this again"
+            "a service failed on most questions, so there is no mean; fix it and run this again"
         )
 
 
@@ -306,17 +310,24 @@ def main() -> None:
     if args.overrides and not args.config:
         raise UserError(f"{args.overrides[0]} is an override, which needs --config")
     if args.judge_url and not args.predictions:
+        raise UserError("--judge-url goes with --predictions; with --config, set roles.judge and eval.judge")
+    if bool(args.compare) != bool(args.against):
+        raise UserError("a comparison has two sides; write --compare DIR... --against DIR...")
+    if args.out and any(
+        [*args.out.glob(f"model/{SAVED_SETTINGS}"), *args.out.glob(f"*/model/{SAVED_SETTINGS}")]
+    ):
         raise UserError(
-            "--judge-url goes with --predictions; with --config, set roles.judge and eval.judge=true"
+            f"{args.out} is a run or a stage, whose scores these would hide; choose another --out"
         )
+
     if args.config:
         generate(args)
     elif args.predictions:
         score_file(args)
     elif args.compare:
-        _compare(args)
+        print(scores.format_comparison(args.compare, args.against))
     else:
-        print(summaries.format_runs(args.table))
+        print(scores.format_runs(args.table))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,13 @@
 """report.html, read back with the standard library's parser."""
 
-import base64
-import io
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import pytest
-from matplotlib.colors import to_hex
-from matplotlib.image import imread
 
-from nanocapo.records import ACTION, ARGS, Call, Episode, Passage, Search, write_episodes
-from nanocapo.run.report import write_report
+from nanocapo.records import ACTION, ARGS, Call, Episode, Passage, Search, Task, write_episodes
+from nanocapo.run.report import chart, sweep_charts, write_report
+from nanocapo.run.scores import score_predictions
 from nanocapo.storage import write_json, write_rows
 
 
@@ -66,8 +62,8 @@ def words(node):
     return " ".join(node.text.split())
 
 
-def image_bytes(node):
-    return base64.b64decode(node.attributes["src"].split(",")[1])
+def legends(page):
+    return {words(chart.find("h3")[0]): words(chart.find("legend")[0]) for chart in page.find("figure")}
 
 
 def call(session, parent, text):
@@ -83,74 +79,76 @@ def test_charts_are_drawn_for_what_was_logged(tmp_path):
         {"stage": "warm", "step": 1, "loss": 2.0, "tokens_flat": 300, "tokens_trie": 100},
         {"stage": "warm", "step": 2, "loss": 0.5, "tokens_flat": 100, "tokens_trie": 60},
         {"stage": "rl", "step": 0, "valid/em": 0.25},
-        {"stage": "rl", "step": 1, "loss": float("nan"), "kl": None, "action/think": 1.0},
+        {"stage": "rl", "step": 1, "loss": float("nan"), "kl": None, "action/think": 1.0, "mine": 7},
     ]
     write_rows(tmp_path / "metrics.jsonl", rows)
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"stage": "rl", "st')  # a row still being written
     page = report(tmp_path)
-    assert {words(chart.find("h3")[0]): words(chart.find("legend")[0]) for chart in page.find("figure")} == {
-        "Held-out score": "em 0.25",
-        "Action mix": "think 1",
-        "Tokens saved by the trie": "tokens_flat 100 tokens_trie 60",
-        "Loss": "loss 0.5",
+    assert legends(page) == {
+        "loss": "loss 0.5",
+        "tokens_flat": "tokens_flat 100",
+        "tokens_trie": "tokens_trie 60",
+        "action": "think 1",
+        "mine": "mine 7",
+        "valid": "em 0.25",
     }
-    assert "the trie saved 60% of tokens" in page.text
+    assert "The trie saved 60% of tokens" in page.text
+
+
+def test_a_chart_spans_its_box_and_a_long_curve_is_thinned():
+    drawn = chart("t", {"up": {1: 2.0, 2: 3.0, 5: 6.0}, "dot": {3: 4.0}})
+    assert (drawn["x"], drawn["y"]) == ([1, 5], [6, 4, 2])
+    assert [line["points"] for line in drawn["lines"]] == [
+        ["0.0,100.0", "25.0,75.0", "100.0,0.0"],
+        ["50.0,50.0"],
+    ]
+    [line] = chart("t", {"flat": dict.fromkeys(range(10_000), 0.0)})["lines"]
+    assert len(line["points"]) == 100 and line["points"][0].endswith(",100.0")
+
+
+def test_a_sweeps_chart_has_each_arms_mean_of_seeds():
+    [drawn] = sweep_charts(
+        {"a": [{"mine": {1: 1.0}}, {"mine": {1: 2.0}}], "b": [{"mine": {1: 5.0}}], "c": []}
+    )
+    assert [(line["label"], line["last"]) for line in drawn["lines"]] == [("a", 1.5), ("b", 5)]
 
 
 def test_stages_stand_in_the_order_that_they_ran(tmp_path):
-    write_rows(tmp_path / "metrics.jsonl", [{"stage": "second", "step": 3}])
-    (tmp_path / "warm/model").mkdir(parents=True)
+    write_rows(tmp_path / "metrics.jsonl", [{"stage": "warm", "step": 1}, {"stage": "second", "step": 3}])
     (tmp_path / "just_begun/episodes").mkdir(parents=True)
-    write_json(tmp_path / "warm/eval/summary.json", {"n": 200, "em": 0.0, "f1": 0.5})
-    assert [words(card) for card in report(tmp_path).find("a")] == [
-        "warm 0.000 EM 0.500 F1 on 200 test questions",
-        "second step 3 No test score.",
-        "just_begun No test score.",
-    ]
-
-
-def test_the_heat_map_colours_each_unit_as_its_legend_says(tmp_path):
-    units = {"action": [[0, 1], []], "args": [[1, 2], [3]]}
-    routing = {"mode": "units", "model": "m", "width": 4, "units": units, "weights": None}
-    write_json(tmp_path / "rl/routing.json", routing)
+    score_predictions([Task("1", "?", ["a b"])], [{"id": "1", "prediction": "b c d"}], tmp_path / "warm/eval")
     page = report(tmp_path)
-    legend = {
-        key.find("i")[0].attributes["style"][-7:]: words(key) for key in page.find("legend")[0].find("span")
-    }
-    pixels = imread(io.BytesIO(image_bytes(page.find("img")[0])))
-    assert [[legend[to_hex(pixel)] for pixel in layer] for layer in pixels] == [
-        ["action only 12.5%", "both 12.5%", "args only 25.0%", "neither 50.0%"],
-        ["neither 50.0%", "neither 50.0%", "neither 50.0%", "args only 25.0%"],
-    ]
+    titles = ["Test scores", "Stage warm", "Stage second", "Stage just_begun"]
+    assert list(map(words, page.find("h2"))) == titles
+    assert [cell.text[:5] for cell in page.find("td")[:4]] == ["warm", "1", "0.000", "0.500"]
 
 
-def test_a_stacked_charts_legend_gives_the_shares_of_its_last_step(tmp_path):
+def test_a_share_that_a_step_did_not_log_is_zero(tmp_path):
     rows = [
         {"stage": "rl", "step": 1, "status/ok": 0.25, "status/malformed": 0.75},
         {"stage": "rl", "step": 2, "status/ok": 1.0},
     ]
     write_rows(tmp_path / "metrics.jsonl", rows)
-    assert words(report(tmp_path).find("legend")[0]) == "ok 1 malformed 0"
+    assert legends(report(tmp_path)) == {"status": "malformed 0 ok 1"}
 
 
-@pytest.mark.parametrize("further", [{}, {"reasoning": [[3]]}])
-def test_a_further_route_is_said_not_to_be_drawn(further, tmp_path):
-    units = {"action": [[0]], "args": [[1]], **further}
-    write_json(tmp_path / "rl/routing.json", {"mode": "units", "model": "m", "width": 4, "units": units})
-    assert ("Only action and args are drawn" in report(tmp_path).text) == bool(further)
-
-
-def test_layer_weights_are_tabled(tmp_path):
-    weights = {"action": [1.2, 0.8], "args": [0.99, 1.01]}
-    routing = {"mode": "layers", "model": "m", "width": 4, "units": None, "weights": weights}
+@pytest.mark.parametrize(
+    ("routing", "legend"),
+    [
+        ({"units": {"args": [[3], [1, 2, 3]], "action": [[], [0, 1]]}}, "action 1 args 2 args and action 1"),
+        ({"units": {"args": [[0]], "action": [[1]], "why": [[2, 3]]}}, "action 1 args 1 why 2"),
+        ({"units": None, "weights": {"action": [1.2, 0.8], "args": [0.99, 1.01]}}, "action 0.8 args 1.01"),
+    ],
+)
+def test_capos_partition_is_charted_by_layer(routing, legend, tmp_path):
+    write_rows(tmp_path / "metrics.jsonl", [{"stage": "rl", "step": 1}])
     write_json(tmp_path / "rl/routing.json", routing)
-    rows = [words(row) for row in report(tmp_path).find("tr")]
-    assert rows[1:] == ["action 1.20 0.80", "args 0.99 1.01"]
+    assert list(legends(report(tmp_path)).values()) == [legend]
 
 
 @pytest.mark.parametrize("last_parent", [0, 3])
-def test_a_session_continues_as_siblings_and_another_nests(tmp_path, last_parent):
+def test_a_session_lies_deeper_than_the_one_that_opened_it(tmp_path, last_parent):
     calls = [
         call("central", None, "delegate"),
         call("one", 0, "search"),
@@ -159,12 +157,8 @@ def test_a_session_continues_as_siblings_and_another_nests(tmp_path, last_parent
         call("central", last_parent, "finish"),
     ]
     write_episodes(tmp_path / "rl/episodes/step-000001.jsonl", [Episode("t", "q", calls=calls)])
-    branches = [[reply.text for reply in branch.find("pre")] for branch in report(tmp_path).find("branch")]
-    assert branches == [
-        ["delegate", "search", "report", "other report", "finish"],
-        ["search", "report"],
-        ["other report"],
-    ]
+    margins = [drawn.attributes["style"].split()[1] for drawn in report(tmp_path).find("call")]
+    assert margins == ["0px", "18px", "18px", "18px", "0px"]
 
 
 def test_tokens_are_coloured_by_route_beside_their_advantage(tmp_path):
@@ -185,13 +179,10 @@ def test_whole_groups_with_differing_rewards_come_from_the_first_and_last_file(t
             for reward in {7: [0, 0.5, 0.5, None], 20: [0, 1, 1, 1]}.get(group, [1, 1, 1, 1])
         ]
         write_episodes(tmp_path / f"rl/episodes/step-{step:06}.jsonl", episodes)
-    cards = report(tmp_path).find("section")[0].find("card")
-    assert [(card.find("h3")[0].text, len(card.find("episode"))) for card in cards] == [
-        ("step 1 group 20", 4),
-        ("step 1 group 7", 4),
-        ("step 3 group 20", 4),
-        ("step 3 group 7", 4),
-    ]
+    page = report(tmp_path)
+    shown = ["step 1 group 20", "step 1 group 7", "step 3 group 20", "step 3 group 7"]
+    assert [question.text for question in page.find("question")] == shown
+    assert [len(group.find("episode")) for group in page.find("group")] == [4] * 4
 
 
 def test_a_huge_group_of_deep_episodes_is_cut_but_keeps_its_extremes(tmp_path):
@@ -200,13 +191,13 @@ def test_a_huge_group_of_deep_episodes_is_cut_but_keeps_its_extremes(tmp_path):
     write_episodes(tmp_path / "rl/episodes/step-000001.jsonl", episodes)
     page = report(tmp_path)
     assert [chip.text for chip in page.find("reward")[:2]] == ["reward 19", "reward 0"]
-    assert len(page.find("call")) == 8 * 40
+    assert len(page.find("call")) == 4 * 40
 
 
 def test_a_damaged_record_is_named_on_the_page(tmp_path):
     (tmp_path / "rl/episodes").mkdir(parents=True)
     (tmp_path / "rl/episodes/step-000001.jsonl").write_text("not json\n")
-    assert "step-000001.jsonl:1 is damaged" in report(tmp_path).find("problem")[0].text
+    assert "step-000001.jsonl:1 is damaged" in report(tmp_path).text
 
 
 def test_markup_in_any_field_shows_as_text_and_nothing_is_fetched(tmp_path):
@@ -231,17 +222,9 @@ def test_markup_in_any_field_shows_as_text_and_nothing_is_fetched(tmp_path):
     episode.searches = [Search(markup("query"), [Passage("1", markup("title"), markup("passage"))])]
     write_episodes(run / stage / "episodes" / f"{markup('file')}.jsonl", [episode])
     write_rows(run / "metrics.jsonl", [{"stage": stage, "step": 1, f"action/{markup('action')}": 1.0}])
-    weights = {"action": [1.0], "args": [1.0]}
-    write_json(
-        run / stage / "routing.json", {"mode": markup("mode"), "model": markup("model"), "weights": weights}
-    )
+    write_json(run / stage / "routing.json", {"weights": {markup("route"): [1.0]}})
 
     page = report(run)
     assert not page.find("script")
     assert [text for text in planted if text not in page.text] == []
-    links = [
-        node.attributes[key] for node in page.walk() for key in ("src", "href") if key in node.attributes
-    ]
-    assert all(link.startswith(("data:image/", "#")) for link in links)
-    chart = ElementTree.fromstring(image_bytes(page.find("img")[0]))
-    assert stage in chart.itertext()
+    assert not any({"src", "href"} & node.attributes.keys() for node in page.walk())

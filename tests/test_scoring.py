@@ -1,31 +1,31 @@
-"""Summaries, intervals, the cached judge and paired comparisons, against values worked by hand."""
+"""Summaries, intervals, the judge and comparisons, against values worked by hand; and evaluating again."""
 
 import json
-import math
+import os
+import subprocess
+import sys
 
 import pytest
+from common import HOME, call_main
 from servers import STALL, error, openai_mock
 
+from nanocapo import eval as eval_script
 from nanocapo.config import Role
 from nanocapo.errors import UserError
-from nanocapo.records import Task
+from nanocapo.records import Task, read_episodes
 from nanocapo.run.scores import (
-    bootstrap,
     compare,
     find_evaluations,
     format_comparison,
     format_runs,
     format_table,
+    score_predictions,
+    score_table,
+    summarize,
 )
-from nanocapo.run.scoring import score_predictions
-from nanocapo.storage import read_json, read_rows
+from nanocapo.storage import read_json, read_rows, write_json, write_rows
 
 TASKS = [Task(str(number), f"Question {number}?", ["New York"], "ab"[number // 3]) for number in range(4)]
-
-
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("NANOCAPO_CACHE", str(tmp_path / "cache"))
 
 
 def predictions(*texts):
@@ -62,7 +62,9 @@ def test_summary_by_hand(tmp_path):
     assert read_json(tmp_path / "summary.json") == summary
     assert [row["em"] for row in read_rows(tmp_path / "scores.jsonl")] == [1, 0, 0, 1]
 
-    header, total, *parts = [line.split() for line in format_table({"run": summary}).splitlines()]
+    header, total, *parts = [
+        line.split() for line in format_table(score_table({"run": summary})).splitlines()
+    ]
     assert header == ["n", "em", "f1", "recall", "span", "retrieval_recall", "searches", "unscored"]
     assert total[:3] == ["run", "4", "0.500"]
     assert [part[0] for part in parts] == ["a", "b", "macro"]
@@ -79,7 +81,7 @@ def test_void_episodes_are_counted_and_not_scored():
     summary = score_predictions(TASKS, predictions("New York", "Rome", None, None), None)
     assert (summary["n"], summary["em"], summary["unscored"]["void"]) == (4, 0.5, 2)
     assert summary["datasets"]["b"]["em"] is None
-    assert "2 void" in format_table({"run": summary})
+    assert "2 void" in format_table(score_table({"run": summary}))
 
 
 def test_a_lost_data_set_gives_no_macro_average():
@@ -103,16 +105,28 @@ def test_empty_answers_do_not_hide_that_most_verdicts_were_lost():
     assert (summary["unscored"]["judge"], summary["judge"], summary["em"]) == (3, None, 0.4)
 
 
-def test_bootstrap_agrees_with_the_normal_interval():
+def test_intervals_worked_by_hand():
+    def summary(**datasets):
+        rows = [{"dataset": name, "status": "ok", "em": em} for name in datasets for em in datasets[name]]
+        return summarize(rows)
+
     values = [1.0] * 300 + [0.0] * 700
-    half = 1.96 * math.sqrt(0.3 * 0.7 / 1000)
-    assert bootstrap(values) == pytest.approx([0.3 - half, 0.3 + half], abs=0.003)
-    assert bootstrap(values) == bootstrap(values[::-1])
-    assert bootstrap(values, [1.0]) == pytest.approx([0.65 - half / 2, 0.65 + half / 2], abs=0.002)
+    half = 1.962 * (0.3 * 0.7 / 999) ** 0.5
+    assert summary(a=values)["intervals"]["em"] == pytest.approx([0.3 - half, 0.3 + half], abs=1e-4)
+    macro = summary(a=values, b=[1.0])["macro"]["intervals"]["em"]
+    assert macro == pytest.approx([0.65 - half / 2, 0.65 + half / 2], abs=1e-4)
+    assert summary(a=[0.0, 1.0])["intervals"]["em"] == [0, 1]
 
 
-def test_numbers_from_a_spreadsheet_read_as_text():
-    assert score_predictions([Task("7", "When?", ["1969"])], [{"id": 7.0, "prediction": 1969.0}], None)["em"]
+def read_predictions(rows, tasks, folder):
+    (folder / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return eval_script.read_predictions(str(folder / "p.jsonl"), tasks)
+
+
+def test_numbers_from_a_spreadsheet_read_as_text(tmp_path):
+    rows = [{"id": 7.0, "prediction": 1969.0, "answer_retrieved": True, "tokens": "12", "searches": ""}]
+    [row] = read_predictions(rows, [Task("7", "When?", ["1969"])], tmp_path)
+    assert [row[key] for key in rows[0]] == ["7", "1969", 1, 12, None]
 
 
 @pytest.mark.parametrize(
@@ -124,35 +138,25 @@ def test_numbers_from_a_spreadsheet_read_as_text():
         (TASKS[:1], [{"id": 0, "answer": "x"}], "give it an id and a prediction"),
         (TASKS[:1], predictions(["x"]), "is a list"),
         (TASKS[:1], [{"id": 0, "prediction": "x", "tokens": "many"}], "tokens 'many'"),
-        (TASKS[:1] * 2, predictions("x"), "share an id"),
         ([Task("0", "Why?", [])], predictions("x"), "no gold answer"),
-        ([], [], "no questions"),
     ],
 )
 def test_mistakes_are_named_and_write_nothing(tasks, rows, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        score_predictions(tasks, rows, tmp_path / "out")
+        score_predictions(tasks, read_predictions(rows, tasks, tmp_path), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
-def test_verdicts_are_cached_by_judge_and_answer(tmp_path):
+def test_a_finished_evaluation_asks_the_judge_afresh_and_keeps_the_old_scores(tmp_path):
     rows = predictions("NYC", "Rome", "", None)
     with openai_mock(lambda request: "correct" if candidate(request) == "NYC" else "incorrect") as mock:
-        judge = Role(url=mock.url, model="one")
-        summary = score_predictions(TASKS, rows, None, judge)
+        judge = Role(url=mock.url, model="m")
+        summary = score_predictions(TASKS, rows, tmp_path, judge)
         assert (summary["judge"], summary["em"]) == (pytest.approx(1 / 3), 0)
-        assert score_predictions(TASKS, rows, None, judge) == summary
         assert sorted(map(candidate, mock.requests)) == ["NYC", "Rome"]
-
-        for entry in (tmp_path / "cache").rglob("*.json"):
-            entry.write_text("{")
-        assert score_predictions(TASKS, rows, None, judge) == summary
-        assert len(mock.requests) == 4
-        assert (
-            score_predictions(TASKS, rows, None, Role(url=mock.url, model="two"))["judged_by"]["model"]
-            == "two"
-        )
-        assert len(mock.requests) == 6
+        mock.script = ["incorrect"]  # other weights, under the same name
+        assert score_predictions(TASKS, rows, tmp_path, judge)["judge"] == 0
+    assert read_json(tmp_path / "replaced.1/summary.json") == summary
 
 
 @pytest.mark.parametrize("fault", [429, 500, None, STALL, "Hmm.", error(400, "context length")])
@@ -180,9 +184,9 @@ def test_a_judge_that_is_down_is_given_up_on(capsys):
 
 
 def test_stages_follow_the_config(tmp_path):
-    (tmp_path / "config.yaml").write_text("stages:\n  warm: {}\n  rl: {}\n")
+    (tmp_path / "config.yaml").write_text("model: tiny\nstages:\n  warm: {}\n  rl: {}\n")
     warm = evaluation(tmp_path / "warm/eval", "1000")
-    with pytest.raises(UserError, match="last stage, rl"):
+    with pytest.raises(UserError, match="rl has not been scored"):
         compare([tmp_path], [warm])
     rl = evaluation(tmp_path / "rl/eval", "1110")
     assert list(find_evaluations(tmp_path).values()) == [warm, rl]
@@ -197,19 +201,11 @@ def test_seeds_are_averaged_and_questions_paired(tmp_path):
     theirs = [evaluation(tmp_path / "c", "0100", tasks=TASKS[::-1])]
     result = compare(ours, theirs)
     em = result["measures"]["em"]  # over the first three: [0.5, 1, 0.5] against [0, 1, 0]
-    assert [em[key] for key in ("n", "mean", "against", "difference")] == pytest.approx(
-        [3, 2 / 3, 1 / 3, 1 / 3]
-    )
-    assert em["interval"] == [0, 0.5]  # each extreme has a chance of 1/27 or more
-    assert "+0.333" in format_comparison(result) and not result["warnings"]
-    assert compare(theirs, theirs)["measures"]["em"]["interval"] == [0, 0]
-
-
-@pytest.mark.parametrize(("harness", "flagged"), [("h.py:h", True), ("other.py:h", False)])
-def test_a_harness_that_was_edited_between_runs_is_flagged(harness, flagged, tmp_path):
-    before = evaluation(tmp_path / "a", "1100", setup={"harness": "h.py:h", "harness_files": "1"})
-    after = evaluation(tmp_path / "b", "1110", setup={"harness": harness, "harness_files": "2"})
-    assert ("were edited" in format_comparison(compare([after], [before]))) == flagged
+    assert [em["n"], *em["against_seeds"], em["difference"]] == pytest.approx([3, 1 / 3, 1 / 3])
+    assert em["interval"] == pytest.approx([1 / 3 - 4.303 / 6, 1 / 3 + 4.303 / 6], abs=1e-3)  # t, and s / √3
+    assert "+0.333" in format_comparison(ours, theirs) and not result["warnings"]
+    with pytest.raises(UserError, match="named twice"):
+        compare(ours, ours[:1])
 
 
 def test_different_questions_are_refused(tmp_path):
@@ -226,13 +222,13 @@ def test_different_judges_are_refused(tmp_path):
     with pytest.raises(UserError, match="different judges"):
         compare([one], [two])
     result = compare([one], [evaluation(tmp_path / "unjudged", "1111")])
-    assert "judge" not in result["measures"] and "only some runs were judged" in format_comparison(result)
+    assert "judge" not in result["measures"] and "judge is left out" in result["warnings"][0]
 
 
 @pytest.mark.parametrize(("key", "flagged"), [("retriever", True), ("budget", True), ("harness", False)])
 def test_a_different_retriever_or_budget_is_flagged(key, flagged, tmp_path):
     one, two = (evaluation(tmp_path / name, "1111", setup={key: {"name": name}}) for name in "ab")
-    assert (f"warning: the runs differ in {key}" in format_comparison(compare([one], [two]))) == flagged
+    assert (f"warning: the runs differ in {key}" in format_comparison([one], [two])) == flagged
 
 
 def test_a_policy_that_never_searched_has_no_other_retriever(tmp_path):
@@ -242,7 +238,75 @@ def test_a_policy_that_never_searched_has_no_other_retriever(tmp_path):
     assert "differ in retriever" in compare([searched], [evaluation(tmp_path / "c", "1000")])["warnings"][0]
 
 
-@pytest.mark.parametrize(("outcomes", "flagged"), [("1---", True), ("11--", False)])
-def test_a_comparison_warns_of_a_run_that_lost_most_questions(outcomes, flagged, tmp_path):
-    result = compare([evaluation(tmp_path / "a", outcomes)], [evaluation(tmp_path / "b", "0000")])
-    assert ("warning: an outage took most" in format_comparison(result)) == flagged
+def test_a_run_that_lost_most_questions_gives_no_difference(tmp_path):
+    wrong = [evaluation(tmp_path / "wrong", "0000")]
+    assert compare([evaluation(tmp_path / "half", "11--")], wrong)["measures"]["em"]["difference"] == 1
+    with pytest.raises(UserError, match="too few questions"):
+        compare([evaluation(tmp_path / "most", "1---")], wrong)
+
+
+def test_scoring_a_file_needs_no_torch_and_a_reader_that_has_gone_is_no_error(tmp_path):
+    (tmp_path / "q.csv").write_text("id,question,answer\n1,Capital?,Rome\n")
+    (tmp_path / "p.csv").write_text("id,prediction\n1,Rome\n")
+    reading, writing = os.pipe()
+    os.close(reading)
+    program = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path('eval.py', run_name='__main__')"
+    arguments = ["--questions", tmp_path / "q.csv", "--predictions", tmp_path / "p.csv", "--out", tmp_path]
+    command = [sys.executable, "-c", program, *arguments]
+    assert subprocess.run(command, cwd=HOME, stdout=writing, stderr=subprocess.PIPE).stderr == b""
+    os.close(writing)
+    assert read_json(tmp_path / "summary.json")["em"] == 1
+
+
+@pytest.fixture
+def ask_endpoint(tmp_path):
+    """Runs eval.py on two questions, and gives the predictions and the number of requests."""
+    (tmp_path / "q.csv").write_text("question,answer\nFrance?,Paris\nItaly?,Rome\n")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/pytorch_model.bin").write_text("weights")
+    (tmp_path / "h.py").write_text(
+        "async def h(question, env):\n"
+        "    return (await env.chat([{'role': 'user', 'content': question}])).text\n"
+    )
+    (tmp_path / "c.yaml").write_text(
+        f"model: {tmp_path}/model\nharness: {tmp_path}/h.py:h\ndata: {{test: {tmp_path}/q.csv}}\n"
+    )
+
+    def run(*script, overrides=()):
+        mock.script[:], mock.requests[:] = script, []
+        role = f"roles.agent={{url: '{mock.url}', model: m, retries: 0, concurrency: 1}}"
+        call_main(eval_script, "--config", tmp_path / "c.yaml", role, *overrides, "--out", tmp_path / "e")
+        return sorted(row["prediction"] for row in read_rows(tmp_path / "e/scores.jsonl")), len(mock.requests)
+
+    with openai_mock("") as mock:
+        yield run
+
+
+def test_only_an_unfinished_evaluation_keeps_its_predictions(ask_endpoint, tmp_path):
+    assert ask_endpoint("old", 500) == (["", "old"], 2)
+    assert ask_endpoint("new") == (["new", "old"], 1)
+    assert ask_endpoint("newer") == (["newer", "newer"], 2)
+    assert [episode.answer for episode in read_episodes(tmp_path / "e/episodes")] == ["newer", "newer"]
+    [earlier] = tmp_path.glob("e/replaced.*/predictions.jsonl")
+    assert sorted(row["prediction"] for row in read_rows(earlier)) == ["new", "old"]
+
+
+@pytest.mark.parametrize("change", ["model/pytorch_model.bin", "model/chat_template.jinja", "h.py", "q.csv"])
+def test_an_interrupted_evaluation_starts_afresh_once_a_file_has_changed(change, ask_endpoint, tmp_path):
+    ask_endpoint("old", 500)
+    with (tmp_path / change).open("a") as file:
+        file.write("\n")
+    assert ask_endpoint("new") == (["new", "new"], 2)
+
+
+def test_so_does_one_with_other_settings_or_from_an_earlier_release(ask_endpoint, tmp_path):
+    ask_endpoint("old", 500)
+    assert ask_endpoint("other", 500, overrides=["budget.reply=9"]) == (["", "other"], 2)
+    write_json(tmp_path / "e/generation.json", {"model": ["0123456789abcdef"], "seed": 0})
+    assert ask_endpoint("new") == (["new", "new"], 2)
+
+
+def test_predictions_from_elsewhere_are_left_alone(ask_endpoint, tmp_path):
+    write_rows(tmp_path / "e/predictions.jsonl", [{"id": "1"}])
+    with pytest.raises(UserError, match="from elsewhere"):
+        ask_endpoint("new")

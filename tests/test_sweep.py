@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,22 +12,18 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from common import HOME, run_script
+from common import HOME
 
 from nanocapo import sweep, train
 from nanocapo.config import load_stages
 from nanocapo.errors import UserError
 from nanocapo.records import Task
-from nanocapo.run import jobs as _jobs
-from nanocapo.run import report
-from nanocapo.run import scores as summaries
-from nanocapo.run import sweep_report as _sweep_report
-from nanocapo.run.scores import over_seeds_and_questions
-from nanocapo.run.scoring import score_predictions
+from nanocapo.run.scores import compare, over_seeds_and_questions, score_predictions
+from nanocapo.storage import read_json
 
 
 def arms(*vary, config=("smoke",), overrides=()):
-    return sweep._arms(argparse.Namespace(config=config, vary=vary, overrides=list(overrides), seeds=2))
+    return sweep.list_arms(argparse.Namespace(config=config, vary=vary, overrides=list(overrides), seeds=2))
 
 
 def test_a_grid_has_every_combination_and_values_may_hold_commas():
@@ -62,6 +56,8 @@ def test_an_override_reaches_every_arm():
         (["optim.lr=1,2", "optim.lr=3,4"], "set twice"),
         (["seed=1,2"], "use --seeds"),
         (["reward=f1,no_such_reward"], "no_such_reward"),
+        (["stages.rl.model=tiny,./missing"], "stage rl: cannot load model"),
+        (["stages.rl.capo.file=null,missing.json"], "stage rl: missing.json does not exist"),
         (["data.test=null"], "no test questions"),
         ([f"{key}={','.join('1234567')}" for key in ("steps", "batch_size", "refills")], "over 500 runs"),
     ],
@@ -76,17 +72,17 @@ def test_a_mistake_is_one_line_before_any_run(vary, cause, tmp_path, monkeypatch
 
 def test_arms_share_exactly_the_stages_that_they_have_in_common():
     grid = arms("stages.warm.steps=2,3", "stages.rl.optim.lr=1e-4,1e-3")
-    jobs, planned = sweep._plan(grid, 2, Path("out"))
+    jobs, planned = sweep.plan(grid, 2, Path("out"))
     shared = [job for job in jobs if job.folder.parent.name == "shared"]
     assert [(list(job.stages), job.stages["warm"].steps, job.stages["warm"].seed) for job in shared] == [
         (["warm"], steps, seed) for seed in (0, 1) for steps in (2, 3)
     ]
-    for arm in planned:
-        for job in arm.runs:
+    for runs in planned.values():
+        for job in runs:
             assert job.source.stages["warm"].model_dump(exclude={"out"}) == job.stages["warm"].model_dump(
                 exclude={"out"}
             )
-    assert not any(job.source for job in sweep._plan(arms("optim.lr=1e-4,1e-3"), 2, Path("out"))[0])
+    assert not any(job.source for job in sweep.plan(arms("optim.lr=1e-4,1e-3"), 2, Path("out"))[0])
 
 
 def test_each_gpu_takes_one_run_at_a_time(tmp_path, monkeypatch):
@@ -94,13 +90,12 @@ def test_each_gpu_takes_one_run_at_a_time(tmp_path, monkeypatch):
         "import os, time\nstart = time.time()\ntime.sleep(0.3)\n"
         "print(os.environ['CUDA_VISIBLE_DEVICES'], start, time.time())"
     )
-    monkeypatch.setattr(_jobs, "HOME", tmp_path)
-    monkeypatch.setattr(_jobs.torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(_jobs.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sweep, "HOME", tmp_path)
+    monkeypatch.setattr(sweep.torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(sweep.signal, "signal", lambda *_: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    jobs, _ = sweep._plan(arms("stages.rl.steps=1,2"), 2, tmp_path)
-    with _jobs.sole_sweep(tmp_path) as lock:
-        _jobs.run_jobs(jobs, lock)
+    jobs, _ = sweep.plan(arms("stages.rl.steps=1,2"), 2, tmp_path)
+    sweep.run_jobs(jobs, tmp_path)
     spans = {job: [float(word) for word in job.log.read_text().split()] for job in jobs}
     assert {gpu for gpu, _, _ in spans.values()} == {5, 7}
     for job, (gpu, start, end) in spans.items():
@@ -115,7 +110,7 @@ def test_an_interval_worked_by_hand():
     assert found["interval"] == pytest.approx([2 - 3.257 * 1.5275, 2 + 3.257 * 1.5275], abs=0.01)
     one_seed = over_seeds_and_questions(np.array([[-1.0, 1, 3]]))  # Student's: t = 4.303, s = 2
     assert one_seed["interval"][1] == pytest.approx(1 + 4.303 * 2 / 3**0.5, abs=0.01)
-    assert over_seeds_and_questions(np.zeros((2, 5)))["interval"] is None
+    assert over_seeds_and_questions(np.zeros((2, 5)))["interval"] == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -159,9 +154,8 @@ def sweep_here(*arguments):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", list(arguments))
-        patch.setattr(_jobs, "subprocess", SimpleNamespace(Popen=start, DEVNULL=None))
-        patch.setattr(_jobs, "signal", Mock())
-        patch.setattr(report, "_CHARTS", [])
+        patch.setattr(sweep, "subprocess", SimpleNamespace(Popen=start, DEVNULL=None))
+        patch.setattr(sweep, "signal", Mock())
         sweep.main()
 
 
@@ -173,43 +167,48 @@ def unbroken(command, tmp_path_factory):
 
 
 def test_a_summary_worked_by_hand(tmp_path):
-    _, planned = sweep._plan(arms("stages.rl.steps=1,2"), 2, tmp_path)
+    _, planned = sweep.plan(arms("stages.rl.steps=1,2"), 2, tmp_path)
     tasks = [Task(str(number), f"question {number}", ["yes"]) for number in range(4)]
     right = {"warm": [[0, 1], [0, 1]], "rl": [[1, 2], [4, 3]]}  # how many, by arm and seed
     for stage, by_arm in right.items():
-        for arm, by_seed in zip(planned, by_arm):
-            for job, count in zip(arm.runs, by_seed):
+        for arm, by_seed in zip(planned.values(), by_arm):
+            for job, count in zip(arm, by_seed):
                 answers = [
                     {"id": task.id, "prediction": "yes" if int(task.id) < count else "x"} for task in tasks
                 ]
                 score_predictions(tasks, answers, job.folder / stage / "eval")
-    first, second = _sweep_report.summarize_sweep(planned, "em", tmp_path)["arms"]
-    assert first["scores"]["em"] == {"mean": 3 / 8, "seeds": {0: 1 / 4, 1: 2 / 4}}
+    sweep.write_results(planned, "em", tmp_path)
+    first, second = read_json(tmp_path / "summary.json")["arms"]
+    assert first["scores"]["em"] == {"mean": 3 / 8, "seeds": {"0": 1 / 4, "1": 2 / 4}}
     assert first["against_stage_before"]["em"]["difference"] == 1 / 4
     expected = over_seeds_and_questions(np.array([[0.0, 1, 1, 1], [0, 0, 1, 0]]))
     assert second["against_first"]["em"] == expected | {"seeds": [0, 1], "questions": 4}
 
 
 def summary_of_scored(planned, folder, metric="em"):
-    for arm in planned:
-        for job in arm.runs:
-            for stage in arm.stages:
+    for jobs in planned.values():
+        for job in jobs:
+            for stage, config in job.stages.items():
+                task = Task("0", f"A question of {config.data.test}?", ["yes"])
                 answers = [{"id": "0", "prediction": "yes" if stage == "rl" else "no"}]
-                score_predictions([Task("0", "question", ["yes"])], answers, job.folder / stage / "eval")
-    return _sweep_report.summarize_sweep(planned, metric, folder)
+                score_predictions([task], answers, job.folder / stage / "eval")
+    sweep.write_results(planned, metric, folder)
+    return read_json(folder / "summary.json")
 
 
-def test_a_sweep_says_which_seeds_it_compared_and_that_its_metric_is_missing(tmp_path):
-    _, planned = sweep._plan(arms("stages.rl.steps=1,2"), 3, tmp_path)
-    planned[0].runs[0].error = planned[1].runs[1].error = "it died"
-    printed = _sweep_report.format_sweep(summary_of_scored(planned, tmp_path, "judge"))
+def test_a_sweep_says_which_seeds_it_compared_and_that_its_metric_is_missing(tmp_path, capsys):
+    _, planned = sweep.plan(arms("stages.rl.steps=1,2"), 3, tmp_path)
+    first, second = planned.values()
+    first[0].error = second[1].error = "it died"
+    summary_of_scored(planned, tmp_path, "judge")
+    printed = capsys.readouterr().out
     assert "against first: only the seeds [2]" in printed
     assert "no arm has judge; pass --metric with one of em, f1" in printed
 
 
 @pytest.mark.parametrize(("part", "compared"), [("train", True), ("test", False)])
 def test_a_stage_is_compared_with_the_one_before_if_their_tests_agree(part, compared, tmp_path):
-    _, planned = sweep._plan(arms(f"stages.rl.data.{part}=toy:valid"), 1, tmp_path)
+    _, planned = sweep.plan(arms(f"stages.rl.data.{part}=toy:valid"), 1, tmp_path)
     [arm] = summary_of_scored(planned, tmp_path)["arms"]
     assert bool(arm["against_stage_before"]) == compared
 
@@ -247,38 +246,40 @@ def test_a_memory_setting_trains_nothing_again(command, unbroken, capsys):
     assert "training" not in capsys.readouterr().out
 
 
-def test_a_run_that_an_outage_cut_short_gives_no_difference(unbroken, tmp_path):
-    ours, theirs = sorted(unbroken.glob("*/seed-0/rl/eval"))
-    cut = shutil.copytree(ours, tmp_path / "eval")
-    summary = json.loads((cut / "summary.json").read_text())
-    (cut / "summary.json").write_text(json.dumps(summary | {"em": None, "unscored": {"void": 3}}))
-    assert "em" in _sweep_report.paired_differences({0: ours}, {0: theirs})[0]
-    assert "em" not in _sweep_report.paired_differences({0: cut}, {0: theirs})[0]
-    assert "left 3 questions of seed 0 unscored" in _sweep_report._gaps({0: cut})[-1]
+def test_a_run_that_an_outage_cut_short_gives_no_difference(tmp_path):
+    _, planned = sweep.plan(arms("stages.rl.steps=1,2"), 1, tmp_path)
+    tasks = [Task(str(number), f"question {number}", ["yes"]) for number in range(4)]
+    for [job], statuses in zip(planned.values(), (["ok"] * 4, ["ok"] + ["void"] * 3)):
+        rows = [{"id": n, "prediction": "yes", "status": status} for n, status in enumerate(statuses)]
+        score_predictions(tasks, rows, job.folder / "rl/eval")
+    sweep.write_results(planned, "em", tmp_path)
+    _, cut = read_json(tmp_path / "summary.json")["arms"]
+    assert not cut["against_first"] and "left 3 questions of seed 0 unscored" in cut["notes"][1]
 
 
 def test_a_failed_arm_is_reported_and_the_others_go_on(tmp_path, capsys):
-    arguments = ["--config=smoke", "--vary=model=./<b>missing,tiny", "--seeds=1", "stages.rl=null", "steps=1"]
+    (tmp_path / "r.py").write_text(
+        "from nanocapo.errors import UserError\n"
+        "async def r(task, episode, env, error):\n"
+        "    if error:\n        raise UserError(error)\n    return 1\n"
+    )
+    arguments = [
+        "--config=smoke",
+        "--vary=reward.error=<b>broken,null",
+        "--seeds=1",
+        "stages.rl=null",
+        "steps=1",
+    ]
     with pytest.raises(UserError, match="some runs failed"):
-        sweep_here("sweep.py", *arguments, "data.sample=2", f"--out={tmp_path}")
+        sweep_here("sweep.py", *arguments, f"reward={tmp_path}/r.py:r", "data.sample=2", f"--out={tmp_path}")
     broken, working = json.loads((tmp_path / "summary.json").read_text())["arms"]
-    assert "cannot load model" in broken["failed"]["0"] and "cannot load model" in capsys.readouterr().out
+    assert broken["failed"]["0"] == "<b>broken" and "failed: <b>broken" in capsys.readouterr().out
     assert working["scores"]["em"]["mean"] == 0 and not working["against_first"]
-    assert "&lt;b&gt;missing" in (tmp_path / "report.html").read_text()
+    assert "&lt;b&gt;broken" in (tmp_path / "report.html").read_text()
 
 
-def test_compare_refuses_a_run_named_twice_and_warns_of_seeds_that_are_not(unbroken):
+def test_compare_warns_of_seeds_that_are_not(unbroken):
     slow, fast = (sorted(unbroken.glob(f"*={lr}-*/seed-?")) for lr in ("1e-4", "1e-2"))
-    twice = run_script("eval.py", "--compare", slow[0], "--against", slow[0] / "rl", fails=True)
-    assert "named twice" in twice.stderr
-    assert not summaries.compare(slow, fast)["warnings"]
-    [warning] = summaries.compare([slow[0], fast[1]], [fast[0]])["warnings"]
+    assert not compare(slow, fast)["warnings"]
+    [warning] = compare([slow[0], fast[1]], [fast[0]])["warnings"]
     assert warning.endswith("differ in stages.rl.optim")
-
-
-def test_a_reader_that_has_gone_is_no_error(unbroken):
-    reading, writing = os.pipe()
-    os.close(reading)
-    table = [sys.executable, HOME / "eval.py", "--table", *unbroken.glob("*/seed-0")]
-    assert subprocess.run(table, stdout=writing, stderr=subprocess.PIPE).stderr == b""
-    os.close(writing)

@@ -1,145 +1,379 @@
-"""From per-question scores to means with intervals, tables, and paired comparisons of runs."""
+"""From predictions to scores, means with intervals, tables, and paired comparisons of runs.
 
+Nothing is generated here, so predictions may come from any system. The metrics are in rewards.py.
+"""
+
+import asyncio
+import itertools
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from scipy.special import stdtrit as t_quantile
+from tqdm import tqdm
 
-from nanocapo.config import Budget, load_stages
-from nanocapo.errors import UserError, printable
-from nanocapo.storage import digest, read_json, read_rows
+from nanocapo.batcher import run_async
+from nanocapo.config import Budget, Role, load_stages
+from nanocapo.endpoint import Endpoint
+from nanocapo.errors import PolicyFailure, ServiceError, UserError, printable, warn
+from nanocapo.records import Message, Task
+from nanocapo.rewards import JUDGE_PROMPT_HASH, METRICS, verdict
+from nanocapo.storage import append_rows, digest, read_json, read_rows, write_json, write_rows
 
-_POWER = 0.8
+Row = dict[str, Any]  # a line of scores.jsonl; a measure that is absent or None is unscored
+Summary = dict[str, Any]
+Table = list[list[str]]  # the heading first
+
+DIAGNOSTICS = ("retrieval_recall", "answer_retrieved", "searches", "tokens")  # given with a prediction
+MEASURES = (*METRICS, "judge", *DIAGNOSTICS)
+JUDGE_PATIENCE = 32  # failures in a row, after which a judge is taken to be down
+NOT_THE_EXPERIMENT = {"seed", "out", "device", "cuda_graphs", "memory", "eval", "checkpoints", "wandb"}
 
 
-def over_seeds_and_questions(differences: np.ndarray) -> dict[str, Any]:
+def score_predictions(
+    tasks: Sequence[Task],
+    predictions: Sequence[Row],
+    out: Path | None,
+    judge: Role | None = None,
+    setup: dict[str, Any] | None = None,
+) -> Summary:
+    """Score one prediction for each task. `out` gets scores.jsonl and summary.json."""
+    by_id = {str(row["id"]): row for row in predictions}
+    rows = []
+    for task in tasks:
+        if not task.answers:
+            raise UserError(f"question {task.id!r} has no gold answer; add one")
+        given = by_id[task.id]
+        row: Row = {
+            "id": task.id,
+            "dataset": task.dataset,
+            "question": task.question,
+            "answers": task.answers,
+        }
+        row |= {"prediction": given["prediction"], "status": given.get("status", "ok")}
+        if task.answers == ["; ".join(task.extra.get("masks", []))]:
+            row["cloze"] = True
+        if row["status"] != "void":
+            row |= {name: given[name] for name in DIAGNOSTICS if name in given}
+        rows.append(row | text_scores(row))
+    if judge:
+        run_async(add_verdicts(rows, judge, out / "verdicts.jsonl" if out else None))
+    judged_by = {"model": judge.model, "prompt": JUDGE_PROMPT_HASH} if judge else None
+    summary: Summary = summarize(rows) | {"judged_by": judged_by, "setup": setup or {}}
+
+    if void := summary["unscored"]["void"]:
+        warn(f"{void} of {len(rows)} questions are unscored, because a service failed in their episodes")
+    errors = [row["judge_error"] for row in rows if "judge_error" in row]
+    if errors:
+        warn(f"{len(errors)} of {len(rows)} answers have no verdict: {errors[0]}")
+    if out:
+        set_aside(out, ["summary.json", "scores.jsonl"])
+        write_rows(out / "scores.jsonl", rows)
+        write_json(out / "summary.json", summary)
+        if not errors:  # the next evaluation asks afresh: the judge may have other weights by then
+            (out / "verdicts.jsonl").unlink(missing_ok=True)
+    return summary
+
+
+def text_scores(row: Row) -> Row:
+    if row["status"] == "void":
+        return dict.fromkeys(METRICS)
+    said = row["prediction"]
+    if row.get("cloze"):
+        said = said.replace(";", "; ")  # the metrics drop punctuation, which would join two spans in a word
+    return {name: metric(said, row["answers"]) for name, metric in METRICS.items()}
+
+
+async def add_verdicts(rows: list[Row], judge: Role, cache: Path | None) -> None:
+    """Set each row's `judge` to 0, 1 or None, and its `judge_error` if the judge is why it is None."""
+    endpoint = Endpoint(judge)
+    known = {row["case"]: row["correct"] for row in read_rows(cache)} if cache else {}
+    failures = 0  # since the judge last replied
+
+    async def ask(messages: list[Message], schema: dict[str, Any] | None) -> str:
+        nonlocal failures
+        if failures >= JUDGE_PATIENCE:
+            raise ServiceError(f"not asked, after {JUDGE_PATIENCE} failures in a row; check the judge")
+        try:
+            reply = await endpoint.chat(messages, schema=schema, max_tokens=judge.max_tokens or 512)
+        except PolicyFailure:
+            raise ServiceError("an answer does not fit the judge's context; serve a longer one") from None
+        except ServiceError:
+            failures += 1
+            raise
+        failures = 0
+        return reply.text
+
+    async def work() -> None:
+        for row in queue:  # shared: each row goes to one worker
+            case = row["question"], row["answers"], row["prediction"]
+            key = digest(judge.url, judge.model, judge.temperature, JUDGE_PROMPT_HASH, case)
+            try:
+                if key not in known:
+                    known[key] = await verdict(ask, *case)
+                    if cache:
+                        append_rows(cache, [{"case": key, "correct": known[key]}])
+                row["judge"] = float(known[key])
+            except ServiceError as error:
+                row["judge_error"] = str(error)
+
+    for row in rows:
+        row["judge"] = None
+    scored = [row for row in rows if row["status"] != "void"]
+    queue = iter(tqdm(scored, desc="judge", disable=None, leave=False))
+    try:
+        await asyncio.gather(*(work() for _ in range(judge.concurrency)))
+    finally:
+        await endpoint.close()
+
+    # Empty answers score 0 unasked. They must lose the share that the others lost, or the mean would sink.
+    for group in by_dataset(scored).values():
+        empty = [row for row in group if not row["prediction"].strip()]
+        if failed := sum("judge_error" in row for row in group):
+            share = failed / (len(group) - len(empty))
+            for row in empty[: round(share * len(empty))]:
+                row["judge"] = None
+
+
+def set_aside(out: Path, names: Sequence[str]) -> None:
+    """Move what an earlier evaluation left to `out`/replaced.N, so that it is neither lost nor mixed in."""
+    found = [name for name in names if (out / name).exists()]
+    if not found:
+        return
+    number = 1
+    while (aside := out / f"replaced.{number}").exists():
+        number += 1
+    aside.mkdir()
+    for name in found:
+        (out / name).rename(aside / name)
+    print(f"the earlier evaluation is now in {aside}")
+
+
+def is_scored(evaluation: Path) -> bool:
+    """Whether it ran to its end, and no failing service left a question unscored."""
+    file = evaluation / "summary.json"
+    return file.exists() and not any(read_json(file)["unscored"].values())
+
+
+# Means and intervals.
+
+
+def margin(terms: Sequence[tuple[float, int]], probability: float = 0.975) -> float:
+    """Student's t quantile times a mean's standard error. Every interval is its mean plus or minus this.
+
+    The mean's variance is a sum of independent terms (v, f), each with f degrees of freedom. The sum has
+    Satterthwaite's: (sum v)^2 / sum (v^2 / f).
+    """
+    variance = sum(v for v, _ in terms)
+    if variance < 1e-18:  # all scored alike
+        return 0.0
+    freedom = variance**2 / sum(v**2 / f for v, f in terms)
+    return float(t_quantile(freedom, probability) * variance**0.5)
+
+
+def over_seeds_and_questions(differences: np.ndarray) -> Summary:
     """The mean of paired differences [S seeds, Q questions], its 95% interval, and the least one could see.
 
     Seeds and questions are crossed random effects. With the mean squares of a two-way ANOVA,
 
         Var(mean) = (MS_question + max(MS_seed - MS_residual, 0)) / (S Q)
 
-    and the t quantile has Satterthwaite's degrees of freedom. `detectable` is the true difference whose
-    interval would be clear of 0 four times in five. One seed says nothing about seeds: its term is 0.
+    `detectable` is the true difference whose interval would be clear of 0 four times in five.
     """
     seeds, questions = differences.shape
     mean = float(differences.mean())
-    if questions < 2:
-        return {"difference": mean, "interval": None, "detectable": None}
-    by_seed = differences.mean(1) - mean
-    by_question = differences.mean(0) - mean
-    question_term = seeds * (by_question**2).sum() / (questions - 1)
-    seed_term = 0.0
-    if seeds > 1:
-        residuals = differences - mean - by_seed[:, None] - by_question
+    by_seed = differences.mean(1)
+    by_question = differences.mean(0)
+    terms = []
+    if questions > 1:
+        terms.append((by_question.var(ddof=1) / questions, questions - 1))
+    if questions > 1 and seeds > 1:
+        residuals = differences - by_seed[:, None] - by_question + mean
         residual_square = (residuals**2).sum() / ((seeds - 1) * (questions - 1))
-        seed_square = questions * (by_seed**2).sum() / (seeds - 1)
-        seed_term = max(seed_square - residual_square, 0.0)
-
-    total = question_term + seed_term
-    if total < 1e-18:  # every pair differs alike, so there is no spread to judge by
-        return {"difference": mean, "interval": None, "detectable": None}
-    freedom = total**2 / (question_term**2 / (questions - 1) + seed_term**2 / max(seeds - 1, 1))
-    error = np.sqrt(total / (seeds * questions))
-    reach = float(t_quantile(freedom, 0.975) * error)
-    detectable = reach + float(t_quantile(freedom, _POWER) * error)
+        seed_square = questions * by_seed.var(ddof=1)
+        terms.append((max(seed_square - residual_square, 0) / differences.size, seeds - 1))
+    reach = margin(terms)
+    detectable = reach + margin(terms, 0.8)
     return {"difference": mean, "interval": [mean - reach, mean + reach], "detectable": detectable}
 
 
-Row = dict[str, Any]  # a line of scores.jsonl; a measure that is absent or None is unscored
-Summary = dict[str, Any]
-
-SCORES = ("em", "f1", "recall", "span", "judge")
-DIAGNOSTICS = ("retrieval_recall", "answer_retrieved", "searches", "tokens")
-MEASURES = SCORES + DIAGNOSTICS
-_RESAMPLES = 2000
-_NOT_THE_EXPERIMENT = {"seed", "out", "device", "cuda_graphs", "memory", "eval", "checkpoints", "wandb"}
-
-
-def bootstrap(*groups: Sequence[float]) -> list[float]:
-    """The 95% percentile interval of the mean of the groups' means, each group resampled on its own."""
-    generator = np.random.default_rng(0)
-    means = []
-    for group in groups:
-        values = np.sort(group)  # so that the order of the questions does not matter
-        blocks = [generator.choice(values, (100, len(values))).mean(1) for _ in range(_RESAMPLES // 100)]
-        means.append(np.concatenate(blocks))
-    return np.percentile(np.mean(means, axis=0), [2.5, 97.5]).tolist()
+def by_dataset(rows: list[Row]) -> dict[str, list[Row]]:
+    names = sorted({row["dataset"] for row in rows})
+    return {name: [row for row in rows if row["dataset"] == name] for name in names}
 
 
 def summarize(rows: list[Row]) -> Summary:
     """Means and intervals over all questions, for each data set, and with data sets weighted equally."""
-    measures = [name for name in MEASURES if any(name in row for row in rows)]
-    datasets: dict[str, list[Row]] = {}
-    for row in rows:
-        datasets.setdefault(row["dataset"], []).append(row)
-    datasets = dict(sorted(datasets.items()))
-    return {
-        **_averages([rows], measures),
-        "datasets": {name: _averages([group], measures) for name, group in datasets.items()},
-        "macro": _averages(list(datasets.values()), measures),
-    }
+    groups = by_dataset(rows)
+    datasets = {name: averages([group]) for name, group in groups.items()}
+    return averages([rows]) | {"datasets": datasets, "macro": averages(list(groups.values()))}
 
 
-def _averages(groups: list[list[Row]], measures: list[str]) -> Summary:
-    rows = list(chain(*groups))
-    statuses = Counter(row["status"] for row in rows)
+def averages(groups: list[list[Row]]) -> Summary:
+    """For each measure, the mean of the groups' means."""
+    rows = list(itertools.chain(*groups))
+    means: Summary = {name: None for name in MEASURES if any(name in row for row in rows)}
+    intervals = dict(means)
+    for name in means:
+        scored = [[row[name] for row in group if row.get(name) is not None] for group in groups]
+        scored = [values for values in scored if values]
+        if not scored or any(is_mostly_lost(group, name) for group in groups):
+            continue
+        mean = means[name] = float(np.mean([np.mean(values) for values in scored]))
+        terms = []
+        for values in scored:
+            if len(values) > 1:
+                terms.append((float(np.var(values, ddof=1)) / len(values), len(values) - 1))
+        reach = margin(terms) / len(scored)
+        most = np.inf if name in ("searches", "tokens") else 1.0
+        intervals[name] = [max(mean - reach, 0.0), min(mean + reach, most)]
+    statuses = Counter(sorted(row["status"] for row in rows))
     unscored = {"void": statuses["void"], "judge": sum("judge_error" in row for row in rows)}
-    means: dict[str, float | None] = dict.fromkeys(measures)
-    intervals: dict[str, list[float] | None] = dict.fromkeys(measures)
-    for name in measures:
-        scored = []
-        for group in groups:
-            if values := [row[name] for row in group if row.get(name) is not None]:
-                scored.append(values)
-        if scored and not any(_mostly_lost(group, name) for group in groups):
-            means[name] = float(np.mean([np.mean(values) for values in scored]))
-            intervals[name] = bootstrap(*scored)
-    return {
-        "n": len(rows),
-        **means,
-        "intervals": intervals,
-        "statuses": dict(sorted(statuses.items())),
-        "unscored": unscored,
-    }
+    return {"n": len(rows), **means, "intervals": intervals, "statuses": dict(statuses), "unscored": unscored}
 
 
-def _mostly_lost(rows: list[Row], measure: str) -> bool:
+def is_mostly_lost(rows: list[Row], measure: str) -> bool:
     """Past a half, an outage would have chosen the questions."""
-    lost = 0
-    for row in rows:
-        # Beside failed verdicts, a like share of the empty answers has none.
-        has_no_verdict = measure == "judge" and row.get("judge", 0) is None
-        if row["status"] == "void" or has_no_verdict:
-            lost += 1
-    return 2 * lost > len(rows)
+    if measure == "judge":
+        return 2 * sum(row["judge"] is None for row in rows) > len(rows)
+    return 2 * sum(row["status"] == "void" for row in rows) > len(rows)
 
 
-def format_table(summaries: dict[str, Summary]) -> str:
+# Stored evaluations, and comparisons of them.
+
+
+def find_evaluations(folder: Path) -> dict[str, Path]:
+    """By name: an evaluation's folder, a stage's, or those of a run's stages in order, scored or not."""
+    for candidate in (folder, folder / "eval"):
+        if (candidate / "summary.json").is_file() and (candidate / "scores.jsonl").is_file():
+            return {str(folder): candidate}
+    if not (folder / "config.yaml").is_file() or not any(folder.glob("*/eval/summary.json")):
+        raise UserError(f"{folder} holds no summary.json; name an eval, stage or run folder that was scored")
+    return {str(folder / name): folder / name / "eval" for name in load_stages(folder / "config.yaml")}
+
+
+def read_evaluation(folder: Path) -> tuple[Summary, dict[str, Row]]:
+    """Its summary, and its rows by question id."""
+    if not (folder / "summary.json").is_file():
+        raise UserError(f"stage {folder.parent} has not been scored; finish it, or name an earlier stage")
+    summary = read_json(folder / "summary.json")
+    rows = read_rows(folder / "scores.jsonl")
+    if len(rows) != summary["n"]:
+        raise UserError(f"{folder / 'scores.jsonl'} is missing or incomplete; score the run again")
+    return summary, {row["id"]: row for row in rows}
+
+
+def compare(dirs: Sequence[Path], against: Sequence[Path], same_seeds: bool = False) -> Summary:
+    """`dirs` minus `against`, on the questions that every run scored. Each side's folders are seeds.
+
+    With `same_seeds` the sides' folders are paired too, and an interval covers the choice of seeds.
+    """
+    folders = [list(find_evaluations(Path(folder)).values())[-1] for folder in (*dirs, *against)]
+    summaries, runs = zip(*map(read_evaluation, folders))
+    questions = [{id: (row["question"], row["answers"]) for id, row in run.items()} for run in runs]
+    for folder, asked in zip(folders, questions):
+        if sum(map(folder.samefile, folders)) > 1:
+            raise UserError(f"{folder} is named twice; name each run once, on one side")
+        if asked != questions[0]:
+            raise UserError(
+                f"{folders[0]} and {folder} were scored on different questions; "
+                "evaluate both with the same data.test, data.sample and data.seed"
+            )
+    judges = {"{model} (prompt {prompt})".format(**s["judged_by"]) for s in summaries if s["judged_by"]}
+    if len(judges) > 1:
+        raise UserError(f"the runs had different judges, {' and '.join(sorted(judges))}; score them with one")
+
+    warnings = []
+    setups = [summary["setup"] for summary in summaries]
+    used = {
+        "retriever": [setup.get("retriever", "unknown") for setup in setups],  # None if it never searched
+        "budget": [Budget().model_dump() | setup.get("budget", {}) for setup in setups],
+    }
+    for key, settings in used.items():
+        if len({digest(setting) for setting in settings if setting}) > 1:
+            warnings.append(f"the runs differ in {key}, so the difference is not the policy's alone")
+    for side in (folders[: len(dirs)], folders[len(dirs) :]):
+        if keys := differing_settings(side):
+            warnings.append(
+                f"the runs of one side are averaged as seeds, but differ in {', '.join(keys[:3])}"
+            )
+
+    measures = {}
+    for name in MEASURES:
+        values = np.array([[run[id].get(name) for id in runs[0]] for run in runs], float)
+        values = values[:, ~np.isnan(values).any(0)]  # [runs, questions]
+        has_mean = [summary.get(name) is not None for summary in summaries]
+        if values.size and all(has_mean):
+            ours, theirs = np.split(values, [len(dirs)])
+            differences = ours - theirs if same_seeds else (ours.mean(0) - theirs.mean(0))[None]
+            measures[name] = over_seeds_and_questions(differences) | {
+                "n": values.shape[1],
+                "seeds": ours.mean(1).tolist(),
+                "against_seeds": theirs.mean(1).tolist(),
+            }
+        elif any(has_mean):
+            warnings.append(f"{name} is left out: a run lacks it, or lost most questions to an outage")
+    if not measures:
+        raise UserError("too few questions were scored in every run; evaluate those with void episodes again")
+    return {"measures": measures, "warnings": warnings}
+
+
+def differing_settings(evaluations: list[Path]) -> list[str]:
+    """Apart from the seed, among the stages that led to these evaluations."""
+    runs = []
+    for folder in evaluations:
+        file = folder.parent.parent / "config.yaml"
+        if len(evaluations) > 1 and file.is_file():
+            settings = {}
+            for name, config in load_stages(file).items():
+                for key, value in config.model_dump(exclude=NOT_THE_EXPERIMENT).items():
+                    settings[f"stages.{name}.{key}"] = value
+                if name == folder.parent.name:
+                    break
+            runs.append(settings)
+    keys = dict.fromkeys(itertools.chain(*runs))
+    return [key for key in keys if any(run.get(key) != runs[0].get(key) for run in runs)]
+
+
+# Tables. The terminal and the reports show the same ones.
+
+
+def format_table(table: Table) -> str:
+    table = [list(map(printable, line)) for line in table]
+    widths = [max(map(len, column)) for column in zip(*table)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+
+
+def format_score(measure: str, mean: float, interval: Sequence[float] = (), sign: str = "") -> str:
+    digits = {"tokens": 0, "searches": 2}.get(measure, 3)
+    text, *ends = (f"{value:{sign}.{digits}f}" for value in (mean, *interval))
+    return f"{text} [{', '.join(ends)}]" if ends else text
+
+
+def score_table(summaries: dict[str, Summary]) -> Table:
     """A line for each summary, and under it one for each of its data sets if it has several."""
     entries = []
     for name, summary in summaries.items():
         entries.append((name, summary))
         if len(summary["datasets"]) > 1:
-            for dataset, part in summary["datasets"].items():
-                entries.append((f"  {dataset or '(unnamed)'}", part))
+            entries += [
+                (f"  {dataset or '(unnamed)'}", part) for dataset, part in summary["datasets"].items()
+            ]
             entries.append(("  macro average", summary["macro"]))
-    measures = []
-    for measure in MEASURES:
-        if any(part.get(measure) is not None for _, part in entries):
-            measures.append(measure)
+    measures = [name for name in MEASURES if any(part.get(name) is not None for _, part in entries)]
 
-    lines = [["", "n", *measures, "unscored"]]
+    table = [["", "n", *measures, "unscored"]]
     for name, part in entries:
-        cells = [_cell(part, measure) for measure in measures]
+        line = [name, str(part["n"])]
+        for measure in measures:
+            # Every interval would not fit a terminal.
+            interval = part["intervals"].get(measure) if measure in ("em", "f1", "judge") else ()
+            line.append("-" if part.get(measure) is None else format_score(measure, part[measure], interval))
         unscored = [f"{count} {cause}" for cause, count in part["unscored"].items() if count]
-        lines.append([printable(name), str(part["n"]), *cells, ", ".join(unscored) or "0"])
-    return _align(lines)
+        table.append([*line, ", ".join(unscored) or "0"])
+    return table
 
 
 def format_runs(runs: Sequence[Path | str]) -> str:
@@ -147,195 +381,22 @@ def format_runs(runs: Sequence[Path | str]) -> str:
     summaries = {}
     question_sets = set()
     for run in runs:
-        for name, folder in find_evaluations(run).items():
-            summaries[name] = read_json(folder / "summary.json")
-            rows = read_rows(folder / "scores.jsonl")
-            question_sets.add(frozenset(row["question"] for row in rows))
-    table = format_table(summaries)
-    if len(question_sets) > 1:
-        table += "\nnote: these were not all scored on the same questions"
-    return table
+        for name, folder in find_evaluations(Path(run)).items():
+            if (folder / "summary.json").is_file():
+                summaries[name], rows = read_evaluation(folder)
+                question_sets.add(frozenset(row["question"] for row in rows.values()))
+    note = "\nnote: these were not all scored on the same questions" if len(question_sets) > 1 else ""
+    return format_table(score_table(summaries)) + note
 
 
-def _cell(summary: Summary, measure: str) -> str:
-    if summary.get(measure) is None:
-        return "-"
-    text = f"{summary[measure]:.{_decimals(measure)}f}"
-    if measure in ("em", "f1", "judge"):  # every interval would not fit a terminal
-        text += " [{:.3f}, {:.3f}]".format(*summary["intervals"][measure])
-    return text
-
-
-def _decimals(measure: str) -> int:
-    return {"tokens": 0, "searches": 2}.get(measure, 3)
-
-
-def _align(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def find_evaluations(folder: Path | str) -> dict[str, Path]:
-    """The folders that hold a summary.json, by name, for an eval, stage or run folder (in stage order)."""
-    folder = Path(folder)
-    for candidate in (folder, folder / "eval"):
-        if (candidate / "summary.json").is_file():
-            return {str(folder): candidate}
-    stages = [name for name in _stage_names(folder) if (folder / name / "eval/summary.json").is_file()]
-    if not stages:
-        raise UserError(f"{folder} holds no summary.json; name an eval, stage or run folder that was scored")
-    return {str(folder / name): folder / name / "eval" for name in stages}
-
-
-def _holds_stage_scores(folder: Path) -> bool:
-    """Whether it is a scored stage, or a run that has one."""
-    if (folder / "eval/generation.json").is_file():
-        return (folder / "model").is_dir()
-    return (folder / "metrics.jsonl").is_file() and any(folder.glob("*/eval/generation.json"))
-
-
-def _harness_was_edited(setups: list[Summary]) -> bool:
-    versions = {(digest(s["harness"]), s["harness_files"]) for s in setups if "harness_files" in s}
-    return len(versions) > len({harness for harness, _ in versions})
-
-
-def _stage_names(run: Path) -> list[str]:
-    config = run / "config.yaml"
-    try:
-        names = list(yaml.safe_load(config.read_bytes()).get("stages") or {}) if config.is_file() else []
-    except (yaml.YAMLError, AttributeError, TypeError):
-        raise UserError(f"{config} is damaged; restore it, or name a stage's folder") from None
-    return list(map(str, names)) or sorted(path.parents[1].name for path in run.glob("*/eval/summary.json"))
-
-
-def compare(dirs: Sequence[Path], against: Sequence[Path]) -> dict[str, Any]:
-    """`dirs` minus `against`, question by question. Each side's folders are seeds, and are averaged."""
-    if not dirs or not against:
-        raise UserError("a comparison has two sides; name at least one folder for each")
-    folders = [_last_evaluation(Path(folder)) for folder in (*dirs, *against)]
-    summaries = []
-    runs = []  # for each folder, question id -> its row
-    for folder in folders:
-        summary = read_json(folder / "summary.json")
-        if budget := summary["setup"].get("budget"):  # a setting added between two runs is no difference
-            summary["setup"]["budget"] = Budget().model_dump() | budget
-        summaries.append(summary)
-        rows = read_rows(folder / "scores.jsonl")
-        runs.append({row["id"]: row for row in rows})
-    _refuse_mismatch(folders, summaries, runs)
-
-    warnings = []
-    for key in ("retriever", "budget"):
-        used = [summary["setup"].get(key, "unknown") for summary in summaries]  # None if it never searched
-        if len(set(map(digest, filter(None, used)))) > 1:
-            warnings.append(f"the runs differ in {key}, so the difference is not the policy's alone")
-    if _harness_was_edited([summary["setup"] for summary in summaries]):
-        warnings.append("the harness's files were edited between the runs")
-    if len({summary["judged_by"] is None for summary in summaries}) > 1:
-        warnings.append("only some runs were judged, so the judge's scores are left out")
-    for side in (folders[: len(dirs)], folders[len(dirs) :]):
-        if keys := _differing_settings(side):
-            warnings.append(f"the runs of one side are averaged as seeds, but differ in {', '.join(keys)}")
-
-    measures = {}
-    for name in MEASURES:
-        values = _paired_scores(runs, name)
-        if values.size:
-            measures[name] = _paired(values[: len(dirs)], values[len(dirs) :])
-    if lost := [name for name in measures if any(summary.get(name) is None for summary in summaries)]:
-        warnings.append(
-            f"an outage took most of a run's questions, and chose those left for {', '.join(lost)}"
-        )
-    if not measures:
-        raise UserError("no question was scored in every run; evaluate the runs with void episodes again")
-    return {
-        "n": len(runs[0]),
-        "dirs": list(map(str, folders[: len(dirs)])),
-        "against": list(map(str, folders[len(dirs) :])),
-        "measures": measures,
-        "warnings": warnings,
-    }
-
-
-def _paired_scores(runs: list[dict[str, Row]], measure: str) -> np.ndarray:
-    """[run, question], on the questions that every run scored."""
-    values = np.array([[run[id].get(measure) for id in runs[0]] for run in runs], float)
-    return values[:, ~np.isnan(values).any(0)]
-
-
-def _last_evaluation(folder: Path) -> Path:
-    last = list(find_evaluations(folder).values())[-1]
-    if last not in (folder, folder / "eval") and last.parent.name != (stage := _stage_names(folder)[-1]):
-        raise UserError(f"{folder} has not scored its last stage, {stage}; finish it, or name {last.parent}")
-    return last
-
-
-def _differing_settings(evaluations: list[Path]) -> list[str]:
-    """Apart from the seed, among the stages that led to these evaluations."""
-    runs = []
-    for folder in evaluations:
-        stage = folder.parent
-        if len(evaluations) > 1 and (stage.parent / "config.yaml").is_file():
-            settings = {}
-            for name, config in load_stages(stage.parent / "config.yaml").items():
-                for key, value in config.model_dump(exclude=_NOT_THE_EXPERIMENT).items():
-                    settings[f"stages.{name}.{key}"] = value
-                if name == stage.name:
-                    break
-            runs.append(settings)
-    keys = dict.fromkeys(chain(*runs))
-    differing = [key for key in keys if any(run.get(key) != runs[0].get(key) for run in runs)]
-    return differing[:3]
-
-
-def _refuse_mismatch(folders: list[Path], summaries: list[Summary], runs: list[dict[str, Row]]) -> None:
-    questions = []
-    judges = set()
-    for folder, summary, run in zip(folders, summaries, runs):
-        if len(run) != summary["n"]:
-            raise UserError(f"{folder / 'scores.jsonl'} is missing or incomplete; score the run again")
-        questions.append({id: (row["question"], row["answers"]) for id, row in run.items()})
-        if questions[-1] != questions[0]:
-            raise UserError(
-                f"{folders[0]} and {folder} were scored on different questions; "
-                "evaluate both with the same data.test, data.sample and data.seed"
-            )
-        if judge := summary["judged_by"]:
-            judges.add(f"{judge['model']} (prompt {judge['prompt']})")
-    if len(judges) > 1:
-        raise UserError(f"the runs had different judges, {' and '.join(sorted(judges))}; score them with one")
-
-
-def _paired(ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
-    differences = ours.mean(0) - theirs.mean(0)  # [question]
-    return {
-        "n": len(differences),
-        "mean": float(ours.mean()),
-        "against": float(theirs.mean()),
-        "difference": float(differences.mean()),
-        "interval": bootstrap(differences.tolist()),
-        "seeds": ours.mean(1).tolist(),
-        "against_seeds": theirs.mean(1).tolist(),
-    }
-
-
-def format_comparison(result: dict[str, Any]) -> str:
-    lines = [["", "pairs", "A", "B", "A - B", "95% interval"]]
+def format_comparison(dirs: Sequence[Path], against: Sequence[Path]) -> str:
+    result = compare(dirs, against)
+    table = [["", "pairs", "A", "B", "A - B, and its 95% interval"]]
     for name, pair in result["measures"].items():
-        digits = _decimals(name)
-        ours = _with_spread(pair["mean"], pair["seeds"], digits)
-        theirs = _with_spread(pair["against"], pair["against_seeds"], digits)
-        difference = f"{pair['difference']:+.{digits}f}"
-        low, high = pair["interval"]
-        interval = f"[{low:+.{digits}f}, {high:+.{digits}f}]"
-        lines.append([name, str(pair["n"]), ours, theirs, difference, interval])
-    heading = [f"A: {', '.join(result['dirs'])}", f"B: {', '.join(result['against'])}"]
-    warnings = [f"warning: {text}" for text in result["warnings"]]
-    return "\n".join([*heading, _align(lines), *warnings])
-
-
-def _with_spread(mean: float, seeds: list[float], digits: int) -> str:
-    text = f"{mean:.{digits}f}"
-    if len(seeds) > 1:
-        text += f" ({min(seeds):.{digits}f} to {max(seeds):.{digits}f})"
-    return text
+        line = [name, str(pair["n"])]
+        for seeds in (pair["seeds"], pair["against_seeds"]):
+            spread = f" ({format_score(name, min(seeds))} to {format_score(name, max(seeds))})"
+            line.append(format_score(name, np.mean(seeds)) + (spread if len(seeds) > 1 else ""))
+        table.append([*line, format_score(name, pair["difference"], pair["interval"], "+")])
+    heading = [f"A: {', '.join(map(str, dirs))}", f"B: {', '.join(map(str, against))}"]
+    return "\n".join([*heading, format_table(table), *(f"warning: {text}" for text in result["warnings"])])
