@@ -7,14 +7,12 @@ import torch
 from common import FixedRetriever, episode_of, make_call, make_config, play_script
 from pytest import approx
 
-from nanocapo import losses
+from nanocapo import losses, ppo
 from nanocapo.actions import tool_call
-from nanocapo.config import Critic
 from nanocapo.errors import UserError
-from nanocapo.minibatch import Sample
-from nanocapo.ppo import assign_gae
+from nanocapo.learner import Minibatch
 from nanocapo.records import Passage, Task
-from nanocapo.runtime import load_advantage
+from nanocapo.runtime import Runtime
 
 TASK = Task("q", "Who?", ["Ozma"], supporting_ids=["a", "b"])
 LETTERS = FixedRetriever(lambda query: [Passage(letter, letter.upper(), "Text.") for letter in query])
@@ -107,7 +105,8 @@ def group_of(*turns, rewards=(1, 1)):
 
 
 def advantages(group, name, **settings):
-    losses.assign_advantages(group, load_advantage(make_config(advantage={"name": name, **settings})), 0.1)
+    runtime = Runtime(make_config(advantage={"name": name, **settings}))
+    losses.assign_advantages(group, runtime.advantage, 0.1)
     return [call.advantage for episode in group for call in episode.calls]
 
 
@@ -144,6 +143,7 @@ def test_a_users_advantage_may_see_the_episodes(tmp_path):
 
 def test_ppo_adds_a_process_reward_on_its_calls_last_token():
     [episode] = group_of([2.0, None], rewards=[1])
-    samples = [Sample(call, 0, {"value": torch.zeros(1)}) for call in episode.calls]
-    assign_gae(samples, [episode], Critic(whiten=False), process_weight=0.25)
+    batch = Minibatch(episode.calls, [], {"episode": torch.tensor([0, 0])})
+    batch.columns.update(value=torch.zeros(2), advantage=torch.zeros(2))
+    ppo.assign_advantages([batch], [episode], make_config(critic={"whiten": False}, process_weight=0.25))
     assert [call.advantage for call in episode.calls] == [1.5, 1]

@@ -13,7 +13,7 @@ from nanocapo.data.layouts import read_passages, read_tasks
 from nanocapo.errors import UserError
 from nanocapo.records import Task
 from nanocapo.retriever import open_retriever
-from nanocapo.run.scoring import score_predictions
+from nanocapo.run.scores import score_predictions
 from nanocapo.storage import read_json
 
 
@@ -118,7 +118,7 @@ def test_predictions_in_other_forms(save, tmp_path, capsys, predictions, em):
 
 def test_an_outage_chooses_no_mean():
     tasks = [Task(str(n), f"Dead {n}?", ["x"]) for n in range(3)]
-    rows = [{"id": n, "prediction": text} for n, text in enumerate(["x", "", ""])]
+    rows = [{"id": str(n), "prediction": text, "status": "ok"} for n, text in enumerate(["x", "", ""])]
     with openai_mock(500) as mock:
         assert score_predictions(tasks, rows, None, Role(url=mock.url, model="m", retries=0))["judge"] is None
     rows[1]["status"] = rows[2]["status"] = "void"
