@@ -27,8 +27,7 @@ from nanocapo.data import load_data
 from nanocapo.errors import UserError, printable, run_command
 from nanocapo.eval import prediction_row
 from nanocapo.records import Task, read_episodes
-from nanocapo.run.scores import compare
-from nanocapo.run.scoring import score_predictions
+from nanocapo.run.scores import compare, format_score, score_predictions
 from nanocapo.storage import read_json, read_rows, write_text
 
 MAX_PASSES = 4  # over the training questions: a small file gets a shorter run
@@ -106,8 +105,8 @@ def gains_table(arms: dict[str, Path], seeds: list[int]) -> list[str]:
             measures = compare([arms[f"RL, seed {seed}"]], [arms[baseline]])["measures"]
             cells = []
             for name in ("retrieval_recall", "f1"):
-                low, high = measures[name]["interval"]
-                cells.append(f"{measures[name]['difference']:+.3f} [{low:+.3f}, {high:+.3f}]")
+                gain = measures[name]
+                cells.append(format_score(name, gain["difference"], gain["interval"], "+"))
             rows.append([f"seed {seed}, over the {baseline.partition(',')[0]}", *cells])
     return markdown(rows)
 

@@ -30,7 +30,7 @@ from nanocapo.data.layouts import read_passages
 from nanocapo.errors import UserError, printable, run_command
 from nanocapo.eval import evaluate
 from nanocapo.records import Env, Task
-from nanocapo.run.sweep_report import paired_differences, with_interval
+from nanocapo.run.scores import compare, format_score
 from nanocapo.runtime import Runtime
 from nanocapo.storage import read_json, read_rows, write_text
 
@@ -88,8 +88,8 @@ def scores_table(arms: Arms) -> list[str]:
 
 def difference(ours: dict[int, Path], theirs: dict[int, Path]) -> str:
     """With its 95% interval over seeds and questions, as in a sweep."""
-    measures, _ = paired_differences(ours, theirs)
-    return with_interval(measures[METRIC])
+    gain = compare(list(ours.values()), list(theirs.values()), same_seeds=True)["measures"][METRIC]
+    return format_score(METRIC, gain["difference"], gain["interval"], "+")
 
 
 def ppo_steps(run: Path) -> list[Row]:

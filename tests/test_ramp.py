@@ -24,7 +24,7 @@ from nanocapo import ramp
 from nanocapo.errors import UserError
 from nanocapo.harness import conversation
 from nanocapo.records import Episode, Passage, Task, read_episodes
-from nanocapo.run.scoring import score_predictions
+from nanocapo.run.scores import score_predictions
 from nanocapo.runtime import LocalModel
 from nanocapo.storage import read_rows
 

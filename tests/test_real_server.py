@@ -12,7 +12,7 @@ from nanocapo.config import Role
 from nanocapo.endpoint import Endpoint
 from nanocapo.records import Passage, Task
 from nanocapo.rollout import rollout
-from nanocapo.run.scoring import score_predictions
+from nanocapo.run.scores import score_predictions
 from nanocapo.runtime import Runtime
 
 
