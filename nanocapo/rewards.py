@@ -15,6 +15,7 @@ from typing import Any, Literal
 import regex
 from pydantic import PositiveInt
 
+from nanocapo.data.layouts import page_key
 from nanocapo.errors import PolicyFailure, ServiceError
 from nanocapo.reasoning import conclusion, is_thinking
 from nanocapo.records import Call, Env, Episode, Message, Passage, Search, Task
@@ -25,6 +26,14 @@ from nanocapo.storage import digest
 _DECIMAL_POINT = r"(?<=\d)\.\d"
 _PUNCTUATION = regex.compile(rf"(?!{_DECIMAL_POINT})[\p{{P}}{regex.escape(string.punctuation)}]")
 _YES_OR_NO = (["yes"], ["no"], ["noanswer"])
+# Where words are not parted by spaces, each character is a token, with any marks on it.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_TOKEN = regex.compile(rf"{_UNSPACED}\p{{M}}*|(?:(?!{_UNSPACED})\S)+")
+# DPR's tokens: a run of letters and digits, or one other character. Ours keep 2.5 and 1,200 whole, and
+# cut Korean into syllables, since its particles are attached.
+_SYLLABLE = rf"(?:{_UNSPACED}|\p{{Hangul}})\p{{M}}*"
+_IN_WORD = rf"(?!{_SYLLABLE})[\p{{L}}\p{{N}}\p{{M}}]|{_DECIMAL_POINT}|(?<=\d),(?=\d{{3}}\b)"
+_DPR_TOKEN = regex.compile(rf"{_SYLLABLE}|(?:{_IN_WORD})+|[^\p{{Z}}\p{{C}}]")
 
 
 def normalize(text: str) -> str:
@@ -53,9 +62,14 @@ def token_recall(prediction: str, answers: Sequence[str]) -> float:
 
 
 def span_match(prediction: str, answers: Sequence[str]) -> float:
-    """Whether a gold answer occurs as a run of whole tokens: `Paris` is not in `Parisian`."""
-    pairs = _token_pairs(prediction, answers)
-    return float(any(f" {' '.join(gold)} " in f" {' '.join(said)} " for said, gold in pairs))
+    """Whether a gold answer occurs as a run of whole tokens: `Tesla` is in `Tesla's`, but not in `Teslas`.
+
+    The tokens are DPR's, or else those of EM, so that an exact match (`US` for `the U.S.`) is a span too.
+    """
+    pairs = list(_token_pairs(prediction, answers))
+    tokens = _DPR_TOKEN.findall(_fold(prediction))
+    pairs += [(tokens, _DPR_TOKEN.findall(_fold(answer))) for answer in answers if normalize(answer)]
+    return float(any(gold and f" {' '.join(gold)} " in f" {' '.join(said)} " for said, gold in pairs))
 
 
 def holds_answer(task: Task, passages: Sequence[Passage]) -> bool:
@@ -68,9 +82,9 @@ METRICS = {"em": exact_match, "f1": token_f1, "recall": token_recall, "span": sp
 
 
 def _token_pairs(prediction: str, answers: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
-    said = normalize(prediction).split()
+    said = _TOKEN.findall(normalize(prediction))
     for answer in answers:
-        if gold := normalize(answer).split():
+        if gold := _TOKEN.findall(normalize(answer)):
             yield said, gold
         elif answer.strip():
             # `A` and `!!!` normalise to nothing, as an empty prediction does, so compare them whole.
@@ -258,9 +272,13 @@ def share_found(task: Task, passages: Sequence[Passage]) -> float:
 def evidence_ranks(task: Task, ranking: Sequence[Passage]) -> list[float]:
     """For each piece of evidence, the place of the first passage that supplies it; inf if none does."""
     if task.supporting_ids:
-        matches = [[p.id == id for p in ranking] for id in dict.fromkeys(task.supporting_ids)]
+        ids = dict.fromkeys(id.removesuffix(".0") for id in task.supporting_ids)  # an export's 7.0 is 7
+        matches = [[p.id.removesuffix(".0") == id for p in ranking] for id in ids]
     elif task.supporting_titles:
-        matches = [[p.title == title for p in ranking] for title in dict.fromkeys(task.supporting_titles)]
+        pages = dict.fromkeys(map(page_key, task.supporting_titles))
+        matches = [[page_key(p.title) == page for p in ranking] for page in pages]
+    elif any([normalize(answer)] in _YES_OR_NO for answer in task.answers):
+        matches = [[]]  # the word "no" in a passage is no evidence
     else:
         matches = [[holds_answer(task, [p]) for p in ranking]]
     return [row.index(True) if any(row) else math.inf for row in matches]

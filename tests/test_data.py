@@ -78,9 +78,19 @@ def test_the_corpus_defaults_to_the_files_that_carry_paragraphs(save):
     assert load_data(Data(train=labelled), remote).train[0].supporting_ids == ["w7"]
 
 
-def test_test_questions_that_are_in_train_are_reported(save, capsys):
-    load_data(Data(train=save("a.jsonl", "abc"), test=save("b.jsonl", "Cd")))
-    assert "1 of 2 test questions are also in train" in capsys.readouterr().err
+def test_held_out_questions_leave_train_whatever_the_sample(save, capsys):
+    files = {"train": save("a.jsonl", "abcd"), "valid": save("v.jsonl", "b"), "test": save("t.jsonl", "CDe")}
+    data = load_data(Data(**files, sample=1))
+    assert (ids(data.train), len(data.test)) == (["a"], 1)
+    assert "left 3 of 4 questions out of train" in capsys.readouterr().err
+    assert ids(load_data(Data(**files), keep_leaked=True).train) == list("abcd")
+
+
+def test_the_training_file_itself_can_be_scored(save, capsys):
+    path = save("a.jsonl", "ab")
+    assert ids(load_data(Data(train=path, test=path)).train) == ["a", "b"]
+    assert "training scores" in capsys.readouterr().err
+    assert ids(load_data(Data(train=[path, save("b.jsonl", "c")], test=path)).train) == ["c"]
 
 
 def test_mistakes_are_refused(save):

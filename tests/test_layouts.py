@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from nanocapo.data.layouts import COLUMNS, read_passages, read_tasks, split_contents
 from nanocapo.errors import UserError
 from nanocapo.records import Passage, Task
+from nanocapo.rewards import share_found
 
 GOLD, OTHER = ("Old Mill", "It stands in Varn. It is red."), ("Varn", "A town.")
 ASKED = {"id": "q", "question": "Where?"}
@@ -82,6 +83,20 @@ def test_a_file_that_carries_paragraphs_is_its_own_corpus(save, layout):
         ({"answers": """['a' "b's"]"""}, ["a", "b's"]),
         ({"answer": '["a, b", "c"]'}, ["a, b", "c"]),
         ({"answer": "[0, 1]"}, ["[0, 1]"]),
+        ({"golden_answers": "[-3, 7]"}, ["[-3, 7]"]),
+        ({"answer": "[-pi, pi]"}, ["[-pi, pi]"]),
+        ({"answer": True}, ["yes", "true"]),
+        ({"golden_answers": [False]}, ["no", "false"]),
+        ({"answer": "True"}, ["True"]),
+        ({"choices": ["tin", "zinc"], "golden_answers": [1]}, ["zinc"]),
+        ({"choices": ["tin", "zinc"], "answer": "0"}, ["tin"]),
+        ({"choices": ["1", "2", "3"], "answer": 2}, ["3"]),
+        ({"choices": ["1", "2", "3"], "answer": "2"}, ["2"]),
+        ({"choices": [1, 2, 3], "answer": 2}, ["2"]),
+        ({"options": ["tin", "zinc"], "answer": "B"}, ["zinc", "B"]),
+        ({"options": ["B", "AB", "O"], "answer": "B"}, ["B"]),
+        ({"options": {"A": "tin", "B": "zinc"}, "answer": "A"}, ["tin", "A"]),
+        ({"choices": {"text": ["tin", "zinc"], "label": ["1", "2"]}, "answer": "2"}, ["zinc"]),
         ({"answer": "Zoe\u0308 \ud83d"}, ["Zoë \ufffd"]),
     ],
 )
@@ -100,9 +115,54 @@ def test_csv_text_stays_text(save):
     assert tasks[2] == Task("2", "c", ["1,000"], "my.v2", extra={"note": "z"})
 
 
-def test_a_year_that_an_export_made_a_float_is_kept_and_reported(save, capsys):
-    assert read_tasks(save("question,answer", "a,1990.0"))[0].answers == ["1990.0"]
-    assert "1990.0 is scored as text" in capsys.readouterr().err
+def test_numbers_and_booleans_that_an_export_printed(save):
+    tasks = read_tasks(save("question,answer", "a,1990.0", "b,TRUE", "c,2.05"))
+    assert [task.answers for task in tasks] == [["1990.0", "1990"], ["yes", "TRUE"], ["2.05"]]
+
+
+@pytest.mark.parametrize("column", ["Prompt", "problem"])
+def test_other_names_for_the_question(save, column):
+    assert read_tasks(save(f"\t{column}\tAnswer", "0\tWhere?\tVarn"))[0].question == "Where?"
+
+
+def test_blank_answers_are_left_out_and_counted_unless_they_are_many(save, capsys):
+    rows = [{"question": f"q{n}", "answer": "a"} for n in range(20)]
+    blanks = [{"question": "q", "answer": answer} for answer in (" ", float("nan"), [])]
+    left_out = []
+    tasks = read_tasks(save(*blanks[:2], *rows), left_out=left_out)
+    assert (len(tasks), tasks[0].id, left_out) == (20, "2", ["0", "1"])
+    assert "left out 2 questions" in capsys.readouterr().err
+    with pytest.raises(UserError, match=":1 has no answer, like 2 more rows"):
+        read_tasks(save(*blanks, *rows))
+
+
+@pytest.mark.parametrize(
+    ("facts", "recall"), [([["Old_Mill", 0], ["Not carried", 0]], 0.5), ([["Old&#32;Mill", 0]], 1)]
+)
+def test_recall_is_of_all_the_supporting_pages_however_they_are_spelled(save, facts, recall):
+    path = save(CARRIERS["hotpotqa"] | {"supporting_facts": facts})
+    assert share_found(read_tasks(path)[0], list(read_passages(path))) == recall
+
+
+@pytest.mark.parametrize(
+    ("evidence", "columns", "ids", "titles"),
+    [
+        ({"evidence_list": [{"title": "A", "fact": "x"}, {"title": "A", "fact": "y"}]}, {}, [], ["A"]),
+        ({"gold_docs": [{"docid": 7, "text": "x"}]}, {}, ["7"], []),
+        ({"gold_docs": [{"title": "A", "text": "x"}]}, {}, [], ["A"]),
+        ({"refs": "[{'id': 'd', 'title': 'A'}]"}, {"supporting_ids": "refs"}, ["d"], []),
+        ({"refs": [{"id": "d", "title": "A"}]}, {"supporting_titles": "refs"}, [], ["A"]),
+    ],
+)
+def test_evidence_as_a_list_of_documents(save, evidence, columns, ids, titles):
+    [task] = read_tasks(save({**ASKED, "answer": "a", **evidence}), columns)
+    assert (task.supporting_ids, task.supporting_titles) == (ids, titles)
+
+
+def test_a_readme_does_not_hide_a_folder_of_tables(save, tmp_path):
+    save("About these files.", name="README.md")
+    save({"text": "It swims."})
+    assert [passage.text for passage in read_passages(str(tmp_path))] == ["It swims."]
 
 
 def test_paragraphs_need_not_start_on_the_first_row(save):
@@ -139,7 +199,8 @@ def test_unanswerable_questions_are_counted(save, capsys):
         ({"id": 1.0, "question": "b", "answer": "b"}, r":2 repeats the id '1' of .*:1"),
         ({"id": "", "question": "b", "answer": "b"}, ":2 has an empty id"),
         ({"question": " ", "answer": "b"}, ":2 has no question;"),
-        ({"question": "b", "answer": float("nan")}, ":2 has no answer;"),
+        ({"question": "b", "answer": 2, "choices": ["x", "y"]}, ":2: answer is 2, past the last choice"),
+        ({"question": "b", "answer": "b", "gold_docs": [{"text": "x"}]}, ":2: supporting_ids has no title"),
         ({"question": ["b"], "answer": "b"}, ":2: question is a list"),
         ({"question": "b", "gold": "b"}, ":2 has no answers column .*'gold'.*data.columns.answers"),
     ],
@@ -167,7 +228,7 @@ def test_a_folder_is_chunked_and_skipped_files_are_listed(tmp_path, capsys):
     (notes := tmp_path / "notes/sub").mkdir(parents=True)
     (notes.parent / "a.md").write_text("# Mill\n\nOne two. Three four five.", encoding="utf-16")
     (notes / "b.TXT").write_text("1 2 3 4 5 6")
-    for name, content in {"c.png": b"x", "d.md": b" ", "e.md": b"Zo\xeb", ".hidden.md": b"x"}.items():
+    for name, content in {"c.png": b"x", "d.md": b" ", ".hidden.md": b"x"}.items():
         (notes / name).write_bytes(content)
     assert list(read_passages(str(notes.parent), chunk_words=4)) == [
         Passage("notes/a.md#0", "Mill", "Mill One two."),
@@ -176,12 +237,15 @@ def test_a_folder_is_chunked_and_skipped_files_are_listed(tmp_path, capsys):
         Passage("notes/sub/b.TXT#1", "b", "5 6"),
     ]
     listed = capsys.readouterr().err
-    assert all(name in listed for name in ("c.png", "d.md", "e.md"))
+    assert all(name in listed for name in ("c.png", "d.md"))
+    (notes / "e.md").write_bytes(b"Zo\xeb")
+    with pytest.raises(UserError, match=r"e\.md:1 is not UTF-8"):
+        list(read_passages(str(notes)))
 
 
 KEYS = st.sampled_from(
     [name for names in COLUMNS.values() for name in names if "." not in name]
-    + ["masks", "qas", "sentences", "metadata", "target", "value", "aliases"]
+    + ["masks", "qas", "sentences", "metadata", "target", "value", "aliases", "choices", "label"]
 )
 VALUES = st.recursive(
     st.none() | st.booleans() | st.floats() | st.text(max_size=8) | st.text("[]'\",\\ 1", max_size=8),

@@ -45,6 +45,42 @@ def test_metrics_by_hand(prediction, answers, em, f1, recall, span):
     assert scores == pytest.approx([em, f1, recall, span])
 
 
+@pytest.mark.parametrize(
+    ("text", "gold", "found"),
+    [
+        ("Ask [Ana Ruiz](https://example.org/ana).", "Ana Ruiz", 1),
+        ("It listens on db:5432.", "5432", 1),
+        ("Curie's notebook", "Curie", 1),
+        ("the war of 1914–1918", "1918", 1),
+        ("他出生在杭州市。", "杭州", 1),
+        ("他在1998年出生", "1998", 1),
+        ("부산은 항구이다", "부산", 1),
+        ("She left the US in May", "the U.S.", 1),
+        ("他出生在苏州。", "杭州", 0),
+        ("It is 2.5 km", "5", 0),
+        ("about 1,200 men", "200", 0),
+        ("the Curies", "Curie", 0),
+    ],
+)
+def test_an_answer_is_found_whatever_it_touches(text, gold, found):
+    assert span_match(text, [gold]) == found
+    assert rewards.holds_answer(Task("1", "?", [gold]), [Passage("p", "", text)]) == found
+
+
+def test_unspaced_text_is_scored_by_character():
+    assert (exact_match("是杭州。", ["杭州"]), token_f1("是杭州。", ["杭州"])) == (0, 0.8)
+    assert token_f1("Curie's", ["Curie"]) == token_f1("부산은", ["부산"]) == 0
+
+
+def test_an_id_that_an_export_made_a_float_is_the_same_evidence():
+    task = Task("1", "?", ["x"], supporting_ids=["7", "8"])
+    assert rewards.share_found(task, [Passage("7.0", "", ""), Passage("80", "", "")]) == 0.5
+
+
+def test_a_page_that_says_no_is_no_evidence_for_that_answer():
+    assert rewards.share_found(Task("1", "?", ["No"]), [Passage("p", "", "It has no roof.")]) == 0
+
+
 def test_hedges_and_substrings_are_no_exact_match():
     predictions = ["Paris or Rome", "Parisian", ""]
     assert [exact_match(text, ["Paris"]) for text in predictions] == [0, 0, 0]

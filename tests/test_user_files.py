@@ -87,6 +87,12 @@ def test_kilts_corpus_and_markdown_lose_their_marks(save):
     assert [(passage.title, passage.text) for passage in found] == [("Oz", text) for text in expected]
 
 
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_markdown_with_other_line_ends(save, end):
+    [passage] = read_passages(save(end.join(["# Oz", "It is green.", "## Land", "Flat."]), "oz.md"))
+    assert (passage.title, passage.text) == ("Oz", "Oz It is green. Land Flat.")
+
+
 TEXTS = {
     "東京の塔": "東京タワーは赤い塔です",
     "แม่น้ำ": "แม่น้ำโขงยาวมาก",

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl
 
 from nanocapo.config import Data, Plug, Retrieval
-from nanocapo.data.layouts import carries_paragraphs, is_prose, read_passages, read_tasks, stem, to_tasks
+from nanocapo.data.layouts import carries_paragraphs, is_prose, read_passages, read_tasks, stem
 from nanocapo.errors import UserError, warn
 from nanocapo.plugins import load_plug
 from nanocapo.records import Passage, Task
@@ -30,7 +30,8 @@ class Splits:
     corpus: list[str]  # paths for read_passages; empty if the run has no passages of its own
 
 
-def load_data(config: Data, retriever: Retrieval | None = None) -> Splits:
+def load_data(config: Data, retriever: Retrieval | None = None, keep_leaked: bool = False) -> Splits:
+    """Held-out questions leave `train`. `keep_leaked` is for a run that was begun with them in it."""
     paths = _question_files(config) + listed(config.corpus)
     toy = [path for path in paths if path.startswith("toy:")]
     if toy and len(toy) < len(paths):  # it would search one world for another's answers
@@ -63,10 +64,17 @@ def load_data(config: Data, retriever: Retrieval | None = None) -> Splits:
                 raise UserError(f"data.split.{name} leaves none of {total} questions in data.train; lower it")
     test, valid = (_joined(sets, config.sample, config.seed) for sets in held_out.values())
 
-    trained = set(map(_wording, train))
-    for name, tasks in (("valid", valid), ("test", test)):
-        if leaked := sum(_wording(task) in trained for task in tasks):
-            warn(f"{leaked} of {len(tasks)} {name} questions are also in train, so they will score too high")
+    # By the whole sets, so that `train` does not depend on data.sample.
+    unseen = {_wording(task) for sets in held_out.values() for task in _joined(sets)}
+    kept = [task for task in train if _wording(task) not in unseen]
+    # To name every training file as a held-out set too is to ask for scores on the training questions.
+    on_purpose = set(listed(config.train)) <= set(listed(config.valid) + listed(config.test))
+    if leaked := len(train) - len(kept):
+        if keep_leaked or on_purpose:
+            warn(f"{leaked} training questions are also in valid or test: their scores are training scores")
+        else:
+            warn(f"left {leaked} of {len(train)} questions out of train, since they are in valid or test")
+            train = kept
     return Splits(train, valid, test, corpus)
 
 
@@ -119,7 +127,7 @@ def _made_tasks(path: str, config: Data, corpus: list[str]) -> list[Task]:
     name, _, query = path.partition("?")
     make = load_plug(Plug.model_validate({**dict(parse_qsl(query)), "name": name}), "data", {}, takes=1)
     rows = ((f"row {number} of {name}", row) for number, row in enumerate(make(passages()), 1))
-    return to_tasks(rows, path, None, "made")
+    return read_tasks(path, dataset="made", rows=rows)
 
 
 def _joined(sets: Sets, sample: int | None = None, seed: int = 0) -> list[Task]:

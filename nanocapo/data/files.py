@@ -39,11 +39,16 @@ MAX_DEPTH = 32
 # Our fields, and the columns that may hold them. The first that a row fills is used; a dot looks inside it.
 COLUMNS = {
     "id": ["id", "_id", "qid", "question_id", "questionid", "docid", "doc_id"],
-    "question": ["question", "query", "questions", "extra_info.question", "input"],
+    "question": ["question", "query", "questions", "extra_info.question", "input", "problem", "prompt"],
     "answers": ["golden_answers", "answers", "answer", "ground_truth", "reward_model.ground_truth", "output"],
     "dataset": ["dataset", "data_source"],
-    "supporting_ids": ["supporting_ids"],
-    "supporting_titles": ["supporting_titles", "supporting_facts", "metadata.supporting_facts"],
+    "supporting_ids": ["supporting_ids", "gold_docs"],
+    "supporting_titles": [
+        "supporting_titles",
+        "supporting_facts",
+        "metadata.supporting_facts",
+        "evidence_list",
+    ],
     "paragraphs": ["paragraphs", "context", "ctxs", "metadata.context"],
     "title": ["title", "wikipedia_title"],
     "text": ["text", "contents", "content", "passage", "body", "context"],
@@ -61,6 +66,10 @@ _UNREADABLE = {
     (b"<!DOCTYPE", b"<!doctype"): "a web page, not the data; download the raw file",
 }
 _TOTAL = re.compile(r"(?i)\s*(grand |sub)?(totals?|sum|count|average|mean):?(\t[\d\s.,%$€£+-]*)?")
+
+
+class Cell(str):
+    """Text from a CSV, where it may stand for a list, a number or a boolean. In JSON, text is only text."""
 
 
 def resolve(path: str) -> Path:
@@ -115,6 +124,8 @@ def read_table(path: str, verbatim: bool = False) -> Rows:
     local = resolve(path)
     empty = True
     for file in list_files(local):
+        if file != local and file.stem.upper() == "README":
+            continue
         name = path if file == local else str(file)
         with _opened(file, name) as stream:
             read = _parquet_rows if stream.peek(4).startswith(b"PAR1") else _text_rows
@@ -268,7 +279,7 @@ def _csv_rows(lines: Iterator[str], name: str) -> Rows:
         if not following and _TOTAL.fullmatch("\t".join(filled)):
             warn(f"{where} is a total, and is left out")
         elif len(filled) <= len(header) <= len(cells):
-            yield where, dict(zip(header, cells))
+            yield where, dict(zip(header, map(Cell, cells)))
         else:
             raise UserError(
                 f"{where} has {len(cells)} cells, but the header has {len(header)}; put the column "

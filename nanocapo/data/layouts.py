@@ -4,6 +4,7 @@ For a new layout, add its column names to `files.COLUMNS`, and any new shape to 
 """
 
 import ast
+import html
 import json
 import re
 import unicodedata
@@ -12,10 +13,12 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
+from urllib.parse import unquote
 
 from nanocapo.data import files
-from nanocapo.data.files import COLUMNS, MAX_ROW_CHARS, Row, Rows, column_name, list_files, read_table
+from nanocapo.data.files import COLUMNS, MAX_ROW_CHARS, Cell, Row, Rows, column_name, list_files, read_table
 from nanocapo.errors import UserError, warn
 from nanocapo.records import Passage, Task
 from nanocapo.storage import digest, well_formed
@@ -52,6 +55,9 @@ class _Fields:
     def text(self, field: str, take: bool = False) -> str:
         return _text(self.get(field, take), f"{self.where}: {field}")
 
+    def take_id(self, number: int) -> str:
+        return self.text("id", take=True) if self.column("id") else str(number)
+
     def check_mapping(self, *fields: str) -> None:
         """One mapping serves all of a run's files, so a file may lack a mapped column. So may a typo."""
         for field, name in self.columns.items():
@@ -75,12 +81,18 @@ def stem(path: str) -> str:
     return re.sub(r"(?i)(\.(jsonl?|ndjson|[ct]sv|txt|parquet|tar|t?gz|bz2|xz))+$", "", Path(path).name)
 
 
+def page_key(title: str) -> str:
+    """One page has several spellings: `AT&T Labs`, `AT&amp;T Labs`, and its address, `AT%26T_Labs`."""
+    plain = unicodedata.normalize("NFC", html.unescape(unquote(title)))
+    return " ".join(plain.replace("_", " ").split())
+
+
 # Values
 
 # SQuAD's, TriviaQA's and Search-R1's answers, and HotpotQA's facts, as an export prints them into a cell.
 # Only these shapes, since a gold answer may itself be JSON or a matrix.
 _PRINTED_ANSWERS = re.compile(r"""\s*\[?\{(?s:.*?)["'](answer_start|aliases|target)["']:""")
-_PRINTED_FACTS = re.compile(r"""\s*(\[\[["']|\[array\(|\{["'](title|sent_id)["']:)""")
+_PRINTED_FACTS = re.compile(r"""\s*(\[[\[{]["']|\[array\(|\{["'](title|sent_id)["']:)""")
 # An item of a printed list: in straight quotes, in a word processor's curly ones, or a number.
 _ITEM = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[“„][^“”]*+[”“]|‘.*?’(?=\s*+[,\]])|-?\d++(?:\.\d++)?"""
 
@@ -99,43 +111,45 @@ def _text(value: Any, where: str) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _texts(value: Any, where: str) -> list[str]:
+def _texts(value: Any, where: str, unquoted: bool = True) -> list[str]:
     """One value or several, however the layout wraps them. `where` ends in the column's name."""
     if isinstance(value, dict):
         value = {key.lower(): inner for key, inner in value.items()}
     match value:
         case {"text": inner} | {"target": inner} | {"answer": inner}:  # SQuAD; Search-R1; KILT
-            return _texts(inner, where)
+            return _texts(inner, where, unquoted)
         case {"provenance": _}:  # KILT's evidence for no answer in particular
             return []
         case {"value": first, "aliases": others}:  # TriviaQA
             value = [first, others]
         case str():
-            value = _printed_list(value.strip(), where)
+            value = _printed_list(value.strip(), where, unquoted)
     texts = []
     for item in value if isinstance(value, list) else [value]:
         if item is not value and isinstance(item, dict | list):
-            texts += _texts(item, where)
+            texts += _texts(item, where, unquoted)
         else:
             texts += map(str.strip, _text(item, where).split("<|answer_split|>"))
     return list(filter(None, texts))
 
 
-def _printed_list(cell: str, where: str) -> list[str]:
-    """The items of a list as JSON, Python or NumPy prints one, or as a person types it; else the cell."""
+def _printed_list(cell: str, where: str, unquoted: bool) -> list[str]:
+    """The items of a list as JSON, Python or NumPy prints one, or typed `unquoted`; else the cell."""
     if re.search("[\"'“‘„]", cell) and re.fullmatch(rf"\[\s*+(?:(?:{_ITEM})[\s,]*+)++\]", cell):
         try:  # one at a time, since NumPy prints no commas and Python would join its strings
             return [_unquoted(item) for item in re.findall(_ITEM, cell)]
         except (ValueError, SyntaxError):
             return [cell]
-    if not (bare := re.fullmatch(r"\[([^\[\]]*+)\]", cell)):
+    if not unquoted or not (bare := re.fullmatch(r"\[([^\[\]]*+)\]", cell)):
         return [cell]
     plural = where.endswith("s")
     if re.fullmatch(r"[\d\s,.+-]*", bare[1]):  # under `answer`, "[1, 2]" is one answer: an interval
         return re.split(r",\s+" if ", " in cell else r"[\s,]+", bare[1]) if plural else [cell]
-    if plural or "," in cell:
-        return [item.strip().strip('"“”') for item in re.split(r",(?!\d{3}\b)", bare[1])]
-    return [cell]
+    if not plural:
+        if "," not in cell:
+            return [cell]
+        warn(f"{where}: {cell[:40]} is read as several answers; for one, leave out the brackets")
+    return [item.strip().strip('"“”') for item in re.split(r",(?!\d{3}\b)", bare[1])]
 
 
 def _unquoted(item: str) -> str:
@@ -158,44 +172,52 @@ def _restored(cell: Any, shape: re.Pattern[str], where: str) -> Any:
 
 
 def read_tasks(
-    path: str, columns: Columns = None, dataset: str = "", own_ids: bool = False, indexed: bool = True
+    path: str,
+    columns: Columns = None,
+    dataset: str = "",
+    own_ids: bool = False,
+    indexed: bool = True,
+    left_out: list[str] | None = None,
+    rows: Rows | None = None,
 ) -> list[Task]:
-    """The questions of one file. Rows that name no data set get `dataset`, or else the file's stem.
+    """The questions of one file, or of `rows`. Rows with no data set get `dataset`, or the file's stem.
 
     Where ids are empty or repeated the rows are numbered instead; with `own_ids`, that is an error.
     Unless its paragraphs are `indexed`, no search will return their ids, so only their titles are evidence.
+    The ids of rows with no answer are added to `left_out`, since a file of predictions may have them too.
     """
-    return to_tasks(_question_rows(path), path, columns, dataset or stem(path), own_ids, indexed)
-
-
-def to_tasks(
-    rows: Rows, path: str, columns: Columns, dataset: str, own_ids: bool = False, indexed: bool = True
-) -> list[Task]:
+    dataset = dataset or stem(path)
+    left_out = [] if left_out is None else left_out
     tasks: dict[int, Task] = {}  # by row number
     places: dict[tuple[str, str], str] = {}  # of each data set and id
     bad_id = ""  # the first
-    unanswerable = 0
-    for number, (where, row) in enumerate(rows):
+    blank = []  # the places of rows that should have an answer
+    for number, (where, row) in enumerate(rows or _question_rows(path)):
         fields = _Fields(where, row, columns)
         if number == 0:
             fields.check_mapping("question", "answers", "dataset")
         flags = {key: str(row.get(key)).strip().lower() for key in ("is_impossible", "answerable")}
         if flags["is_impossible"] == "true" or flags["answerable"] == "false":
-            unanswerable += 1
+            left_out.append(fields.take_id(number))
             continue
-        task = tasks[number] = _task(fields, number, dataset, indexed)
+        task = _task(fields, number, dataset, indexed)
+        if not task.answers:
+            left_out.append(task.id)
+            blank.append(where)
+            continue
+        tasks[number] = task
         if not task.id:
             bad_id = bad_id or f"{where} has an empty id"
         elif earlier := places.get((task.dataset, task.id)):
             bad_id = bad_id or f"{where} repeats the id {task.id[:60]!r} of {earlier}"
         places[task.dataset, task.id] = where
 
+    if len(blank) > max(1, (len(tasks) + len(blank)) / 10):  # probably the wrong column, or a blind test set
+        raise UserError(f"{blank[0]} has no answer, like {len(blank) - 1} more rows; fill or remove them")
     if not tasks:
-        raise UserError(f"{path} has no question that can be answered; check the path")
-    if unanswerable:
-        warn(f"{path}: left out {unanswerable} questions that are marked as unanswerable")
-    if floats := [task for task in tasks.values() if re.fullmatch(r"\d{3,}\.0", task.answers[0])]:
-        warn(f"{path}: the answer {floats[0].answers[0]} is scored as text; remove an export's .0")
+        raise UserError(f"{path} has no question with an answer; check the path")
+    if left_out:
+        warn(f"{path}: left out {len(left_out)} questions that are unanswerable or have a blank answer")
     if bad_id and own_ids:
         raise UserError(f"{bad_id}, and predictions are matched by id; give each row its own")
     if bad_id:
@@ -232,49 +254,96 @@ def _task(fields: _Fields, number: int, dataset: str, indexed: bool) -> Task:
     fields.require("question")
     question = fields.text("question", take=True)
 
-    titles = _supporting_titles(fields)  # first, since KILT keeps them with its answers
+    ids, titles = _evidence(fields)  # first, since KILT keeps it with its answers
     if "masks" in row and not fields.column("answers"):  # a cloze task: see Task.answer_parts
         row["masks"] = _texts(row["masks"], f"{where}: masks")
         answers = ["; ".join(row["masks"])]
     else:
-        place = f"{where}: {fields.require('answers')}"
-        answers = _texts(_restored(fields.get("answers", take=True), _PRINTED_ANSWERS, place), place)
+        answers = _answers(fields)
     answers += _texts(row.pop("answer_aliases", None), f"{where}: answer_aliases")
     answers = list(dict.fromkeys(filter(None, answers)))
-    if not question or not answers:
-        raise UserError(f"{where} has no {'answer' if question else 'question'}; fill it or remove the row")
+    if answers and not question:
+        raise UserError(f"{where} has no question; fill it or remove the row")
 
-    ids = _texts(fields.get("supporting_ids", take=True), f"{where}: supporting_ids")
     if paragraphs := _paragraphs(fields):
         fields.get("paragraphs", take=True)
+        pages = list(map(page_key, titles))
         gold = [passage for passage, marked in paragraphs if marked]
-        gold = gold or [passage for title in titles for passage, _ in paragraphs if passage.title == title]
-        if indexed and not ids:
+        gold = gold or [p for page in pages for p, _ in paragraphs if page_key(p.title) == page]
+        # Ids come before titles when evidence is matched, so they must cover every page.
+        lacking = set(pages) - {page_key(passage.title) for passage in gold}
+        if indexed and not ids and not (lacking and any(passage.title for passage in gold)):
             ids = list(dict.fromkeys(passage.id for passage in gold))
         titles = titles or [passage.title for passage in gold if passage.title]
 
-    id = fields.text("id", take=True) if fields.column("id") else str(number)
+    id = fields.take_id(number)
     dataset = fields.text("dataset", take=True) or dataset
     extra = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)  # dates, NaN
     return Task(id, question, answers, dataset, ids, titles, extra)
 
 
-def _supporting_titles(fields: _Fields) -> list[str]:
-    where = f"{fields.where}: supporting_titles"
-    value = _restored(fields.get("supporting_titles", take=True), _PRINTED_FACTS, where)
+def _answers(fields: _Fields) -> list[str]:
+    """As a person would say them: a boolean is yes or no, and a choice's place or letter is its text."""
+    where = f"{fields.where}: {fields.require('answers')}"
+    given = _restored(fields.get("answers", take=True), _PRINTED_ANSWERS, where)
+    first = given[0] if given and isinstance(given, list) else given  # for its type
+    choices = _choices(fields)
+    answers = []
+    for text in _texts(given, where, unquoted=isinstance(given, Cell)):
+        # Among the choices "1", "2" and "3", the text "2" is a choice but the number 2 is a place.
+        is_code = choices and (text if isinstance(first, str) else first) not in choices.values()
+        if isinstance(first, bool | Cell) and text.lower() in ("true", "false"):
+            answers += ["yes" if text.lower() == "true" else "no", text]
+        elif is_code and text in choices:
+            answers += [_text(choices[text], where), text if text.isalpha() else ""]
+        elif is_code and "0" in choices and text.isdecimal() and str(int(text[:9]) - 1) in choices:
+            raise UserError(f"{where} is {text}, past the last choice; count the choices from 0")
+        elif isinstance(first, Cell) and re.fullmatch(r"-?\d+\.0", text):  # an export's 1990.0
+            answers += [text, text.removesuffix(".0")]
+        else:
+            answers.append(text)
+    return answers
+
+
+def _choices(fields: _Fields) -> dict[str, Any]:
+    """A multiple-choice question's options, by their labels, or else by both place and letter."""
+    value = fields.row.get("choices") or fields.row.get("options")
+    match _texts(value, f"{fields.where}: choices") if isinstance(value, str) else value:
+        case {"label": [*labels], "text": [*texts]}:  # ARC and CommonsenseQA on the hub
+            return dict(zip(map(str, labels), texts))
+        case [{"label": _, "text": _}, *_] as options:
+            return {str(_lookup(option, "label")): _lookup(option, "text") for option in options}
+        case dict(by_label):
+            return by_label
+        case [_, _, *_] as texts:
+            return {str(place): text for place, text in enumerate(texts)} | dict(zip(ascii_uppercase, texts))
+    return {}
+
+
+def _evidence(fields: _Fields) -> tuple[list[str], list[str]]:
+    """Supporting ids and titles. Either column may list whole documents, which have one or the other."""
+    found: dict[str, list[str]] = {"id": [], "title": []}
     outputs = fields.row.get("output")
-    match value:
-        case {"title": titles}:  # HotpotQA on the hub
-            pass
-        case [[_, _], *_]:  # HotpotQA and 2Wiki: a title and a sentence number
-            titles = [fact[:1] if isinstance(fact, list) else fact for fact in value]
-        case None if isinstance(outputs, list):  # KILT lists sets of pages; any one set is enough
-            sets = (_lookup(output, "provenance") for output in outputs)
-            pages = next((pages for pages in sets if pages and isinstance(pages, list)), [])
-            titles = [_lookup(page, "title") for page in pages]
-        case _:
-            return _texts(value, where)
-    return list(dict.fromkeys(_texts(titles, where)))
+    for kind, other in (("id", "title"), ("title", "id")):
+        where = f"{fields.where}: supporting_{kind}s"
+        value = _restored(fields.get(f"supporting_{kind}s", take=True), _PRINTED_FACTS, where)
+        if value is None and kind == "title" and isinstance(outputs, list):
+            # KILT lists sets of pages, any one of which is enough.
+            value = next(filter(None, (_lookup(output, "provenance") for output in outputs)), None)
+        match value:
+            case {"title": titles}:  # HotpotQA on the hub
+                value = titles
+            case [[_, _], *_]:  # HotpotQA and 2Wiki: a title and a sentence number
+                value = [fact[:1] if isinstance(fact, list) else fact for fact in value]
+            case [dict(), *_] if all(isinstance(item, dict) for item in value):
+                documents = [_Fields(where, item, fields.columns) for item in value]
+                kind = kind if documents[0].column(kind) else other
+                value = [document.text(kind) for document in documents if document.require(kind)]
+            case _:
+                found[kind] += _texts(value, where)
+                continue
+        found[kind] += dict.fromkeys(_texts(value, where))
+    return found["id"], found["title"]
 
 
 def _paragraphs(fields: _Fields) -> list[tuple[Passage, bool]] | None:
@@ -376,8 +445,7 @@ def _passage(fields: _Fields, number: int) -> Passage:
         heading, body = split_contents(text)
         if title in ("", heading):
             title, text = _text(heading, where), body
-    id = (fields.text("id") or f"row-{number}") if fields.column("id") else str(number)
-    return Passage(id, title, _text(text, where))
+    return Passage(fields.take_id(number) or f"row-{number}", title, _text(text, where))
 
 
 def split_contents(contents: str) -> tuple[str, str]:
@@ -391,7 +459,11 @@ def split_contents(contents: str) -> tuple[str, str]:
 
 def is_prose(local: Path, columns: Columns = None) -> bool:
     if local.is_dir() or local.suffix.lower() != ".txt":
-        return any(file.suffix.lower() in _PROSE for file in list_files(local))
+        found = list_files(local)
+        # A README may describe a folder of tables.
+        if any(stem(file.name) != file.name and file.suffix != ".txt" for file in found):
+            found = [file for file in found if file.stem.upper() != "README"]
+        return any(file.suffix.lower() in _PROSE for file in found)
     with suppress(UserError):  # Excel saves tables as .txt
         where, row = next(read_table(str(local)))
         return len(row) < 2 or not _Fields(where, row, columns).column("text")
@@ -401,14 +473,11 @@ def is_prose(local: Path, columns: Columns = None) -> bool:
 def _prose_passages(local: Path, chunk_words: int) -> Iterator[Passage]:
     empty = True
     for file in list_files(local):
-        try:
-            if file.suffix.lower() not in _PROSE:
-                raise UserError(f"{file} is not text or Markdown")
-            if not (text := unicodedata.normalize("NFC", files.read_document(file)).strip()):
-                raise UserError(f"{file} is empty")
-        except UserError as error:
-            warn(f"skipped a file: {error}")
+        text = files.read_document(file) if file.suffix.lower() in _PROSE else ""
+        if not (text := unicodedata.normalize("NFC", text).strip()):
+            warn(f"skipped {file}, which is empty, or not text or Markdown")
             continue
+        text = re.sub(r"\r\n?", "\n", text)
         heading = re.match(r"(?s:---\s.*?\n---\s++)?# +([^\r\n]+)", text)  # perhaps after front matter
         title = _text(_heading_text(heading[1]) if heading else file.stem, f"{file}: the title")
         name = _text(file.relative_to(local.parent).as_posix(), str(file))
@@ -430,7 +499,7 @@ def _heading_text(heading: str) -> str:
 def _chunks(text: str, size: int) -> list[str]:
     """Runs of up to `size` words. A sentence is cut only if it is longer than that by itself."""
     chunks: list[list[str]] = []
-    for sentence in re.split(r"(?<=[.!?])\s+|\n[ \t\r]*\n", text):
+    for sentence in re.split(r"(?<=[.!?])\s+|\n[ \t]*\n", text):
         words = sentence.split()
         for start in range(0, len(words), size):
             piece = words[start : start + size]
