@@ -72,7 +72,7 @@ class BM25:
         self._version = read_json(folder / "terms.json")["terms"] if (folder / "terms.json").exists() else 1
         with user_error(DAMAGED.format(folder)):
             self._bm25 = bm25s.BM25.load(folder, mmap=True, allow_pickle=False, show_progress=False)
-        self.identity = {"kind": "bm25", "corpus": self._index.corpus_hash}
+        self.identity = {"kind": "bm25", "terms": self._version, "corpus": self._index.corpus_hash}
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
         stemmer = Stemmer.Stemmer("english")  # one a call, since threads cannot share it
@@ -110,7 +110,7 @@ class Reranked:
         reranker = Reranker(str(settings.reranker), settings.max_tokens)
         self._first, self._depth = first, settings.rerank_depth
         self._scores = functools.lru_cache(1024)(reranker.scores)  # an agent often asks again
-        self.identity = first.identity | {"reranker": [reranker.weights, self._depth, settings.max_tokens]}
+        self.identity = first.identity | {"reranker": [reranker.weights, self._depth, reranker.max_tokens]}
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
         results = []

@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from nanocapo.errors import UserError
-from nanocapo.keys import is_variable, without_keys
+from nanocapo.keys import body_without_keys, is_variable, without_keys
 from nanocapo.storage import HOME, check_version, write_text
 
 Count = Annotated[int, Field(gt=0, strict=True)]
@@ -31,6 +31,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 _Url = Annotated[str, AfterValidator(without_keys)]
+_Body = Annotated[dict[str, Any], AfterValidator(body_without_keys)]
 
 
 def stage_named(model: str | None) -> str | None:
@@ -79,8 +80,8 @@ class Retrieval(Section):
     encoder: str = "intfloat/e5-base-v2"
     query_prefix: str | None = None  # by default, what the encoder needs
     passage_prefix: str | None = None
-    pooling: Literal["mean", "cls"] = "mean"
-    max_tokens: Count = 256
+    pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None  # by default, as the encoder declares
+    max_tokens: Count | None = None  # by default, the limit of the encoder or reranker
     factory: str = "Flat"
     reranker: str | None = None  # a cross-encoder that puts the best hits in its own order
     rerank_depth: Count = 20
@@ -91,7 +92,7 @@ class Retrieval(Section):
     retries: Natural = 2
     batch: Count = 64  # queries a request
     concurrent: bool = False  # whether the server may be asked by several ranks at once
-    extra_body: dict[str, Any] = {}  # further fields of each request
+    extra_body: _Body = {}  # further fields of each request
 
 
 class Role(Section):
@@ -104,7 +105,7 @@ class Role(Section):
     timeout: Positive = 120.0
     retries: Natural = 3
     concurrency: Count = 16
-    extra_body: dict[str, Any] = {}  # further fields of each request to an endpoint
+    extra_body: _Body = {}  # further fields of each request to an endpoint
     tools: list[Plug] = []
 
     @field_serializer("api_key_env")

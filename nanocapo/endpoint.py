@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import ipaddress
 import json
 import re
 import socket
@@ -14,7 +15,7 @@ import httpx2
 
 from nanocapo.config import Retrieval, Role
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn
-from nanocapo.keys import api_key, public_url, redacted, with_keys
+from nanocapo.keys import api_key, body_with_keys, public_url, redacted, with_keys
 from nanocapo.reasoning import blanked, end_of_stop, is_thinking
 from nanocapo.records import Message, Reply
 from nanocapo.storage import well_formed
@@ -48,9 +49,11 @@ class Service(httpx2.AsyncClient):
         import openai  # slow to import, and most runs have no service
 
         limits = httpx2.Limits(max_connections=None)
+        direct = direct or _is_loopback(urlsplit(with_keys(public_url(url))).hostname or "")
         transport = httpx2.AsyncHTTPTransport(limits=limits) if direct else None  # our own ignores http_proxy
         super().__init__(transport=transport, limits=limits)
         self._url, self._seconds, self._parse = url, settings.timeout, parse
+        self._settings = f"{url} {settings.extra_body}"  # for the keys that they name
         parts = urlsplit(with_keys(url))
         self._authorization = f"Bearer {key}" if key else ""
         if not key and "@" in parts.netloc:
@@ -78,7 +81,7 @@ class Service(httpx2.AsyncClient):
             status, reason = error.status_code, f"HTTP {error.status_code}: {error.response.text}"
         except openai.APIError as error:
             status, reason = None, str(error.__cause__) or str(error)
-        reason = redacted(reason, self._url, self._authorization.partition(" ")[2])  # servers echo keys
+        reason = redacted(reason, self._settings, self._authorization.partition(" ")[2])  # servers echo keys
         fix = "the key or api_key_env" if status in (401, 403) else "the server, its url and the timeout"
         summary = " ".join(reason.split())[:200]
         raise RequestFailed(f"{public_url(self._url)} failed ({summary}); check {fix}", status, reason)
@@ -120,12 +123,23 @@ class Service(httpx2.AsyncClient):
         return response
 
 
+def _is_loopback(host: str) -> bool:
+    """0.0.0.0 counts: servers print it as their address, and it reaches this machine."""
+    try:
+        numeric = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)[0][4][0]  # 127.1 is 127.0.0.1
+    except (OSError, UnicodeError):
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    address = ipaddress.ip_address(str(numeric).removeprefix("::ffff:"))
+    return address.is_loopback or address.is_unspecified
+
+
 class Endpoint:
     """A role's server, with replies shaped like a local model's. Use and close it in one `asyncio.run`."""
 
     def __init__(self, role: Role) -> None:
         self.role = role
         self._service = Service(role.url or "", role, _reply, api_key(role.api_key_env))
+        self._extra_body = body_with_keys(role.extra_body)
         self._slots = asyncio.Semaphore(role.concurrency)
         self._refused: set[str] = set()  # fields that this server does not take
 
@@ -152,7 +166,7 @@ class Endpoint:
             request |= {"continue_final_message": True, "add_generation_prompt": False}
 
         async with self._slots:  # held between attempts, so that a struggling server gets less traffic
-            reply = await self._negotiate(request | self.role.extra_body, self._refused)
+            reply = await self._negotiate(request | self._extra_body, self._refused)
         if reply.finish == "length" and not reply.text.strip():  # hidden reasoning used up every token
             raise PolicyFailure("length")
         return _end_at_stop(reply, stop)

@@ -1,14 +1,18 @@
 """Keys belong in environment variables: a config is saved with the run, and beside weights that get uploaded.
 
-A url may name one as ${NAME}. A key written into a url is swapped for such a name as the config is read, and
-is held by this process alone.
+A url or an extra_body may name one as ${NAME}. A key written into either is swapped for such a name as the
+config is read, and is held by this process alone.
 """
 
 import contextlib
 import itertools
 import os
 import re
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import quote, urlsplit
+
+from pydantic import ValidationInfo
 
 from nanocapo.errors import UserError, warn
 from nanocapo.storage import digest
@@ -23,6 +27,13 @@ _IN_A_URL = re.compile(
         (?P<key> (?<=://) [^/?#]+ (?=@) | (?<==) [^&#]+ | (?<=[^/]/) [^/?#]+ )""",
     re.IGNORECASE | re.VERBOSE,
 )
+# In an extra_body, a key is a string under a name like these, or one that looks like a key under any name.
+_KEY_NAME = re.compile(
+    r"(?<!cache_)keys?$|secret|passw|pwd|credential|auth(?!or$|ors)|bearer|cookie|signature"
+    r"|(?<![be]os_)(?<!pad_)(?<!stop_)token$",
+    re.IGNORECASE,
+)
+_KEY_VALUE = re.compile(r"(sk-|hf_|Bearer )\S{8,}|\$\{\w+\}")
 _held: dict[str, str] = {}  # keys, by the variable that stands for each
 
 
@@ -37,11 +48,35 @@ def without_keys(url: str) -> str:
     return _IN_A_URL.sub(swap, url)
 
 
+def body_without_keys(body: dict[str, Any], section: ValidationInfo) -> dict[str, Any]:
+    """A variable's name depends on the section's url, so that no server is ever sent another's key."""
+    return _map_keys(body, lambda key, path: _hold(key, section.data.get("url"), path))
+
+
+def body_with_keys(body: dict[str, Any]) -> dict[str, Any]:
+    return _map_keys(body, lambda key, path: with_keys(key))
+
+
+def _map_keys(value: Any, change: Callable[[str, tuple], str], path: tuple = ()) -> Any:
+    """A JSON value with `change(key, path)` in place of each key in it."""
+    if isinstance(value, dict):
+        return {name: _map_keys(inner, change, (*path, name)) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_map_keys(inner, change, (*path, place)) for place, inner in enumerate(value)]
+    names = path[-1:] if "properties" in path else path  # a JSON schema may describe a field called "key"
+    named_as_key = any(_KEY_NAME.search(str(name)) for name in names)
+    if value and isinstance(value, str) and (named_as_key or _KEY_VALUE.fullmatch(value)):
+        return change(value, path)
+    return value
+
+
 def _hold(key: str, *place: object) -> str:
     """The ${NAME} that stands for the key at this place in a config."""
     if _VARIABLE.search(key):
         return key
     variable = f"NANOCAPO_KEY_{digest(*place)[:6].upper()}"
+    if _held.get(variable, key) != key:  # another role has another key at the same place
+        return _hold(key, *place, "next")
     if variable not in _held:
         warn(f"a key in the config is not saved; it belongs in api_key_env, or for later use in {variable}")
     _held[variable] = key
@@ -52,7 +87,9 @@ def with_keys(url: str) -> str:
     def value(match: re.Match[str]) -> str:
         key = _held.get(match[1]) or os.environ.get(match[1])
         if not key:
-            raise UserError(f"a url names the variable {match[1]}, which is not set; export the key in it")
+            raise UserError(
+                f"the config names the variable {match[1]}, which is not set; export the key in it"
+            )
         return key
 
     return _VARIABLE.sub(value, url)
@@ -69,7 +106,7 @@ def public_url(url: str) -> str:
 
 def redacted(text: str, settings: str, key: str) -> str:
     """The text without `key`, or any key that the settings name."""
-    named = [with_keys(variable[0]) for variable in _VARIABLE.finditer(settings)]
+    named = [_held.get(name) or os.environ.get(name) for name in _VARIABLE.findall(settings)]
     for secret in filter(None, [key, *named]):
         text = text.replace(secret, "[key]").replace(quote(secret, safe=""), "[key]")
     return text

@@ -8,9 +8,10 @@ import traceback
 import pytest
 from servers import HANG_UP, STALL, TRICKLE, Response, completion, error, openai_mock
 
-from nanocapo.config import Role
-from nanocapo.endpoint import Endpoint
+from nanocapo.config import Config, Role
+from nanocapo.endpoint import Endpoint, _is_loopback
 from nanocapo.errors import PolicyFailure, ServiceError, UserError
+from nanocapo.keys import body_with_keys
 from nanocapo.records import Reply
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -274,3 +275,44 @@ def test_a_key_in_the_url_is_sent_and_never_shown(login, rest, path, authorizati
             chat(mock)
     assert (mock.paths, mock.headers[0].get("authorization")) == ([path], authorization)
     assert "s3cret" not in str(raised.value) and "bWU6" not in str(raised.value)
+
+
+def test_a_key_in_extra_body_is_sent_and_never_saved_or_shown():
+    plain = {"max_tokens": 5, "eos_token": "</s>", "author": "me", "chat_template": "${x} y"}
+    plain["guided_json"] = {"properties": {"key": {"type": "string"}}}
+    keys = {
+        "api_key": "hunter1",
+        "auth": {"with": ["hunter2"]},
+        "accessToken": "hunter3",
+        "x": "sk-hunter4444",
+    }
+    with openai_mock("Hi", error(401, "bad key hunter1")) as mock:
+        bodies = {"judge": plain | keys, "spare": {"api_key": "hunter5"}}
+        roles = {name: {"url": mock.url, "model": "m", "extra_body": body} for name, body in bodies.items()}
+        settings = {"model": "tiny", "roles": roles, "retriever": {"extra_body": {"token": "hunter6"}}}
+        saved = Config(**settings).model_dump()
+        with pytest.raises(ServiceError, match=r"bad key \[key\]"):
+            chat(mock, {"extra_body": bodies["judge"]}, times=2)
+    assert mock.requests[0].items() >= bodies["judge"].items()
+    assert "hunter" not in str(saved) and saved["roles"]["judge"]["extra_body"].items() >= plain.items()
+    assert Config(**settings).model_dump() == Config(**saved).model_dump() == saved  # so a resume is allowed
+    assert {name: body_with_keys(saved["roles"][name]["extra_body"]) for name in bodies} == bodies
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_loopback_endpoint_is_never_asked_through_a_proxy(host, monkeypatch):
+    with openai_mock("proxied") as proxy, openai_mock("Hi") as mock:
+        for name in ("http_proxy", "all_proxy"):
+            monkeypatch.setenv(name, proxy.url.removesuffix("/v1"))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        mock.url = mock.url.replace("127.0.0.1", host)
+        assert chat(mock).text == "Hi"
+    assert not proxy.requests
+
+
+def test_which_hosts_are_loopback():
+    assert all(
+        map(_is_loopback, ["127.9.0.1", "127.1", "::1", "::ffff:127.0.0.1", "0.0.0.0", "a.localhost."])
+    )
+    assert not any(map(_is_loopback, ["192.0.2.1", "localhost.example", "127.0.0.1.example"]))

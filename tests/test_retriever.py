@@ -79,6 +79,27 @@ def test_any_text_is_a_safe_query_or_passage(tmp_path):
     assert engine.search(["\ud800", "\x00", '"(*', "x" * 10**6], 3) == [[]] * 4
 
 
+def test_a_single_letter_tells_names_apart(tmp_path):
+    texts = [
+        "Edda V ruled.",
+        "Edda X ruled.",
+        "Vitamin B heals a cut.",
+        "Vitamin A heals.",
+        "Edda's men don't.",
+    ]
+    engine = open_retriever(Retrieval(), corpus_of(tmp_path / "c.jsonl", *texts))
+    queries = ["Edda X", "edda v", "what Vitamin A heals", "what is vitamin a?", "vitamin B"]
+    assert [ids(engine, query, 1) for query in queries] == [["p1"], ["p0"], ["p3"], ["p3"], ["p2"]]
+    assert engine.search(["of the a", "A zebra", "find a zebra", "Ada's"], 1) == [[]] * 4
+
+
+def test_other_terms_make_another_identity(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored/index", tmp_path / "stored")
+    data = Data(corpus=str(stored / "corpus.jsonl"))
+    places = [None, str(stored / "terms-1"), str(stored / "terms-2")]
+    assert len({str(open_retriever(Retrieval(index=place), data).identity) for place in places}) == 3
+
+
 def test_a_saved_index_opens_without_reading_the_corpus(data, monkeypatch):
     first = open_retriever(Retrieval(), data)
     monkeypatch.setattr(index, "read_passages", refuse)
@@ -92,6 +113,7 @@ def test_a_stored_index_gives_the_hits_that_it_gave(version, tmp_path, monkeypat
     monkeypatch.setattr(retriever, "_build_bm25", refuse)
     settings = Retrieval(index=str(stored / f"terms-{version}"))
     engine = open_retriever(settings, Data(corpus=str(stored / "corpus.jsonl")))
+    assert engine.identity["terms"] == version
     results = engine.search((stored / "queries.txt").read_text().splitlines(), 5)
     expected = (stored / f"hits-{version}.jsonl").read_text().splitlines()
     assert [json.dumps([asdict(hit) for hit in hits]) for hits in results] == expected

@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from test_retriever import corpus_of, ids, refuse
 from transformers import BertConfig, BertModel, BertTokenizer
 
@@ -74,6 +77,85 @@ def test_faiss_on_the_cpu_finds_the_nearest_passages(encoder, data, factory):
 def test_pooling_and_prefixes_can_be_set(encoder, data):
     engine = dense(encoder, data, pooling="cls", query_prefix="w9 ", passage_prefix="")
     assert_exact(engine, encoder, "cls", ("w9 ", ""))
+
+
+def declare(folder, encoder, pooling="mean", head=False, length=512, **declared):
+    """The encoder, saved with sentence-transformers' files."""
+    parts = [modules.Transformer(encoder.folder, max_seq_length=length), modules.Pooling(32, pooling)]
+    model = SentenceTransformer(modules=parts + [modules.Dense(32, 8)] * head, device="cpu", **declared)
+    model.save(str(folder), create_model_card=False)
+    return SimpleNamespace(folder=str(folder), model=model)
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"pooling": "lasttoken"},
+        {"pooling": "cls", "head": True},
+        {"length": 9},
+        {"similarity_fn_name": "dot"},
+        {"similarity_fn_name": "manhattan"},
+        {"prompts": {"query": "w8 ", "passage": "w9 w9 "}},
+    ],
+    ids=str,
+)
+def test_an_encoder_is_used_as_its_files_declare(encoder, data, tmp_path, declared):
+    saved = declare(tmp_path / "mine", encoder, **declared)
+    prompts, model = declared.get("prompts", {}), saved.model
+    queries = model.encode(QUERIES, prompt=prompts.get("query"))
+    best = model.similarity(queries, model.encode(TEXTS, prompt=prompts.get("passage"))).topk(3)
+    for hits, scores, rows in zip(dense(saved, data).search(QUERIES, 3), *best, strict=True):
+        assert [hit.id for hit in hits] == [f"p{row}" for row in rows]
+        assert [hit.score for hit in hits] == pytest.approx(scores.tolist(), rel=5e-3)
+
+
+def test_e5_is_known_by_its_card_and_declared_prompts_come_first(encoder, data, tmp_path):
+    tuned = declare(tmp_path / "tuned", encoder)
+    (tmp_path / "tuned/README.md").write_text("---\nbase_model: intfloat/e5-base-v2\n---\n")
+    assert_exact(dense(tuned, data), encoder)
+    instructed = declare(tmp_path / "e5-instruct", encoder, prompts={"query": "w8 "})
+    assert_exact(dense(instructed, data), encoder, prefixes=("w8 ", ""))
+
+
+def test_a_cached_index_does_not_outlive_a_head_or_a_pooling(encoder, data, tmp_path):
+    changes = [{"head": True}, {"head": True}, {}, {"pooling": "max"}]  # each head is drawn afresh
+    engines = [dense(declare(tmp_path / "mine", encoder, **change), data) for change in changes]
+    assert len({engine._index.folder for engine in engines}) == 4
+
+
+def test_an_index_built_with_a_set_pooling_is_searched_that_way(encoder, data, tmp_path, monkeypatch):
+    """Stored configs and indexes have these settings, whatever their encoder declares."""
+    saved = declare(tmp_path / "e5", encoder, "cls", head=True, prompts={"query": "w8 "})
+    built = dense(saved, data, pooling="mean", max_tokens=256, index=str(tmp_path / "index"))
+    assert list(built.identity)[:6] == [
+        "kind",
+        "encoder",
+        "passage_prefix",
+        "pooling",
+        "max_tokens",
+        "factory",
+    ]
+    monkeypatch.setattr(Dense, "_build", refuse)
+    reopened = dense(saved, data, index=str(tmp_path / "index"))
+    assert_exact(reopened, encoder)
+    assert reopened.identity == built.identity
+
+
+def test_a_passage_is_read_to_the_encoders_limit_and_cut_ones_are_counted(encoder, tmp_path, capsys):
+    texts = ["w1 " * 300 + "w2", "w1 " * 300 + "w3 " * 50, "w1 " * 600]
+    [hits] = dense(encoder, corpus_of(tmp_path / "c.jsonl", *texts)).search(["w3"], 3)
+    assert len({hit.score for hit in hits}) == 3
+    assert "1 of 3 passages are cut at 512 tokens" in capsys.readouterr().err
+
+
+def test_missing_weights_are_refused_but_for_the_unused_pooler(data, tmp_path):
+    encoder, file = make_encoder(tmp_path / "e5"), tmp_path / "e5/model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(file).items() if "pooler" not in name}
+    save_file(weights, file)
+    assert_exact(dense(encoder, data), encoder)
+    save_file({f"module.{name}": weight for name, weight in weights.items()}, file)
+    with pytest.raises(UserError, match="no weights for embeddings"):
+        dense(encoder, data)
 
 
 def test_two_passages_give_two_hits_in_row_order(encoder, tmp_path):

@@ -225,3 +225,12 @@ def test_a_search_works_inside_an_event_loop(mock):
         return remote(mock.url).search(["a"], 1)
 
     assert asyncio.run(search())[0][0].title == "Otter"
+
+
+def test_a_retriever_gets_its_key_and_a_proxy_gets_nothing(mock, monkeypatch):
+    with openai_mock("proxied") as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        remote(mock.url, extra_body={"api_key": "hunter2"})
+    assert mock.requests[0]["api_key"] == "hunter2" and not proxy.requests

@@ -19,7 +19,7 @@ from nanocapo.config import Retrieval
 from nanocapo.data.layouts import split_contents
 from nanocapo.endpoint import Service, base_url, read_body
 from nanocapo.errors import ServiceError, require
-from nanocapo.keys import public_url
+from nanocapo.keys import body_with_keys, public_url
 from nanocapo.records import Passage
 from nanocapo.search.terms import clean
 from nanocapo.storage import cache_folder, digest
@@ -65,7 +65,7 @@ class Remote:
         request = {"queries": [clean(query) for query in queries], "topk": k, "return_scores": True}
         # Direct, since a proxy that is set for the internet would not find a server on the cluster.
         async with Service(self._url, self._settings, parse, direct=True) as service:
-            return await service.ask(request | self._settings.extra_body)
+            return await service.ask(request | body_with_keys(self._settings.extra_body))
 
 
 def _passage(hit: dict[str, Any]) -> Passage:

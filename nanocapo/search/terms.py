@@ -12,17 +12,22 @@ from nanocapo.records import Passage
 from nanocapo.storage import well_formed
 
 MAX_QUERY_CHARS = 2000
-TERMS_VERSION = 2  # raise it when `terms` changes: a saved index is searched as it was built
+TERMS_VERSION = 3  # raise it when `terms` changes: a saved index is searched as it was built
 _STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
 # Scripts with no spaces between words, and Korean, whose particles join them.
 _UNSPACED = (
     r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 )
+_STRETCH = rf"[\w&&{_UNSPACED}--\p{{Latin}}]+"
+_SPACED = rf"[\w--{_UNSPACED}]{{2,}}|\d"
 # By version: (a stretch without spaces | a word). The \w of `regex` takes in marks, such as Hindi's vowels.
 _WORD: dict[int, Any] = {
     1: re.compile(r"()(\w\w+|\d)"),
-    2: regex.compile(rf"(?V1)([\w&&{_UNSPACED}--\p{{Latin}}]+)|([\w--{_UNSPACED}]{{2,}}|\d)"),
+    2: regex.compile(rf"(?V1)({_STRETCH})|({_SPACED})"),
+    # Single letters too, but not the end of "Ada's" or "don't".
+    3: regex.compile(rf"(?V1)({_STRETCH})|({_SPACED}|(?<!\w['\u2019])\p{{L}})"),
 }
+_LETTER_A = re.compile(r"\b(\w+)[ -](?:A\b|a\b(?!\s+\S))")  # as in "vitamin A", where it is no article
 LINK = re.compile(r"\[\[([^\[\]]*)\]\]")
 _FUNCTION_WORDS = """a about across after against al all along also although among an and are around as at
     be because been before between bin both but by da de del della den der des despite di do du during
@@ -48,6 +53,8 @@ def terms(text: str, stemmer: Any, version: int = TERMS_VERSION) -> list[str]:
             words += map("".join, pairwise(characters))
         elif word not in _STOP_WORDS:
             words.append(word)
+    if version >= 3:
+        words += ["a" for before in _LETTER_A.findall(text) if before.lower() not in _STOP_WORDS]
     return stemmer.stemWords(words)
 
 
