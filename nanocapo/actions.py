@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from nanocapo.errors import UserError
 from nanocapo.reasoning import blanked, thoughts
 from nanocapo.records import Action, Tool
-from nanocapo.syntaxes import HERMES, Syntax
+from nanocapo.syntaxes import HERMES, Syntax, tag_syntaxes
 
 MALFORMED = "malformed"  # the name of an action that could not be read
 JOINER = "\u200b"  # a zero-width space: it breaks a marker and leaves the text readable
@@ -40,22 +40,23 @@ def parse_actions(
     tags: Collection[str] = (),
     syntax: Syntax = HERMES,
     open_thought: str = "",
+    prompt_known: bool = False,
 ) -> list[Action]:
     """The tool calls and tags of a reply, in order, in linear time. What a tag encloses is only text.
 
     `tools` are names, or map each name to its parameters' JSON schema. Calls may be in `syntax` or in ours.
-    Thoughts are skipped, `open_thought` being the mark that closes one which the prompt has opened.
+    Thoughts are skipped, and `reasoning.thoughts` explains the last two arguments.
     """
     actions = []
     if "think" in tags:
-        for start, end, missing in thoughts(text, open_thought):
+        for start, end, missing in thoughts(text, open_thought, tags, prompt_known):
             if missing:
                 actions.append(_never_closed("</think>", start))
             elif text.startswith("<think>", start):
                 actions.append(_tag_action("think", text, start, end))
 
-    text = blanked(text, open_thought)
-    kinds = [Syntax(tag, re.escape(f"<{tag}>"), f"</{tag}>") for tag in tags if tag != "think"]
+    text = blanked(text, open_thought, tags, prompt_known)
+    kinds = tag_syntaxes(tags)
     if tools:
         kinds += [syntax, HERMES]
     opening = re.compile("|".join(f"({kind.opening})" for kind in kinds) or "(?!)")
@@ -69,6 +70,9 @@ def parse_actions(
         if not kind.closing:
             following = opening.search(text, start + 1)
             end = following.start() if following else len(text)
+            last_quote = max(start, text.rfind('"', start, end))
+            if (stray := text.find("</think>", last_quote, end)) >= 0:
+                end = stray
         elif (end := text.find(kind.closing, start)) < 0:
             actions.append(_never_closed(kind.closing, match.start()))
             unclosed.add(kind.closing)

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -39,6 +40,7 @@ class ChatFormat:
             raise UserError(f"{tokenizer.name_or_path} has no chat template; use an instruction-tuned model")
         self.tokenizer = tokenizer
         self.template = template or {}  # arguments of the chat template
+        self._clock = _fixed_clock(str(self.template.get("today", "2026-01-01")))
         self.decode_cached = functools.lru_cache(2**14)(self.decode)  # the device waits while we decode
         self._added = tokenizer.added_tokens_decoder  # id -> token
         self._special = _any_of([token.content for token in self._added.values() if token.special])
@@ -95,7 +97,7 @@ class ChatFormat:
         if messages[-1].get("prefix"):
             begun = self._escaped(messages[-1], tags)["content"]
             messages = messages[:-1]
-        messages = [_without_special_thoughts(message) for message in messages]
+        messages = [_without_special_thoughts(message, tags) for message in messages]
 
         turns = [self._escaped(message, tags) for message in messages]
         if self.syntax is not HERMES:
@@ -171,9 +173,11 @@ class ChatFormat:
         if not self._has_system and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        return self.tokenizer.apply_chat_template(
-            messages, tools=list(tools) or None, add_generation_prompt=reply, tokenize=False, **self.template
-        )
+        options = {**self.template, "tools": list(tools) or None, "add_generation_prompt": reply}
+        source = self.tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
+        if "strftime_now" in source:
+            options["chat_template"] = self._clock + source
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def _try(self, messages: list[Message], tools: Schemas = (), reply: bool = True) -> str:
         try:
@@ -216,15 +220,26 @@ class ChatFormat:
             warn(f"{where} seems to be of another chat template; its prompts are used as they were recorded")
 
 
+def _fixed_clock(today: str) -> str:
+    """A Jinja macro in place of a template's clock: the real date would make a resumed run differ."""
+    try:
+        date = datetime.fromisoformat(today)
+    except ValueError:
+        raise UserError("template.today is not a date; write it like 2026-01-01") from None
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDefFGhHIjlmMpRSTuUVwWxXyYzZ"]
+    filters = "".join(f" | replace({code!r}, {date.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
 def _any_of(strings: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(s) for s in strings if len(s) > 1) or r"(?!)")
 
 
-def _without_special_thoughts(message: Message) -> Message:
+def _without_special_thoughts(message: Message, tags: Sequence[str]) -> Message:
     """Templates know <think> in an earlier turn's text. The other marks would be shown there as text."""
     content = message.get("content") or ""
     if message["role"] == "assistant" and any(mark in content for mark in MARKS if mark != "<think>"):
-        return {**message, "content": conclusion(content)}
+        return {**message, "content": conclusion(content, tags=tags)}
     return message
 
 
@@ -324,7 +339,8 @@ class ReplyText:
 
     def actions(self, turn: Turn) -> list[Action]:
         """The tool calls and tags in it, of those that the turn offered."""
-        return parse_actions(self.text, turn.tool_parameters, turn.actions, self.chat.syntax, self.awaited)
+        tools, syntax = turn.tool_parameters, self.chat.syntax
+        return parse_actions(self.text, tools, turn.actions, syntax, self.awaited, prompt_known=True)
 
     def pieces(self) -> list[str]:
         """The text of each id, for display. A character that spans ids goes to the last of them."""

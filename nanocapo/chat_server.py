@@ -146,7 +146,7 @@ class Account:
     recording: bool = True  # calls may be trained: sampling is the run's, and the fields below are filled
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     requests: list[tuple[bytes, Future]] = field(default_factory=list)  # each body, and its result
-    refusal: ApiError | None = None  # the latest
+    refusals: list[ApiError] = field(default_factory=list)
 
 
 class ChatServer:
@@ -174,8 +174,8 @@ class ChatServer:
         except ApiError as error:
             status = error.status
             content = {"error": error.body}
-            if account:
-                account.refusal = error
+            if account and account.recording:
+                account.refusals.append(error)
         if isinstance(content, str):
             return self._fastapi.Response(content, status, headers, "text/event-stream")
         return self._fastapi.Response(json.dumps(content), status, headers, "application/json")

@@ -4,7 +4,9 @@ Throughout, `open_thought` is the mark that closes a thought which the prompt ha
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+
+from nanocapo.syntaxes import SYNTAXES, tag_syntaxes
 
 # What opens a thought, and what closes it.
 MARKS = {
@@ -13,16 +15,28 @@ MARKS = {
     "<|channel>thought": "<channel|>",  # Gemma 4
     "<|channel|>analysis<|message|>": "<|end|>",  # gpt-oss
 }
-_OPENING = re.compile("|".join(map(re.escape, MARKS)))
 _FINAL_CHANNEL = "<|channel|>final<|message|>"  # after which gpt-oss writes its reply
 
 
-def thoughts(text: str, open_thought: str = "") -> Iterator[tuple[int, int, str]]:
-    """Each thought's start and end, and the closing mark that it lacks if the text ends inside it."""
-    before, closing, _ = text.partition("</think>")
-    if open_thought or "<think>" in before:  # else an endpoint's template may have opened one
-        closing = open_thought
+def thoughts(
+    text: str, open_thought: str = "", tags: Collection[str] = (), prompt_known: bool = False
+) -> Iterator[tuple[int, int, str]]:
+    """Each thought's start and end, and the closing mark that it lacks if the text ends inside it.
+
+    Marks inside a tool call, or between `tags`, are only text. A </think> that nothing opened ends a first
+    thought, but is stray after an action. An endpoint's unknown prompt may have opened one, though: there,
+    text both before that action and after the mark shows the action to be a draft.
+    """
+    patterns = ["</think>", *map(re.escape, MARKS)]
+    for kind in [*SYNTAXES, *tag_syntaxes(tags)]:
+        rest = f"(?:(?!{kind.opening}).)*?{re.escape(kind.closing)}" if kind.closing else ".*"
+        patterns.append(kind.opening + rest)
+    mark_or_action = re.compile("|".join(patterns), re.DOTALL)
+
+    closing = open_thought
     start = position = 0
+    first_action = None
+    may_be_open = True
     while True:
         if closing:
             found = text.find(closing, position)
@@ -30,29 +44,37 @@ def thoughts(text: str, open_thought: str = "") -> Iterator[tuple[int, int, str]
                 yield start, len(text), closing
                 return
             position = found + len(closing)
+            may_be_open = False
             yield start, position, ""
-        if not (match := _OPENING.search(text, position)):
+        if not (match := mark_or_action.search(text, position)):
             return
         start, position = match.span()
-        closing = MARKS[match[0]]
+        closing = MARKS.get(match[0], "")
+        if match[0] != "</think>":
+            first_action = first_action or match
+        elif may_be_open:
+            may_be_open = False
+            is_surrounded = first_action and text[: first_action.start()].strip() and text[position:].strip()
+            if not first_action or (is_surrounded and not prompt_known):
+                yield 0, position, ""
 
 
 def is_thinking(text: str) -> bool:
     return any(unclosed for _, _, unclosed in thoughts(text))
 
 
-def blanked(text: str, open_thought: str = "") -> str:
+def blanked(text: str, open_thought: str = "", tags: Collection[str] = (), prompt_known: bool = False) -> str:
     """The text with spaces in place of its thoughts, so that offsets still hold."""
     characters = list(text)
-    for start, end, _ in thoughts(text, open_thought):
+    for start, end, _ in thoughts(text, open_thought, tags, prompt_known):
         characters[start:end] = " " * (end - start)
     return "".join(characters)
 
 
-def conclusion(text: str, open_thought: str = "") -> str:
+def conclusion(text: str, open_thought: str = "", tags: Collection[str] = ()) -> str:
     """What follows the last finished thought, up to any unfinished one."""
     first, last = 0, len(text)
-    for start, end, unclosed in thoughts(text, open_thought):
+    for start, end, unclosed in thoughts(text, open_thought, tags):
         if unclosed:
             last = start
         else:
@@ -62,7 +84,7 @@ def conclusion(text: str, open_thought: str = "") -> str:
 
 def end_of_stop(text: str, stops: Sequence[str], open_thought: str = "") -> int | None:
     """Where the first stop string ends that is not inside a thought. A closing mark may itself be one."""
-    spans = list(thoughts(text, open_thought))
+    spans = list(thoughts(text, open_thought, re.findall(r"</([^<>]+)>", " ".join(stops))))
     ends = [match.end() for stop in stops if stop for match in re.finditer(re.escape(stop), text)]
     for at in sorted(ends):
         if not any(start < at and (unclosed or at < end) for start, end, unclosed in spans):

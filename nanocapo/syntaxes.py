@@ -7,6 +7,7 @@ A reader is given what stands between a syntax's marks, and raises ValueError if
 import ast
 import json
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[{}\[\]:]')
@@ -26,6 +27,10 @@ class Syntax(NamedTuple):
     opening: str  # a regular expression
     closing: str  # plain text; without any, a call runs to the next opening or to the reply's end
     read: Any = None  # text -> list[Invocation]; a plain tag has no reader
+
+
+def tag_syntaxes(tags: Collection[str]) -> list[Syntax]:
+    return [Syntax(tag, re.escape(f"<{tag}>"), f"</{tag}>") for tag in tags if tag != "think"]
 
 
 def _json_calls(body: str) -> list[Invocation]:
@@ -146,5 +151,10 @@ SYNTAXES = [
     Syntax("Python", "<function_calls>", "</function_calls>", _python_calls),
     Syntax("Python list", r"<\|tool_call_start\|>", "<|tool_call_end|>", _python_calls),
     Syntax("Harmony", _HARMONY_OPENING, "", _harmony_call),
-    Syntax("bare JSON", r"\A\s*(?:<\|python_tag\|>)?(?=\{\s*\"(?:name|type)\")", "", _json_calls),
+    Syntax(
+        "bare JSON",
+        r"(?:\A|(?<=</think>))\s*(?:<\|python_tag\|>)?(?=\{\s*\"(?:name|type)\")",
+        "",
+        _json_calls,
+    ),
 ]

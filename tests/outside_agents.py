@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from openai import AsyncOpenAI, BadRequestError, OpenAI
+from openai import AsyncOpenAI, BadRequestError, NotFoundError, OpenAI
 from openai.resources import chat  # noqa: F401  (imported once here, and not again in every episode)
 
 sys.path.append(str(Path(__file__).parent.parent))
@@ -42,6 +42,18 @@ def does_without(question, base_url, api_key):
         OpenAI().chat.completions.create(model="agent", messages=[{"role": "user", "content": "Hi"}], n=2)
     except BadRequestError:
         return "Ozma"
+
+
+def asks_no_role(question, base_url, api_key):
+    try:
+        OpenAI().chat.completions.create(model="nobody", messages=[{"role": "user", "content": "Hi"}])
+    except NotFoundError:
+        return "Ozma"
+
+
+def environment(question, base_url, api_key):
+    two_calls(question)
+    return json.dumps(dict(os.environ))
 
 
 def starts_as_assistant(question, base_url, api_key):

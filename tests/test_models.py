@@ -129,6 +129,52 @@ def test_a_call_cut_anywhere_is_never_run_with_other_arguments(name):
         assert all(action.error for action in parse_actions(text[:length], ["look"], syntax=syntax))
 
 
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_call_survives_a_stray_closing_mark_and_marks_in_its_arguments(name):
+    template, text = SYNTAXES[name]
+    chat, turn = chat_format(template), Turn("agent", ASKED, TOOLS, ["think"], [])
+    for stray in ("</think>", "\n</think>\nDone."):
+        [action] = sampled(chat, text + stray).actions(turn)
+        assert action.arguments == {"word": "7", "count": 2}
+    for word in ("<think>", "</think>", "<think>a</think>b", "[THINK]"):
+        for thought in ("", "<think>Hm.</think>"):
+            action = sampled(chat, thought + text.replace("7", word)).actions(turn)[-1]
+            assert action.arguments == {"word": word, "count": 2}
+
+
+@pytest.mark.parametrize("mark", ["<think>", "</think>", "[THINK]"])
+def test_a_mark_between_tags_is_text(mark):
+    chat, text = chat_format(), f"<search>the {mark} tag</search>"
+    reply = sampled(chat, f"{text} and on", ["</search>"])
+    [action] = reply.actions(Turn("agent", ASKED, [], ["search"], []))
+    assert (reply.text, action.text) == (text, f"the {mark} tag")
+    history = [*ASKED, {"role": "assistant", "content": text}, *ASKED]
+    assert text in chat.decode(chat.prompt_ids(history, tags=["search"]))
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("Well, <a>x</a></think>", ["x"]),
+        ("<a>x</a></think> Done.", ["x"]),
+        ("Perhaps <a>x</a></think><a>y</a>", ["y"]),
+        ("Perhaps <a>x</a>, or not.</think>Ozma", []),
+        ("I use <a> tags.</think><a>y</a>", ["y"]),
+    ],
+)
+def test_an_endpoints_template_may_have_opened_the_thought(text, found):
+    assert [action.text for action in parse_actions(text, tags=["a"])] == found
+
+
+def test_a_templates_date_is_fixed():
+    words = tokenizer()
+    words.chat_template = "{% set day = '%-d %b %Y' %}\n{{ strftime_now(day) + strftime_now(' %H:%M') }}"
+    for template, shown in [({}, "1 Jan 2026 00:00"), ({"today": "1999-03-04"}, "4 Mar 1999 00:00")]:
+        assert words.decode(ChatFormat(words, [], template).prompt_ids(ASKED)) == shown
+    with pytest.raises(UserError, match="not a date"):
+        ChatFormat(words, [], {"today": "soon"})
+
+
 def test_an_unknown_syntax_gets_our_description_of_the_tools(capsys):
     chat = chat_format("CALL {{ f.name }}!")
     prompt = chat.decode(chat.prompt_ids(ASKED, TOOLS))

@@ -125,6 +125,33 @@ def test_an_agent_that_does_without_a_refused_request_is_scored_with_a_warning(c
     assert "went on after a request was refused (n is not supported" in capsys.readouterr().err
 
 
+def test_a_role_that_nobody_serves_is_not_scored_though_the_agent_catches_it():
+    [episode] = play(outside("asks_no_role"), ["q"])
+    assert episode.status == "void" and "picks a role" in episode.error
+
+
+def test_an_agent_gets_no_other_keys_and_reaches_us_past_a_proxy(tmp_path, monkeypatch):
+    keys = ["ROLE_KEY", "URL_KEY", "BODY_KEY", "SEARCH_KEY", "TEACHER_KEY", "NANOCAPO_KEY_0A"]
+    for name in [*keys, "ITS_OWN"]:
+        monkeypatch.setenv(name, name.lower())
+    with openai_mock("From the proxy.") as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        monkeypatch.setenv("NO_PROXY", "mine.invalid")
+        monkeypatch.delenv("no_proxy", raising=False)
+        role = {"url": proxy.url + "?key=${URL_KEY}", "model": "m", "api_key_env": "ROLE_KEY"}
+        warm = {"roles": {"teacher": role | {"api_key_env": "TEACHER_KEY"}}}
+        (tmp_path / "config.yaml").write_text(json.dumps({"model": "tiny", "stages": {"warm": warm}}))
+        roles = {"judge": role | {"extra_body": {"auth": {"key": "${BODY_KEY}"}}}}
+        retriever = {"extra_body": {"key": "${SEARCH_KEY}"}}
+        [episode] = play(outside("environment"), ["q"], roles=roles, retriever=retriever, out=str(tmp_path))
+    assert len(episode.trained_calls) == 2 and not proxy.requests
+    seen = json.loads(episode.answer)
+    assert not seen.keys() & keys and (seen["ITS_OWN"], seen["no_proxy"]) == (
+        "its_own",
+        "127.0.0.1,mine.invalid",
+    )
+
+
 def test_an_agent_may_put_right_messages_that_the_template_refuses(tmp_path):
     path = save_random_model(tmp_path)
     template = tmp_path / "chat_template.jinja"

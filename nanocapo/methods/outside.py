@@ -9,9 +9,11 @@ chat_server.py takes the requests, and agent_host.py runs the agent. See docs/ag
 
 import asyncio
 import atexit
+import contextlib
 import functools
 import json
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -22,18 +24,19 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
 from nanocapo.actions import defuse
 from nanocapo.chat import RefusedMessages, warn_once
 from nanocapo.chat_server import Account, ChatRequest, ChatServer, SearchRequest
+from nanocapo.config import Config, load_stages
 from nanocapo.endpoint import listen
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, require
 from nanocapo.plugins import find_function
 from nanocapo.records import Action, Env, Message, Passage, Reply
-from nanocapo.rollout import latest_call
+from nanocapo.rollout import EpisodeEnv, latest_call
 
 TICK = 0.1  # seconds
 
@@ -45,7 +48,7 @@ def _found(function: str) -> str:
 
 async def agent(
     question: str,
-    env: Env,
+    env: EpisodeEnv,
     function: Annotated[str, AfterValidator(_found)] | None = None,
     command: str | list[str] | None = None,
     actions: Sequence[str] = (),
@@ -56,7 +59,9 @@ async def agent(
     """`actions` are the tag names that CAPO routes; tool names always are. `timeout` counts only the seconds
     that the agent is not waiting for us. `on_error: score` blames the policy when the agent crashes or hangs.
     """
-    server, host = _start(function, shlex.join(command) if isinstance(command, list) else command)
+    config = env.runtime.config
+    command = shlex.join(command) if isinstance(command, list) else command
+    server, host = _start(function, command, _key_variables(config), config.out)
     key = secrets.token_urlsafe(24)
     relay = Relay(env, actions, max_calls)
     account = server.accounts[key] = Account(relay.chat, relay.search, env.roles)
@@ -75,14 +80,17 @@ async def agent(
             limit = error
         elif isinstance(error, UserError) and not isinstance(error, RefusedMessages):  # in the run's settings
             raise ServiceError(f"the agent's request failed: {error}")
+    for refusal in account.refusals:
+        if refusal.body["code"] == "model_not_found":  # a role that the settings lack
+            raise ServiceError(f"the agent's request failed: {refusal}")
+        if "answer" in outcome and refusal.status < 500 and not limit:  # an outage has voided it
+            warn_once(f"the agent went on after a request was refused ({refusal}), and is scored")
     if "answer" in outcome:
-        if account.refusal and account.refusal.status < 500 and not limit:  # an outage has voided it
-            warn_once(f"the agent went on after a request was refused ({account.refusal}), and is scored")
         return relay.conclusions.get(outcome["answer"].strip(), outcome["answer"])
     if limit:
         raise limit
     cause = "the agent failed: " + " ".join(outcome["error"].replace(key, "[key]").split())[:300]
-    if on_error == "void" or account.refusal or not relay.chats:  # the last two cannot be the policy's doing
+    if on_error == "void" or account.refusals or not relay.chats:  # the last two cannot be the policy's doing
         raise ServiceError(cause)
     kind = outcome["error"].partition(":")[0]
     warn_once(f"the agent failed ({kind}); such episodes are scored, with status agent_error")
@@ -167,8 +175,32 @@ async def _run(host: str, arguments: list[str], account: Account, timeout: float
         writer.close()
 
 
+def _key_variables(config: Config) -> frozenset[str]:
+    """The environment variables that hold the keys of a stage's roles and retriever."""
+    names = [role.api_key_env for role in config.roles.values() if role.api_key_env]
+    services: list[Any] = [*config.roles.values(), config.retriever]
+    for service in services:
+        names += re.findall(r"\$\{(\w+)\}", f"{service.url} {service.extra_body}")
+    return frozenset(names)
+
+
+def _environment(url: str, keys: frozenset[str], run: str) -> dict[str, str]:
+    """The agent's: ours, but with no key of any stage of the run, and no proxy for the endpoint."""
+    with contextlib.suppress(UserError):  # an evaluation need not have a run
+        keys = keys.union(*map(_key_variables, load_stages(Path(run, "config.yaml")).values()))
+    # A client that the agent makes as it is imported must not fall back on a public service.
+    variables = {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "not-an-episode-key"}
+    for name in ("no_proxy", "NO_PROXY"):
+        hosts = os.environ.get(name) or os.environ.get(name.swapcase(), "")
+        variables[name] = hosts if hosts == "*" else f"127.0.0.1,{hosts}".rstrip(",")
+    for name, value in os.environ.items():
+        if name not in keys and not name.startswith("NANOCAPO_KEY_"):
+            variables.setdefault(name, value)
+    return variables
+
+
 @functools.cache
-def _start(function: str | None, command: str | None) -> tuple[ChatServer, str]:
+def _start(function: str | None, command: str | None, keys: frozenset, run: str) -> tuple[ChatServer, str]:
     """The endpoint, and the socket of the process that runs the agent. Both end when we do."""
     require("psutil", "serve")
     if bool(function) == bool(command):
@@ -191,8 +223,7 @@ def _start(function: str | None, command: str | None) -> tuple[ChatServer, str]:
             stdin=subprocess.DEVNULL,
             pass_fds=shared,
             start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach the agents
-            # A client that the agent makes as it is imported must not fall back on a public service.
-            env=os.environ | {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "not-an-episode-key"},
+            env=_environment(server.url, keys, run),
         )
     if (status := ours.makefile().readline().strip()) != "ready":
         raise UserError(f"the agent could not be loaded ({status or 'it died'}); check harness.function")
