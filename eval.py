@@ -15,22 +15,42 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from tqdm import tqdm
 
-from nanocapo.config import SAVED_SETTINGS, Config, Role, load_settings, load_stages, stage_named
+from nanocapo.config import (
+    DEFAULT_ROLES,
+    SAVED_SETTINGS,
+    Config,
+    Role,
+    Split,
+    load_settings,
+    load_stages,
+    stage_named,
+)
 from nanocapo.data import load_data
 from nanocapo.data.files import column_name, read_table
 from nanocapo.data.layouts import read_tasks
 from nanocapo.errors import ServiceError, UserError, run_command, warn
-from nanocapo.records import Episode, Task, write_episodes
+from nanocapo.records import Episode, Task, read_episodes, write_episodes
 from nanocapo.rewards import exact_match, holds_answer, share_found
 from nanocapo.run import scores
 from nanocapo.run.scores import Row, Summary
-from nanocapo.storage import append_rows, digest, file_stamps, read_json, read_rows, write_json, write_rows
+from nanocapo.storage import (
+    append_rows,
+    digest,
+    file_stamps,
+    lock_folder,
+    read_json,
+    read_rows,
+    write_json,
+    write_rows,
+)
 
 if TYPE_CHECKING:
     from nanocapo.runtime import Runtime
@@ -42,9 +62,13 @@ NUMBER: TypeAdapter[float] = TypeAdapter(FiniteFloat)
 
 
 def evaluate(
-    runtime: "Runtime", tasks: Sequence[Task], out: Path | str | None = None, resume: bool = False
+    runtime: "Runtime",
+    tasks: Sequence[Task],
+    out: Path | str | None = None,
+    resume: bool = False,
+    greedy: bool = True,
 ) -> Summary:
-    """Predict greedily, and score. `out` gets the predictions batch by batch.
+    """Predict, greedily or at `sampling.temperature`, and score. `out` gets the predictions batch by batch.
 
     `resume` finishes an interrupted evaluation in `out`. It needs a model that is just as its files have it.
     """
@@ -53,7 +77,10 @@ def evaluate(
 
     config = runtime.config
     folder = Path(out) if out and distributed.is_main() else None
-    rows = distributed.broadcast_from_main(lambda: begin(folder, config, tasks, resume) if folder else {})
+    temperature = 0.0 if greedy else config.sampling.temperature
+    rows = distributed.broadcast_from_main(
+        lambda: begin(folder, config, tasks, temperature, resume) if folder else {}
+    )
     todo = [task for task in tasks if task.id not in rows or rows[task.id]["status"] == "void"]
     runtime.outages.retried = {task.id for task in todo if task.id in rows}
 
@@ -61,7 +88,7 @@ def evaluate(
     hidden = None if distributed.is_main() else True
     for start in tqdm(range(0, len(todo), size), desc="eval", unit="batch", leave=False, disable=hidden):
         batch = todo[start : start + size]
-        episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=True, score=False)
+        episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=greedy, score=False)
         new_rows = list(map(prediction_row, batch, episodes))
         rows |= {row["id"]: row for row in new_rows}
         if folder:
@@ -74,6 +101,7 @@ def evaluate(
         if folder:  # a void question that was tried again has two rows by now
             write_rows(folder / "predictions.jsonl", predictions)
         setup = config.model_dump(mode="json", include={"harness", "budget"})
+        setup |= {"temperature": temperature, "evidence_rules": scores.EVIDENCE_RULES}
         searched = any(row["searches"] for row in predictions)
         setup["retriever"] = runtime.retriever.identity if searched else None
         judge = config.roles["judge"] if config.eval.judge else None
@@ -95,7 +123,9 @@ def prediction_row(task: Task, episode: Episode) -> Row:
     }
 
 
-def begin(out: Path, config: Config, tasks: Sequence[Task], resume: bool) -> dict[str, Row]:
+def begin(
+    out: Path, config: Config, tasks: Sequence[Task], temperature: float, resume: bool
+) -> dict[str, Row]:
     """The predictions to keep, by id: none, unless this same evaluation was interrupted in `out`."""
     file = out / "generation.json"
     if not file.exists() and ((out / "predictions.jsonl").exists() or (out / "episodes").exists()):
@@ -103,6 +133,7 @@ def begin(out: Path, config: Config, tasks: Sequence[Task], resume: bool) -> dic
     # Any write to a file that the settings name (weights, a template, the corpus, code) makes it another.
     record = config.model_dump(mode="json", include=GENERATION, exclude={"roles": {"judge"}})
     stamps = file_stamps(set(named_files(record, config.out)))
+    record["temperature"] = temperature
     record["inputs"] = digest(tasks, stamps) if resume else None
 
     if resume and file.exists() and read_json(file) == record and not scores.is_scored(out):
@@ -145,28 +176,63 @@ def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
 def score_stage(folder: Path, config: Config) -> None:
     """Score a trained stage on `data.test`, once, from its saved model as a user would load it."""
     from nanocapo import cpu, distributed
-    from nanocapo.run.folders import MAY_CHANGE, warn_of_a_moved_split
+    from nanocapo.run.folders import MAY_CHANGE
     from nanocapo.run.report import write_report
     from nanocapo.runtime import Runtime
 
     cpu.release_memory()
     is_scored = distributed.broadcast_from_main(lambda: scores.is_scored(folder / "eval"))
     if not is_scored and (config.data.test or config.data.split.test):
-        data = load_data(config.data, config.retriever)
-        if config.data.split.test:
-            warn_of_a_moved_split(folder, data)
         present = {key: getattr(config, key) for key in MAY_CHANGE}
         saved = load_settings(folder / "model").model_copy(update=present)
-        evaluate(Runtime(saved), data.test, folder / "eval", resume=True)
+        with lock_folder(folder / "eval") if distributed.is_main() else nullcontext():
+            evaluate(Runtime(saved), held_out_questions(config, folder), folder / "eval", resume=True)
         cpu.release_memory()
     distributed.broadcast_from_main(lambda: write_report(folder.parent))
 
 
-def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Config, Path]:
-    """The settings to run, and the stage's folder.
+def held_out_questions(config: Config, stage: Path) -> list[Task]:
+    """The test questions. Under `data.split`, those that the stage held out, even if the file has changed."""
+    data = load_data(config.data, config.retriever)
+    if not (config.data.split.test and (stage / "questions.json").exists()):
+        return data.test
+    stored = read_json(stage / "questions.json")
+    same_train = stored.get("train_hash") == digest(sorted(task.question for task in data.train))
+    if same_train or stored["test"] == [task.id for task in data.test]:
+        return data.test
 
-    The model is the one that `model=` names, else the stage's trained one, else the stage's starting one.
-    A trained model runs with the roles, harness and budgets saved beside it; overrides still win.
+    whole = load_data(config.data.model_copy(update={"split": Split(), "sample": None}), config.retriever)
+    by_id = {task.id: task for task in whole.train + whole.test}
+    by_text = {task.question: task for task in whole.train + whole.test}
+    # An id may be a row's number, which an edit moves. So a question's text decides, where that was kept.
+    texts = {row["id"]: row["question"] for row in read_rows(stage / "eval/scores.jsonl")}
+    files = [] if texts else stage.parent.glob("*/episodes/*.jsonl")
+    trained = {episode.question for file in files for episode in read_episodes(file)}
+    tasks = []
+    for id in stored["test"]:
+        task = by_text.get(texts[id]) if id in texts else by_id.get(id.removeprefix("held-out/"))
+        if task is None or task.question in trained:
+            raise UserError(f"question {id!r}, which {stage} held out, has moved or gone; restore its file")
+        tasks.append(replace(task, id=id))
+    print(f"data.split now divides otherwise, so these are the {len(tasks)} questions that {stage} held out")
+    return tasks
+
+
+def latest_weights(stage: Path) -> Path | None:
+    """A stage's trained model or, if the stage was stopped, its latest checkpoint."""
+    checkpoint = max(stage.glob("checkpoints/step-*"), default=None)
+    step = int(checkpoint.name.removeprefix("step-")) if checkpoint else 0
+    # A finished stage may have been given more steps since.
+    if (stage / "model").exists() and load_settings(stage / "model").steps >= step:
+        return stage / "model"
+    return checkpoint
+
+
+def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Config, Path]:
+    """The settings to run, and the folder of the stage that they belong to.
+
+    The model is the one that `model=` names, else the stage's latest, else its starting one.
+    A trained model runs with the roles, harness and budgets that it was trained with; overrides still win.
     """
     stages = load_stages(file, overrides)
     name = stage or next(reversed(stages))
@@ -175,19 +241,42 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
     config = stages[name]
     folder = Path(config.out) / name
     named = [override.removeprefix("model=") for override in overrides if override.startswith("model=")]
+    before = stage_named(config.model)
     if named:
         config.model = named[-1]
-    elif (folder / "model").exists():
-        config.model = str(folder / "model")
-    elif stage_named(config.model):
-        raise UserError(f"{folder / 'model'} does not exist; train it, or name a model with model=NAME")
+    elif weights := latest_weights(folder):
+        config.model = str(weights)
+        if weights.name != "model":
+            print(f"stage {name} is unfinished, so this scores its latest checkpoint, {weights.name}")
+    elif before and not stage and any(Path(config.out).glob("*/checkpoints/step-*")):
+        print(f"stage {name} has saved no weights, so this scores stage {before}")
+        return resolve(file, [*overrides, f"stages.{name}=null"], None)
+    elif before or (folder / "episodes").exists():
+        raise UserError(f"{folder} has no model or checkpoint; train it, or name a model with model=NAME")
+
     earlier = stage_named(config.model)
     model = Path(config.out, earlier, "model") if earlier else Path(config.model)
-    if not (model / SAVED_SETTINGS).exists():
-        return config, folder
-
     plain = [override.removeprefix(f"stages.{name}.") for override in overrides]
-    saved = load_settings(model, [override for override in plain if not override.startswith("stages.")])
+    plain = [override for override in plain if not override.startswith(("stages.", "model="))]
+    if (model / "checkpoint.json").exists():
+        trained_in = model.resolve().parents[1]
+        saved = load_stages(trained_in.parent / "config.yaml", plain)[trained_in.name]
+        for role in saved.roles.values():
+            if role.served_by == "frozen":
+                role.model = role.model or saved.model  # the stage's starting weights
+        saved = saved.model_copy(update={"model": str(model), "out": str(trained_in.parent)})
+    elif (model / SAVED_SETTINGS).exists():
+        trained_in = model.resolve().parent
+        saved = load_settings(model, plain)
+    else:
+        return config, folder
+    if (
+        saved.data.split.test
+        and saved.data.train == config.data.train
+        and Path(saved.out, "config.yaml").exists()
+    ):
+        folder = trained_in  # it knows which of these questions the model has not seen
+
     for key in ("harness", "budget", "template"):
         if getattr(saved, key) != getattr(config, key):
             warn(f"using the {key} that was saved with {model}; for the config's, pass {key}=...")
@@ -199,19 +288,26 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
 
 def generate(args: argparse.Namespace) -> None:
     from nanocapo import cpu, distributed
-    from nanocapo.run.folders import warn_of_a_moved_split
     from nanocapo.runtime import Runtime
 
     cpu.tune_memory()  # first, since a plug-in may make a tensor as it is imported
-    config, folder = resolve(args.config, args.overrides, args.stage)
-    data = load_data(config.data, config.retriever)
-    if not data.test:
+    # The config's temperature is for training, so only one on the command line acts. RL's checks refuse 0.
+    overrides = [text for text in args.overrides if not re.search(r"sampling\.temperature=[0.]+$", text)]
+    greedy = not any(re.match(r"(stages\.[^.]+\.)?sampling\W+temperature", text) for text in overrides)
+    config, folder = resolve(args.config, overrides, args.stage)
+    for name, role in config.roles.items():
+        if role.served_by == "policy" and any(f"roles.{name}.temperature=" in text for text in overrides):
+            raise UserError(f"the policy serves the role {name}; set sampling.temperature instead")
+        if not greedy and role.served_by != "policy" and DEFAULT_ROLES.get(name) == "policy":
+            role.temperature = config.sampling.temperature  # another model stands in for the policy
+
+    tasks = held_out_questions(config, folder)
+    if not tasks:
         raise UserError("there are no test questions; set data.test")
-    if config.data.split.test:
-        warn_of_a_moved_split(folder, data)
-    out = args.out or folder / f"eval-{digest(config.model_dump(include=GENERATION))[:8]}"
-    with distributed.joined(config.device):
-        summary = evaluate(Runtime(config), data.test, out, resume=True)
+    settings = config.model_dump(include=GENERATION if greedy else GENERATION | {"sampling"})
+    out = args.out or folder / f"eval-{digest(settings)[:8]}"
+    with distributed.joined(config.device), lock_folder(out) if distributed.is_main() else nullcontext():
+        summary = evaluate(Runtime(config), tasks, out, resume=True, greedy=greedy)
         if distributed.is_main():
             print(f"model: {config.model}")
             print_summary(summary, out)
@@ -275,11 +371,11 @@ def score_file(args: argparse.Namespace) -> None:
     judge = None
     if args.judge_url:
         judge = Role(url=args.judge_url, model=args.judge_model, api_key_env=args.judge_key_env)
-    tasks = read_tasks(args.questions, own_ids=True)
-    if len({task.id for task in tasks}) < len(tasks):
-        raise UserError(f"questions of {args.questions} share an id; give each its own")
+    columns = dict(override.removeprefix("data.columns.").split("=", 1) for override in args.overrides)
+    tasks = read_tasks(args.questions, columns, own_ids=True)
     predictions = read_predictions(args.predictions, tasks)
-    print_summary(scores.score_predictions(tasks, predictions, args.out, judge), args.out)
+    with lock_folder(args.out):
+        print_summary(scores.score_predictions(tasks, predictions, args.out, judge), args.out)
 
 
 def print_summary(summary: Summary, out: Path) -> None:
@@ -307,8 +403,9 @@ def main() -> None:
     parser.add_argument("--against", nargs="+", type=Path, metavar="DIR", help="the other side of --compare")
     args = parser.parse_intermixed_args()
 
-    if args.overrides and not args.config:
-        raise UserError(f"{args.overrides[0]} is an override, which needs --config")
+    for override in args.overrides:
+        if not (args.config or (args.predictions and re.match(r"data\.columns\.\w+=", override))):
+            raise UserError(f"{override} needs --config; --predictions takes only data.columns.KEY=NAME")
     if args.judge_url and not args.predictions:
         raise UserError("--judge-url goes with --predictions; with --config, set roles.judge and eval.judge")
     if bool(args.compare) != bool(args.against):

@@ -8,6 +8,7 @@ trained once. Run it again to go on after a stop. It writes summary.json and rep
 
 import argparse
 import fcntl
+import functools
 import itertools
 import json
 import os
@@ -17,7 +18,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -27,11 +28,12 @@ import torch
 
 from nanocapo import preflight
 from nanocapo.config import Config, Stages, dump_stages, load_stages
+from nanocapo.data import listed
 from nanocapo.errors import UserError, printable, run_command
 from nanocapo.run import report, scores
-from nanocapo.run.folders import MAY_CHANGE, is_finished
+from nanocapo.run.folders import MAY_CHANGE, checkpoint_steps, is_finished
 from nanocapo.run.scores import MEASURES, Summary, Table, format_score
-from nanocapo.storage import HOME, digest, read_rows, remove, write_json
+from nanocapo.storage import HOME, digest, file_hash, file_stamps, read_json, read_rows, remove, write_json
 
 MAX_RUNS = 500
 
@@ -59,10 +61,10 @@ def train_job(folder: Path, config: str, overrides: list[str], source: Job | Non
 
 def parse_vary(text: str) -> list[str]:
     """`a=1,[2,3]` gives `a=1` and `a=[2,3]`: a comma inside brackets or double quotes is part of a value."""
-    key, _, listed = text.partition("=")
+    key, _, written = text.partition("=")
     values = [""]
     depth = 0
-    for piece in re.findall(r'"[^"]*"|.', listed):
+    for piece in re.findall(r'"[^"]*"|.', written):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if piece == "," and not depth:
             values.append("")
@@ -162,8 +164,13 @@ def run_jobs(jobs: Sequence[Job], out: Path) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
         for job in jobs:
             refuse_other_settings(job)
+            refuse_other_files(job)
+        files = {file for job in jobs for config in job.stages.values() for file in input_files(config)}
+        at_start = versions(files)
 
         while waiting or running:
+            if edited := [name for name, now in versions(files).items() if now != at_start[name]]:
+                raise UserError(f"{edited[0]} was edited during the sweep; restore it, and run this again")
             for job in [job for job in waiting if not job.source or job.source.ended]:
                 inherited = job.source.error if job.source else None
                 if inherited or is_done(job):
@@ -205,6 +212,37 @@ def refuse_other_settings(job: Job) -> None:
         same = name in job.stages and trained_as(job.stages[name]) == trained_as(saved)
         if (job.folder / name / "model").exists() and not same:
             raise UserError(f"{job.folder} had other settings in stage {name}; undo that, or change --out")
+
+
+def input_files(config: Config) -> list[Path]:
+    """A stage's plug-in files and question files."""
+    names = re.findall(r'(?<=")[^"]+?\.py(?=:)|[^\s"]+\.py\b', config.model_dump_json())
+    names += listed(config.data.train) + listed(config.data.test)
+    return [Path(name) for name in map(os.path.expanduser, names) if os.path.isfile(name)]
+
+
+def versions(files: Iterable[Path]) -> dict[str, str]:
+    return {stamp[0]: hash_at(stamp) for stamp in file_stamps(files)}
+
+
+@functools.cache
+def hash_at(stamp: tuple) -> str:
+    """A file is read again only once it has been written to."""
+    return file_hash(Path(stamp[0]))
+
+
+def refuse_other_files(job: Job) -> None:
+    """An edit between two runs would be credited to their settings. A stage that saved nothing is free."""
+    record = job.log.with_suffix(".files.json")
+    recorded = read_json(record) if record.exists() else {}
+    present = {}
+    for stage, config in job.stages.items():
+        has_weights = (job.folder / stage / "model").exists() or checkpoint_steps(job.folder / stage)
+        for name, version in versions(input_files(config)).items():
+            if has_weights and recorded.get(name, version) != version:
+                raise UserError(f"{name} has changed since {job.folder} used it; restore it, or change --out")
+            present[name] = version
+    write_json(record, present)
 
 
 def is_done(job: Job) -> bool:

@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
-from common import HOME, call_main
+from common import HOME, call_main, train
 from servers import STALL, error, openai_mock
 
 from nanocapo import eval as eval_script
@@ -23,7 +24,7 @@ from nanocapo.run.scores import (
     score_table,
     summarize,
 )
-from nanocapo.storage import read_json, read_rows, write_json, write_rows
+from nanocapo.storage import lock_folder, read_json, read_rows, write_json, write_rows
 
 TASKS = [Task(str(number), f"Question {number}?", ["New York"], "ab"[number // 3]) for number in range(4)]
 
@@ -310,3 +311,110 @@ def test_predictions_from_elsewhere_are_left_alone(ask_endpoint, tmp_path):
     write_rows(tmp_path / "e/predictions.jsonl", [{"id": "1"}])
     with pytest.raises(UserError, match="from elsewhere"):
         ask_endpoint("new")
+
+
+def test_a_second_command_on_one_output_is_refused(ask_endpoint, tmp_path):
+    (tmp_path / "p.json").write_text('{"0": "Paris", "1": "Rome"}')
+    arguments = ["--questions", tmp_path / "q.csv", "--predictions", tmp_path / "p.json"]
+    with lock_folder(tmp_path / "e"):
+        with pytest.raises(UserError, match="another run is writing"):
+            ask_endpoint("x")
+        with pytest.raises(UserError, match="another run is writing"):
+            call_main(eval_script, *arguments, "--out", tmp_path / "e")
+    assert [path.name for path in (tmp_path / "e").glob("[!.]*")] == []
+
+
+def test_columns_can_be_named_when_scoring_a_file(tmp_path):
+    (tmp_path / "q.csv").write_text("riddle,key\nCapital?,Rome\n")
+    (tmp_path / "p.json").write_text('{"0": "rome"}')
+    arguments = ["--questions", tmp_path / "q.csv", "--predictions", tmp_path / "p.json", "--out", tmp_path]
+    call_main(eval_script, *arguments, "data.columns.question=riddle", "data.columns.answers=key")
+    assert read_json(tmp_path / "summary.json")["em"] == 1
+    with pytest.raises(UserError, match="seed=1 needs --config"):
+        call_main(eval_script, *arguments, "seed=1")
+
+
+def test_stored_predictions_are_scored_by_todays_rules(tmp_path):
+    new = evaluation(tmp_path / "new", "1110")
+    old = shutil.copytree(new, tmp_path / "old")
+    write_rows(old / "scores.jsonl", [row | {"em": 0.0} for row in read_rows(old / "scores.jsonl")])
+    write_json(old / "summary.json", read_json(old / "summary.json") | {"em": 0.0})
+    assert compare([new], [old])["measures"]["em"]["difference"] == 0
+    assert format_runs([old]).splitlines()[1].split()[2] == "0.750"
+
+
+def test_evidence_that_two_releases_matched_is_not_compared(tmp_path):
+    for name, rules, found in (("old", {}, 0), ("new", {"evidence_rules": 2}, 1)):
+        rows = [row | {"answer_retrieved": found} for row in predictions(*"abcd")]
+        score_predictions(TASKS, rows, tmp_path / name, setup={"harness": "rag"} | rules)
+    assert list(compare([tmp_path / "new"], [tmp_path / "old"])["measures"]) == ["em", "f1", "recall", "span"]
+    assert "do not compare" in format_runs([tmp_path / "new", tmp_path / "old"])
+
+
+@pytest.fixture
+def tiny_config(tmp_path):
+    """Twelve questions with no ids, of which a quarter are held out."""
+    (tmp_path / "q.csv").write_text("question,answer\n" + "".join(f"Who is {n}?,{n}\n" for n in range(12)))
+    (tmp_path / "c.yaml").write_text(
+        f"{{model: tiny, out: {tmp_path}/run, harness: direct, budget: {{reply: 4}}, precision: fp32,"
+        f" steps: 1, batch_size: 9, group_size: 2, data: {{train: {tmp_path}/q.csv, split: {{test: 0.25}}}}}}"
+    )
+    return tmp_path / "c.yaml"
+
+
+def test_a_temperature_on_the_command_line_acts(tiny_config, tmp_path):
+    def replies(*overrides):
+        call_main(eval_script, "--config", tiny_config, *overrides, "--out", tmp_path / "e")
+        return [episode.calls[0].sampled_ids for episode in read_episodes(tmp_path / "e/episodes")]
+
+    greedy = replies()
+    assert greedy == replies("seed=1", "sampling.temperature=0")
+    assert greedy != replies("sampling.temperature=1.5") != replies("sampling={temperature: 1.5}", "seed=1")
+    assert read_json(tmp_path / "e/summary.json")["setup"]["temperature"] == 1.5
+    with pytest.raises(UserError, match=r"set sampling\.temperature"):
+        replies("roles.agent.temperature=1.5")
+
+
+def test_a_split_is_evaluated_on_the_questions_that_the_run_held_out(tiny_config, tmp_path):
+    def asked(*rows, overrides=()):
+        (tmp_path / "q.csv").write_text("\n".join([header, *rows]))
+        call_main(eval_script, "--config", tiny_config, *overrides, "--out", tmp_path / "e")
+        return {row["id"]: row["question"] for row in read_rows(tmp_path / "e/scores.jsonl")}
+
+    train(tiny_config)
+    held_out = {row["id"]: row["question"] for row in read_rows(tmp_path / "run/rl/eval/scores.jsonl")}
+    header, *rows = (tmp_path / "q.csv").read_text().splitlines()
+    more = [f"Where is {n}?,{n}" for n in range(12)]
+    assert asked(*more, *rows) == asked(*rows, overrides=["data.seed=5"]) == held_out
+    assert (
+        asked(*more, *rows, overrides=[f"out={tmp_path}/other", f"model={tmp_path}/run/rl/model"]) == held_out
+    )
+    with pytest.raises(UserError, match="has moved or gone"):
+        asked(*more)
+
+    shutil.rmtree(tmp_path / "run/rl/eval")  # as in a stopped run, only the ids are left
+    assert asked(*rows, *more) == held_out
+    with pytest.raises(UserError, match="has moved or gone"):
+        asked(more[0], *rows)
+
+
+def test_a_stopped_run_is_scored_at_its_latest_checkpoint(smoke_run, tmp_path, capsys):
+    def resolve(*overrides, stage=None):
+        config, _ = eval_script.resolve("smoke", [f"out={run}", *overrides], stage)
+        return config.model.removeprefix(f"{run}/"), config.roles["researcher"].model
+
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    assert resolve() == ("rl/model", "stage:warm")
+    shutil.copytree(run / "rl/checkpoints/step-000004", run / "rl/checkpoints/step-000006")  # more steps
+    assert resolve() == ("rl/checkpoints/step-000006", "stage:warm")
+    assert "its latest checkpoint, step-000006" in capsys.readouterr().out
+    assert resolve(f"model={run}/rl/checkpoints/step-000004") == ("rl/checkpoints/step-000004", "stage:warm")
+
+    for gone in ("rl/model", "rl/checkpoints", "warm/model"):
+        shutil.rmtree(run / gone)
+    [checkpoint] = run.glob("warm/checkpoints/step-*")
+    assert resolve() == resolve(f"model={checkpoint}") == (f"warm/checkpoints/{checkpoint.name}", "tiny")
+    shutil.rmtree(checkpoint)
+    for stage in (None, "warm"):  # never the untrained model
+        with pytest.raises(UserError, match="has no model or checkpoint"):
+            resolve(stage=stage)

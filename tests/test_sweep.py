@@ -241,6 +241,32 @@ def test_other_settings_for_a_finished_stage_are_refused(change, stage, command,
         sweep_here(*command, f"stages.{change}", f"--out={unbroken}")
 
 
+def test_a_plug_in_that_was_edited_since_is_refused(command, unbroken):
+    file = Path(command[-1].partition("=")[2].removesuffix(":length"))
+    original = file.read_text()
+    try:
+        file.write_text(original.replace("len(", "-len("))
+        with pytest.raises(UserError, match=r"reward\.py has changed since"):
+            sweep_here(*command, "--seeds=3", f"--out={unbroken}")
+    finally:
+        file.write_text(original)
+    assert not list(unbroken.glob("*/seed-2"))
+
+
+@pytest.mark.parametrize("setting", ["stages.rl.harness={}:h", "data.test={}"])
+def test_an_edit_during_a_sweep_stops_it(setting, tmp_path, monkeypatch):
+    file = tmp_path / ("my plug.py" if "harness" in setting else "test.csv")
+    file.write_text("")
+    (tmp_path / "train.py").write_text(f"import time\nopen({str(file)!r}, 'w').write('#')\ntime.sleep(60)")
+    monkeypatch.setattr(sweep, "HOME", tmp_path)
+    monkeypatch.setattr(sweep.signal, "signal", lambda *_: None)
+    jobs, _ = sweep.plan(arms("optim.lr=1,2", overrides=[setting.format(file), "device=cpu"]), 1, tmp_path)
+    with pytest.raises(UserError, match="was edited during the sweep"):
+        sweep.run_jobs(jobs, tmp_path)
+    assert not jobs[1].log.exists()
+    sweep.refuse_other_files(jobs[0])  # it saved nothing, so the file may still be mended
+
+
 def test_a_memory_setting_trains_nothing_again(command, unbroken, capsys):
     sweep_here(*command, "memory.pack_nodes=512", "--metric=tokens", f"--out={unbroken}")
     assert "training" not in capsys.readouterr().out

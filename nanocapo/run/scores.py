@@ -28,6 +28,7 @@ Table = list[list[str]]  # the heading first
 
 DIAGNOSTICS = ("retrieval_recall", "answer_retrieved", "searches", "tokens")  # given with a prediction
 MEASURES = (*METRICS, "judge", *DIAGNOSTICS)
+EVIDENCE_RULES = 2  # raise it when a passage is matched otherwise with an answer or with labelled evidence
 JUDGE_PATIENCE = 32  # failures in a row, after which a judge is taken to be down
 NOT_THE_EXPERIMENT = {"seed", "out", "device", "cuda_graphs", "memory", "eval", "checkpoints", "wandb"}
 
@@ -81,7 +82,7 @@ def text_scores(row: Row) -> Row:
     if row["status"] == "void":
         return dict.fromkeys(METRICS)
     said = row["prediction"]
-    if row.get("cloze"):
+    if row.get("cloze") or "[mask]" in row["question"]:  # the first releases did not mark one
         said = said.replace(";", "; ")  # the metrics drop punctuation, which would join two spans in a word
     return {name: metric(said, row["answers"]) for name, metric in METRICS.items()}
 
@@ -255,14 +256,21 @@ def find_evaluations(folder: Path) -> dict[str, Path]:
 
 
 def read_evaluation(folder: Path) -> tuple[Summary, dict[str, Row]]:
-    """Its summary, and its rows by question id."""
+    """Its summary, and its rows by question id, with its predictions scored by today's metrics."""
     if not (folder / "summary.json").is_file():
         raise UserError(f"stage {folder.parent} has not been scored; finish it, or name an earlier stage")
     summary = read_json(folder / "summary.json")
     rows = read_rows(folder / "scores.jsonl")
     if len(rows) != summary["n"]:
         raise UserError(f"{folder / 'scores.jsonl'} is missing or incomplete; score the run again")
-    return summary, {row["id"]: row for row in rows}
+    rows = [row | text_scores(row) for row in rows]
+    return summary | summarize(rows), {row["id"]: row for row in rows}
+
+
+def unlike_measures(summaries: Sequence[Summary]) -> list[str]:
+    """Those that releases took by different rules. They were measured on passages, and cannot be redone."""
+    rules = {summary["setup"].get("evidence_rules") for summary in summaries if "harness" in summary["setup"]}
+    return ["retrieval_recall", "answer_retrieved"] if len(rules) > 1 else []
 
 
 def compare(dirs: Sequence[Path], against: Sequence[Path], same_seeds: bool = False) -> Summary:
@@ -290,6 +298,7 @@ def compare(dirs: Sequence[Path], against: Sequence[Path], same_seeds: bool = Fa
     used = {
         "retriever": [setup.get("retriever", "unknown") for setup in setups],  # None if it never searched
         "budget": [Budget().model_dump() | setup.get("budget", {}) for setup in setups],
+        "temperature": [str(setup.get("temperature", 0.0)) for setup in setups],
     }
     for key, settings in used.items():
         if len({digest(setting) for setting in settings if setting}) > 1:
@@ -305,7 +314,9 @@ def compare(dirs: Sequence[Path], against: Sequence[Path], same_seeds: bool = Fa
         values = np.array([[run[id].get(name) for id in runs[0]] for run in runs], float)
         values = values[:, ~np.isnan(values).any(0)]  # [runs, questions]
         has_mean = [summary.get(name) is not None for summary in summaries]
-        if values.size and all(has_mean):
+        if name in unlike_measures(summaries):
+            warnings.append(f"{name} is left out: its rule has changed, so evaluate the older runs again")
+        elif values.size and all(has_mean):
             ours, theirs = np.split(values, [len(dirs)])
             differences = ours - theirs if same_seeds else (ours.mean(0) - theirs.mean(0))[None]
             measures[name] = over_seeds_and_questions(differences) | {
@@ -385,8 +396,12 @@ def format_runs(runs: Sequence[Path | str]) -> str:
             if (folder / "summary.json").is_file():
                 summaries[name], rows = read_evaluation(folder)
                 question_sets.add(frozenset(row["question"] for row in rows.values()))
-    note = "\nnote: these were not all scored on the same questions" if len(question_sets) > 1 else ""
-    return format_table(score_table(summaries)) + note
+    lines = [format_table(score_table(summaries))]
+    if len(question_sets) > 1:
+        lines.append("note: these were not all scored on the same questions")
+    if unlike := unlike_measures(list(summaries.values())):
+        lines.append(f"note: {' and '.join(unlike)} were taken by two releases' rules, and do not compare")
+    return "\n".join(lines)
 
 
 def format_comparison(dirs: Sequence[Path], against: Sequence[Path]) -> str:
