@@ -35,7 +35,7 @@ from nanocapo.harness import conversation, search
 from nanocapo.methods.spans import MASK, find_spans, usable_spans
 from nanocapo.records import Call, Env, Episode, Passage, Task
 from nanocapo.rewards import exact_match, judged, normalize, token_recall
-from nanocapo.storage import append_rows, digest, parse_record, seed_of
+from nanocapo.storage import append_rows, digest, lock_folder, parse_record, seed_of
 
 Target = Literal["spans", "paragraph"]
 Surprise = Callable[[Passage, list[str], list[str]], list[float]]  # (passage, masked, candidates) -> NLL
@@ -304,7 +304,10 @@ def main() -> None:
         raise UserError("--chunk-words, --limit and --max-masks must be 1 or more")
     if bool(args.llm_url) != bool(args.llm_model):
         raise UserError("finding spans with an LLM needs both --llm-url and --llm-model")
-    if not (count := write_tasks(args)):
+    out = args.out.resolve()
+    with lock_folder(out.with_name(f".{out.name}.lock")):  # its own, since other outputs may share the folder
+        count = write_tasks(args)
+    if not count:
         raise UserError(f"no passage of {args.corpus} has a span to mask; the rules need English prose")
     print(f"{args.out} holds {count} tasks")
 

@@ -20,7 +20,7 @@ from pydantic import AfterValidator, PositiveInt, ValidationError
 from nanocapo.actions import defuse
 from nanocapo.config import Section, Share, read_settings
 from nanocapo.data.tasks import TaskEnv
-from nanocapo.errors import PolicyFailure, ServiceError, UserError, warn
+from nanocapo.errors import PolicyFailure, ServiceError, UserError
 from nanocapo.harness import conversation, read, show
 from nanocapo.records import Env, Episode, Message, Passage, Task, Turn
 from nanocapo.rewards import judged, normalize, span_match
@@ -136,10 +136,8 @@ def query_text(said: str) -> str:
 
 
 async def generate(question: str, passages: Sequence[Passage], env: Env) -> str:
-    try:
-        return await read(question, passages, env, role="generator")
-    except PolicyFailure:  # the generator's limit is not the searcher's fault, so it must not be scored
-        raise ServiceError("the generator's context is too short; lower budget.observation") from None
+    """A prompt too long for the generator is no outage: the episode ends with the status `length`."""
+    return await read(question, passages, env, role="generator")
 
 
 async def accuracy(task: Task, answer: str, env: Env) -> float:
@@ -166,10 +164,14 @@ def rag_misses(
     if "pool" not in env.cache:
         tasks = [task for task in env.tasks if not {"yes", "no"} & set(map(normalize, task.answers))]
         tasks = random.Random(env.seed).sample(tasks, min(limit or len(tasks), len(tasks)))
-        baseline = env.once("naive-rag", lambda: naive_rag(tasks, env, rag_k))
+        # Each pass is saved, and the next asks again where a service failed, so an outage costs no question.
+        baseline: dict[str, float] = {}
+        while todo := [task for task in tasks if task.id not in baseline]:
+            name = f"naive-rag-after-{len(baseline)}" if baseline else "naive-rag"
+            baseline |= env.once(name, functools.partial(naive_rag, todo, env, rag_k))
         pool = []
         for task in tasks:
-            if task.id in baseline and (keep_hits or not baseline[task.id]):
+            if keep_hits or not baseline[task.id]:
                 pool.append(replace(task, extra=task.extra | {BASELINE: baseline[task.id]}))
         if not pool:
             raise UserError("naive RAG misses no question; use harder ones, or set tasks.keep_hits=true")
@@ -178,22 +180,25 @@ def rag_misses(
 
 
 def naive_rag(tasks: Sequence[Task], task_env: TaskEnv, k: int) -> dict[str, float]:
-    """Accuracy by id. Where a service fails, the question is left out: a baseline is never made up."""
+    """Accuracy by id, of the questions on which no service failed. It is an error if there are none."""
 
     async def score(task: Task, env: Env) -> float | ServiceError:
         try:
             answer = await generate(task.question, await env.search(task.question, k), env)
             return await accuracy(task, answer, env)
+        except PolicyFailure:  # the generator ran out of room, and so gave no answer
+            return 0.0
         except ServiceError as error:
             return error
 
     results = task_env.map(score, tasks)
-    if errors := [result for result in results if isinstance(result, ServiceError)]:
-        problem = f"{len(errors)} of {len(tasks)} questions have no naive-RAG baseline ({errors[0]})"
-        if 2 * len(errors) > len(tasks):
-            raise ServiceError(problem)
-        warn(f"{problem}, and are left out")
-    return {task.id: result for task, result in zip(tasks, results) if isinstance(result, float)}
+    scored = {task.id: result for task, result in zip(tasks, results) if isinstance(result, float)}
+    if not scored:
+        raise ServiceError(
+            f"{len(tasks)} questions have no naive-RAG baseline, such as {tasks[0].id} ({results[0]}); "
+            "fix that, then resume"
+        )
+    return scored
 
 
 async def scripted(

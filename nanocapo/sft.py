@@ -15,17 +15,18 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from nanocapo.actions import MALFORMED, defuse, parse_actions, tool_call, unlisted
+from nanocapo.chat import ReplyText
 from nanocapo.config import Config, Share
 from nanocapo.data.tasks import epoch_slice
 from nanocapo.distributed import broadcast_from_main
-from nanocapo.errors import PolicyFailure, UserError, warn
+from nanocapo.errors import PolicyFailure, UserError
 from nanocapo.harness import conversation
 from nanocapo.plugins import load_plug
 from nanocapo.records import Env, Episode, Passage, Task, Turn, read_episodes, write_episodes
 from nanocapo.rewards import span_match
 from nanocapo.rollout import Teacher, rollout
 from nanocapo.runtime import Runtime
-from nanocapo.storage import remove
+from nanocapo.storage import file_hash, read_json, remove, write_json
 
 PART = 512  # questions tried between saves: a large teacher's work should outlast a kill
 PLANNER_PROMPT = (
@@ -230,6 +231,7 @@ class Demonstrations:
         settings = config.demonstrations
         path = self.folder / "episodes" / f"demonstrations-{number + 1}.jsonl"
         if broadcast_from_main(path.exists):
+            broadcast_from_main(lambda: self.check_unchanged(path))
             return read_episodes(path)
         file = settings.file if number == 0 else None
         episodes = recorded(file, self.runtime) if file else self.play(number, steps)
@@ -258,8 +260,18 @@ class Demonstrations:
         summary = f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations"
         broadcast_from_main(lambda: print(summary))
         broadcast_from_main(lambda: write_episodes(path, kept))
+        broadcast_from_main(lambda: self.check_unchanged(path))
         broadcast_from_main(lambda: remove(self.scratch / "drafts"))
         return kept
+
+    def check_unchanged(self, path: Path) -> None:
+        """Batches are places in the pool, so a round that was cut or remade would resume to other weights."""
+        record = self.folder / f"{path.stem}.json"
+        if not record.exists():
+            write_json(record, {"sha256": file_hash(path)})
+        elif read_json(record)["sha256"] != file_hash(path):
+            again = f"--from-stage {self.folder.name}"
+            raise UserError(f"{path} is not as it was first written; restore it, or start again with {again}")
 
     def play(self, number: int, steps: list[int]) -> list[Episode]:
         """The task source's draws for these steps. For more it is asked again; fewer are spread out."""
@@ -278,11 +290,10 @@ class Demonstrations:
         episodes = []
         for start in range(0, len(tasks), PART):
             draft = self.scratch / "drafts" / f"{number}-{start}-of-{len(tasks)}.jsonl"
-            if broadcast_from_main(draft.exists):
-                played = read_episodes(draft)
-            else:
+            part = tasks[start : start + PART]
+            played = read_episodes(draft) if broadcast_from_main(draft.exists) else []
+            if len(played) != len(part) * samples:
                 key = (self.folder.name, "demonstrations", number, start)
-                part = tasks[start : start + PART]
                 played = rollout(self.runtime, part, key, samples, teacher=teacher, label="demonstrations")
                 broadcast_from_main(partial(write_episodes, draft, played))
             episodes += played
@@ -290,18 +301,23 @@ class Demonstrations:
 
 
 def recorded(file: str, runtime: Runtime) -> list[Episode]:
-    """Their prompts and CAPO labels are trained as they were recorded."""
+    """They are trained on the prompts that they were recorded with. `capo.labels` may change their routes."""
     episodes = read_episodes(file)
     runtime.policy.chat.check(episodes, file)
     capo = runtime.config.capo
     if capo.mode == "off":
         return episodes
-    if capo.labels:
-        warn(f"capo.labels does not act on {file}, whose tokens keep their recorded routes")
-    for episode in episodes:
-        for call in episode.trained_calls:
-            if max(call.routes, default=0) >= len(capo.routes):  # those tokens would get no gradient
-                raise UserError(f"{file} has more routes than {capo.routes}; name them in capo.routes")
+    routes = set(range(len(capo.routes)))
+    for call in [call for episode in episodes for call in episode.trained_calls]:
+        if runtime.relabel:
+            reply = ReplyText(runtime.policy.chat)
+            for token in call.sampled_ids:
+                reply.push(token)
+            call.routes = list(map(int, runtime.relabel(reply.text, reply.spans, call.routes)))
+            if len(call.routes) != len(call.sampled_ids) or not set(call.routes) <= routes:
+                raise UserError("capo.labels must give each token the number of one of capo.routes")
+        if not set(call.routes) <= routes:  # those tokens would get no gradient
+            raise UserError(f"{file} has more routes than {capo.routes}; name them in capo.routes")
     return episodes
 
 

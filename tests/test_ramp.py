@@ -102,6 +102,23 @@ def test_generation_resumes_where_it_was_cut(tmp_path):
     assert cut.read_bytes() == whole.read_bytes()
 
 
+def test_a_second_command_is_refused_on_the_same_output_only(tmp_path, monkeypatch):
+    arguments = ["--corpus=toy:corpus?size=10", "--limit=3", "--out"]
+    (tmp_path / "link.jsonl").symlink_to("a.jsonl")
+
+    def start_others_then_write(args):
+        monkeypatch.undo()
+        for name in ("a.jsonl", "link.jsonl"):
+            with pytest.raises(UserError, match="is writing to"):
+                call_main(ramp, *arguments, tmp_path / name)
+        call_main(ramp, *arguments, tmp_path / "b.jsonl")
+        return ramp.write_tasks(args)
+
+    monkeypatch.setattr(ramp, "write_tasks", start_others_then_write)
+    call_main(ramp, *arguments, tmp_path / "a.jsonl")
+    assert read_rows(tmp_path / "a.jsonl") == read_rows(tmp_path / "b.jsonl") != []
+
+
 def test_spans_from_an_llm_are_checked_against_the_passage(tmp_path):
     corpus, out = tmp_path / "c.jsonl", tmp_path / "t.jsonl"
     corpus.write_text(json.dumps({"id": "b", "title": BRIDGE.title, "text": TEXT}))

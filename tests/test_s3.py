@@ -1,14 +1,17 @@
 """s3's harness, reward and task source."""
 
+import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from common import TASK, FixedRetriever, make_config, metrics, play_script, same_weights, train
 from servers import openai_mock
 
 from nanocapo import s3
-from nanocapo.errors import ServiceError, UserError
-from nanocapo.records import ACTION, Passage, read_episodes
+from nanocapo.data.tasks import TaskEnv
+from nanocapo.errors import PolicyFailure, ServiceError, UserError
+from nanocapo.records import ACTION, Passage, Task, read_episodes
 
 DONE = "<search_complete>True</search_complete>"
 LIBRARY = FixedRetriever(
@@ -108,6 +111,42 @@ def test_the_baseline_is_computed_once_and_only_misses_are_trained_on(tmp_path):
         train(
             tmp_path / "s3.yaml", *settings, f"roles.generator.url={generator.url}", f"out={tmp_path / 'b'}"
         )
+
+
+def misses(folder, monkeypatch, **outcomes):
+    """The pool, and the questions asked. The generator fails or answers as listed, and else is wrong."""
+    asked = []
+
+    async def generate(question, passages, env):
+        asked.append(question)
+        outcome = outcomes[question].pop(0) if outcomes.get(question) else "Toto"
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def map_tasks(work, tasks):
+        env = SimpleNamespace(search=lambda query, k: asyncio.sleep(0), roles=[])
+        return [asyncio.run(work(task, env)) for task in tasks]
+
+    monkeypatch.setattr(s3, "generate", generate)
+    env = TaskEnv([Task(name, name, ["Ozma"]) for name in "abcd"], 4, 1, "seed", folder, map_tasks)
+    return [task.id for task in s3.rag_misses(1, env)], sorted(asked)
+
+
+def test_an_outage_costs_the_pool_no_question(tmp_path, monkeypatch):
+    pool, _ = misses(tmp_path / "up", monkeypatch, d=["Ozma"])
+    assert set(pool) == set("abc")
+    down = ServiceError("down")
+    assert misses(tmp_path / "brief", monkeypatch, a=[down], d=[down, "Ozma"]) == (pool, list("aabcdd"))
+    with pytest.raises(ServiceError, match="1 questions have no naive-RAG baseline, such as a"):
+        misses(tmp_path / "long", monkeypatch, a=[down] * 9, d=["Ozma"])
+    assert misses(tmp_path / "long", monkeypatch) == (pool, ["a"])
+    assert misses(tmp_path / "long", monkeypatch) == (pool, [])
+
+
+def test_a_generator_that_runs_out_of_room_is_a_miss_of_naive_rag(tmp_path, monkeypatch):
+    pool, asked = misses(tmp_path, monkeypatch, a=[PolicyFailure("length"), "Ozma"])
+    assert sorted(pool) == asked == list("abcd")
 
 
 def test_ppo_with_capo_resumes_exactly_and_grpo_works_too(tmp_path):

@@ -232,6 +232,40 @@ def test_a_right_answer_after_a_malformed_call_is_filtered_out(min_reward, calls
     assert "warning" not in capsys.readouterr().err
 
 
+def test_capo_labels_act_on_a_recording(tmp_path):
+    episode = play_script(make_config(harness="search"), ["<think>Hm, é.</think><answer>Ozma</answer>"])
+    capo = {"mode": "random", "routes": ["args", "action", "thought"]}
+    capo["labels"] = "examples/three_routes.py:labels"
+    live = play_script(make_config(harness="search", capo=capo), [episode.calls[0].text])
+    routes = from_file([episode], tmp_path, capo=capo)[0].calls[0].routes
+    assert routes == live.calls[0].routes and 2 in routes and 2 not in episode.calls[0].routes
+
+
+@pytest.mark.parametrize("inside_a_row", [False, True])
+def test_a_cut_round_is_refused_and_a_deleted_one_must_come_out_the_same(inside_a_row, tmp_path):
+    config = make_config(kind="sft", steps=1, batch_size=4, harness="direct")
+    tasks = load_data(config.data).train
+
+    def batch(first=0):
+        return Demonstrations(Runtime(config), lambda *_: tasks[first : first + 4], tmp_path, tmp_path).batch(
+            1
+        )
+
+    whole = batch()
+    (tmp_path / "demonstrations-1.json").unlink()  # the first release kept no hash
+    assert batch() == whole
+    file = tmp_path / "episodes/demonstrations-1.jsonl"
+    rows = file.read_bytes().splitlines(keepends=True)
+    file.write_bytes(b"".join(rows[:3]) + rows[3][: 50 * inside_a_row])
+    with pytest.raises(UserError, match="not as it was first written"):
+        batch()
+    file.unlink()
+    assert batch() == whole
+    file.unlink()
+    with pytest.raises(UserError, match="not as it was first written"):
+        batch(first=1)
+
+
 def test_a_recording_with_a_route_that_the_stage_lacks_is_refused(tmp_path):
     episode = play_script(make_config(harness="direct"), [TASK.answers[0]])
     episode.calls[0].routes[0] = 2

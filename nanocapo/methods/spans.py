@@ -4,6 +4,7 @@
 `usable_spans` judges candidates from anywhere, and any subset of what it keeps makes a valid task.
 """
 
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -212,8 +213,17 @@ def _occurs_once(part: str, whole: str) -> bool:
 
 def _words(text: str) -> list[str]:
     """Without case, accents or punctuation."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
-    return re.findall(r"[^\W_]+", plain.casefold())
+    letters = unicodedata.normalize("NFKD", text).casefold()
+    return re.findall(r"[^\W_]+", "".join(map(_plain, letters)))
+
+
+@functools.cache
+def _plain(letter: str) -> str:
+    """Unicode does not decompose ł, ø or æ, but their names tell: LATIN SMALL LETTER L WITH STROKE."""
+    name = unicodedata.name(letter, "")
+    if base := re.fullmatch(r"LATIN SMALL (?:LETTER|LIGATURE) (?:DOTLESS )?(\w\w?)(?: WITH .*)?", name):
+        return base[1].lower()
+    return "" if unicodedata.combining(letter) else {"ð": "d", "þ": "th", "ə": "a"}.get(letter, letter)
 
 
 def _blank(match: re.Match[str]) -> str:
