@@ -38,7 +38,7 @@ gpu-wheels:
 	rm -rf .whl
 	$(PYTHON) -m pip download -q -d .whl --only-binary=:all: --python-version $(WHEEL_PYTHON) \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		$$(grep -iE '^(pydantic|bm25s|PyStemmer|tenacity)==' requirements.txt)
+		$$(grep -iE '^(pydantic|bm25s|PyStemmer|httpx2|omegaconf|fsspec)==' requirements.txt)
 	rm -f .whl/numpy-* .whl/scipy-*
 
 gpu-check:

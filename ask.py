@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nanocapo.config import find_model, load_settings
 from nanocapo.errors import ServiceError, UserError, printable, run_command
+from nanocapo.plugins import as_trained
 from nanocapo.records import Episode, Task
 from nanocapo.rollout import rollout
 from nanocapo.runtime import Runtime
@@ -36,7 +37,8 @@ def main() -> None:
     if not args.question.strip():
         raise UserError("the question is empty; put it in quotes after the model's folder")
 
-    runtime = Runtime(load_settings(find_model(args.model), args.overrides))
+    config = load_settings(find_model(args.model), args.overrides)
+    runtime = Runtime(as_trained(config, args.overrides))
     [episode] = rollout(runtime, [Task("asked", args.question, [])], "ask", greedy=True, score=False)
     if episode.void:
         raise ServiceError(episode.error)

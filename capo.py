@@ -25,8 +25,10 @@ import contextlib
 import functools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -134,7 +136,7 @@ class Routing:
     mode: str
     model: str
     fingerprint: str  # of the weights that were probed
-    width: int  # MLP units a layer
+    width: int | list[int]  # MLP units a layer, or in each layer
     units: dict[str, list[list[int]]] | None = None  # route -> layer -> the units where W is 1
     weights: dict[str, list[float]] | None = None  # route -> layer -> W
 
@@ -153,7 +155,7 @@ class Routing:
         in_mlp = re.search(r"\.mlp\.(gate|up|down)_proj\.(weight|bias|lora_A|lora_B)", name)
         if not (self.units and layer and in_mlp):
             return None
-        mask = torch.zeros(self.width)
+        mask = torch.zeros(self.width[int(layer[1])] if isinstance(self.width, list) else self.width)
         mask[self.units[route][int(layer[1])]] = 1
         # A unit is a row of gate and of up [units, hidden], and a column of down [hidden, units].
         match in_mlp.groups():
@@ -209,18 +211,21 @@ def probe(model: Any, engine: str, episodes: Sequence[Episode], config: Config) 
 
     routing = Routing(settings.mode, config.model, fingerprint(model), width=0)
     shape = [len(settings.routes), len(decoder_layers(model))]
-    if settings.mode != "layers":
-        routing.width = down_projections(model)[0].in_features
-        shape.append(routing.width)
+    if settings.by_units:
+        widths = [projection.in_features for projection in down_projections(model)]
+        routing.width = widths if len(set(widths)) > 1 else widths[0]
+        shape.append(max(widths))  # a narrower layer's scores are padded
     if list(scores.shape) != shape:
         raise UserError(f"capo.rule gave scores of shape {list(scores.shape)}; {settings.mode} needs {shape}")
 
     if settings.mode == "layers":
         routing.weights = dict(zip(settings.routes, scores.tolist()))
     else:  # each route keeps its best share of each layer; a unit may be in several routes' sets, or in none
-        count = max(round(settings.keep * routing.width), 1)
-        best = scores.topk(count).indices.sort().values
-        routing.units = dict(zip(settings.routes, best.tolist()))
+        routing.units = {route: [] for route in settings.routes}
+        for route, by_layer in zip(settings.routes, scores):
+            for of_layer, width in zip(by_layer, widths):
+                best = of_layer[:width].topk(max(round(settings.keep * width), 1)).indices
+                routing.units[route].append(sorted(best.tolist()))
     return routing
 
 
@@ -239,8 +244,13 @@ def _successful_calls(episodes: Sequence[Episode], settings: Capo) -> list[Call]
             f"CAPO needs {settings.probe_min_episodes} episodes with reward above {settings.probe_reward} to "
             f"probe, and has {len(good)} of {len(episodes)}; raise capo.probe_rollouts or add a warm start"
         )
+    # Every question's first success comes before any question's second, and so for each set of roles.
+    alike = defaultdict(list)
+    for episode in good:
+        roles = frozenset(call.role for call in episode.trained_calls)
+        alike[episode.question, roles].append(episode)
     calls: list[Call] = []
-    for number, episode in enumerate(good):
+    for number, episode in enumerate(filter(None, chain(*zip_longest(*alike.values())))):
         adds_a_role = {call.role for call in episode.trained_calls} - {call.role for call in calls}
         if number < settings.probe_max_episodes or adds_a_role:
             calls += episode.trained_calls
@@ -290,12 +300,12 @@ def unit_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) 
     """[routes, layers, units]: each unit's mean positive activation where a route's tokens are predicted."""
     projections = down_projections(model)
     routes = len(config.capo.routes)
-    units = projections[0].in_features
+    units = max(projection.in_features for projection in projections)
     sums = torch.zeros(routes, len(projections), units, device=model.device)
 
     def add_activations(layer: int, inputs: Tensor, _: Tensor) -> None:  # the loop below sets pack and masks
         activations = inputs[0, pack.predictors].float()  # [T, units]
-        sums[:, layer] += masks @ activations.clamp(min=0)
+        sums[:, layer, : inputs.shape[-1]] += masks @ activations.clamp(min=0)
 
     with after_each(projections, add_activations):
         for pack in pack_calls(calls, config.memory, engine):
@@ -308,10 +318,9 @@ def unit_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) 
 
 def _random_scores(model: Any, engine: str, calls: Sequence[Call], config: Config) -> Tensor:
     projections = down_projections(model)
+    units = max(projection.in_features for projection in projections)
     generator = torch.Generator().manual_seed(config.seed)
-    return torch.rand(
-        len(config.capo.routes), len(projections), projections[0].in_features, generator=generator
-    )
+    return torch.rand(len(config.capo.routes), len(projections), units, generator=generator)
 
 
 # The `layers` rule, from the paper's released code. A first reading can stop here.

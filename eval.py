@@ -29,14 +29,17 @@ from nanocapo.config import (
     Config,
     Role,
     Split,
+    is_trained_model,
     load_settings,
     load_stages,
+    stage_folder,
     stage_named,
 )
 from nanocapo.data import load_data
 from nanocapo.data.files import column_name, read_table
 from nanocapo.data.layouts import read_tasks
 from nanocapo.errors import ServiceError, UserError, run_command, warn
+from nanocapo.plugins import as_trained
 from nanocapo.records import Episode, Task, read_episodes, write_episodes
 from nanocapo.rewards import exact_match, holds_answer, share_found
 from nanocapo.run import scores
@@ -258,28 +261,16 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
     model = Path(config.out, earlier, "model") if earlier else Path(config.model)
     plain = [override.removeprefix(f"stages.{name}.") for override in overrides]
     plain = [override for override in plain if not override.startswith(("stages.", "model="))]
-    if (model / "checkpoint.json").exists():
-        trained_in = model.resolve().parents[1]
-        saved = load_stages(trained_in.parent / "config.yaml", plain)[trained_in.name]
-        for role in saved.roles.values():
-            if role.served_by == "frozen":
-                role.model = role.model or saved.model  # the stage's starting weights
-        saved = saved.model_copy(update={"model": str(model), "out": str(trained_in.parent)})
-    elif (model / SAVED_SETTINGS).exists():
-        trained_in = model.resolve().parent
-        saved = load_settings(model, plain)
-    else:
+    if not is_trained_model(model):
         return config, folder
-    if (
-        saved.data.split.test
-        and saved.data.train == config.data.train
-        and Path(saved.out, "config.yaml").exists()
-    ):
-        folder = trained_in  # it knows which of these questions the model has not seen
+    saved = load_settings(model, plain)
+    if saved.data.split.test and saved.data.train == config.data.train:
+        folder = stage_folder(model)  # it knows which of these questions the model has not seen
 
     for key in ("harness", "budget", "template"):
         if getattr(saved, key) != getattr(config, key):
             warn(f"using the {key} that was saved with {model}; for the config's, pass {key}=...")
+    saved = as_trained(saved, overrides)
     if "judge" in config.roles:
         saved.roles["judge"] = config.roles["judge"]
     update = {key: getattr(saved, key) for key in ("model", "out", "harness", "budget", "template", "roles")}
@@ -313,7 +304,7 @@ def generate(args: argparse.Namespace) -> None:
             print_summary(summary, out)
 
 
-def read_predictions(path: str, tasks: Sequence[Task]) -> list[Row]:
+def read_predictions(path: str, tasks: Sequence[Task], left_out: Sequence[str] = ()) -> list[Row]:
     """Rows of id and prediction; or SQuAD's one object {id: text}, or HotpotQA's {"answer": {id: text}}."""
     stored = [row for _, row in read_table(path, verbatim=True)]
     rows = [{column_name(name): value for name, value in row.items()} for row in stored]
@@ -340,6 +331,7 @@ def read_predictions(path: str, tasks: Sequence[Task]) -> list[Row]:
             except ValidationError:
                 raise UserError(f"{where} has {name} {row[name]!r}; give a number or null") from None
 
+    rows = [row for row in rows if row["id"] in answers or row["id"] not in left_out]
     given = Counter(row["id"] for row in rows)
     mistakes = {
         "have a duplicate id ({}); keep one of each": [id for id in given if given[id] > 1],
@@ -372,8 +364,9 @@ def score_file(args: argparse.Namespace) -> None:
     if args.judge_url:
         judge = Role(url=args.judge_url, model=args.judge_model, api_key_env=args.judge_key_env)
     columns = dict(override.removeprefix("data.columns.").split("=", 1) for override in args.overrides)
-    tasks = read_tasks(args.questions, columns, own_ids=True)
-    predictions = read_predictions(args.predictions, tasks)
+    left_out: list[str] = []  # ids of questions with no answer
+    tasks = read_tasks(args.questions, columns, own_ids=True, left_out=left_out)
+    predictions = read_predictions(args.predictions, tasks, left_out)
     with lock_folder(args.out):
         print_summary(scores.score_predictions(tasks, predictions, args.out, judge), args.out)
 

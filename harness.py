@@ -202,12 +202,15 @@ class Team:
             raise ValueError("agent must be researcher or reporter")
         self.sessions += 1
         session = f"{agent}-{self.sessions}"
-        if agent == "reporter":
-            report = await reporter(task, self.render(), self.env, session)
-        else:
-            report = await researcher(
-                task, self.env, session, self.researcher_mode, self.researcher_turns, self.k
-            )
+        try:
+            if agent == "reporter":
+                report = await reporter(task, self.render(), self.env, session)
+            else:
+                report = await researcher(
+                    task, self.env, session, self.researcher_mode, self.researcher_turns, self.k
+                )
+        except PolicyFailure:  # its prompt outgrew its context
+            report = f"The {agent} ran out of room."
         return f"({task}) {report}"
 
     def backtrack(self, entry: int) -> None:

@@ -6,6 +6,7 @@ backtrack or a summary needs no special care: each call is trained on the very p
 Start at `rollout`, then `play`. `EpisodeEnv` is the `env` that a harness is given.
 """
 
+import asyncio
 import copy
 import functools
 import math
@@ -26,7 +27,7 @@ from nanocapo.chat import ReplyText, inline_tools
 from nanocapo.data import Splits
 from nanocapo.data.tasks import SOURCES, TaskEnv
 from nanocapo.endpoint import Endpoint
-from nanocapo.errors import PolicyFailure, ServiceError, UserError
+from nanocapo.errors import PolicyFailure, ServiceError, UserError, warn
 from nanocapo.losses import overlong_penalty
 from nanocapo.plugins import load_plug
 from nanocapo.records import Call, Env, Episode, Message, Passage, Reply, Search, Task, Tool, Turn
@@ -78,6 +79,27 @@ async def play(task: Task, env: "EpisodeEnv", teacher: Teacher | None = None, sc
     episode = env.episode
     if teacher:
         env.teach = lambda turn: teacher(task, episode, turn, env.aside(f"teacher {len(episode.calls)}"))
+    stall = env.batcher.timeouts[env.job] = asyncio.timeout(None)  # the batcher ends it if the episode stalls
+    try:
+        async with stall:
+            await _answer(task, episode, env)
+            if score and not episode.error:
+                await _score(task, episode, env)
+    except ServiceError as error:
+        episode.error = str(error)
+    except PolicyFailure as failure:
+        episode.error = f"a model that the reward asked could not reply ({failure.status})"
+    except TimeoutError:
+        if not stall.expired():
+            raise
+        episode.error = f"question {task.id!r} made no call for {env.batcher.stall:g} seconds (budget.stall)"
+        warn(f"{episode.error}, so its episode is void")
+    if episode.error:
+        episode.status = "void"
+    return episode
+
+
+async def _answer(task: Task, episode: Episode, env: "EpisodeEnv") -> None:
     try:
         answer = await env.runtime.harness(task.question, env)
         if isinstance(answer, Reply):
@@ -85,21 +107,8 @@ async def play(task: Task, env: "EpisodeEnv", teacher: Teacher | None = None, sc
         episode.answer = "" if answer is None else str(answer)
     except PolicyFailure as failure:
         episode.status = failure.status
-    except ServiceError as error:
-        episode.error = str(error)
     for call, reply in env.replies:  # before the reward function, which may change them
         call.process_reward = reply.process_reward
-
-    if score and not episode.error:
-        try:
-            await _score(task, episode, env)
-        except ServiceError as error:
-            episode.error = str(error)
-        except PolicyFailure as failure:
-            episode.error = f"a model that the reward asked could not reply ({failure.status})"
-    if episode.error:
-        episode.status = "void"
-    return episode
 
 
 async def _score(task: Task, episode: Episode, env: "EpisodeEnv") -> None:
@@ -112,9 +121,8 @@ async def _score(task: Task, episode: Episode, env: "EpisodeEnv") -> None:
         parts = {}
     total = parts.pop("total", math.nan)
     if not math.isfinite(total):
-        raise UserError(
-            f"reward {config.reward.name} returned {result}; return numbers by name, with a finite total"
-        )
+        raise UserError(f"the reward of question {task.id!r} is {result}; return numbers with a finite total")
+    parts = {name: value for name, value in parts.items() if math.isfinite(value)}  # the rest are unmeasured
     if config.overlong and config.kind == "rl":
         length = sum(len(call.sampled_ids) for call in episode.trained_calls)
         penalty = overlong_penalty(length, config.overlong.limit, config.overlong.buffer)
@@ -134,7 +142,7 @@ def map_tasks(
 ) -> list[T]:
     """`await work(task, env)` for all the tasks at once. Ranks share them out, and each gets every result."""
     places = distributed.share(range(len(tasks)))
-    batcher = Batcher()
+    batcher = Batcher(runtime.config.budget.stall)
     endpoints: dict[str, Endpoint] = {}  # by role, opened on first use
     shown = label and distributed.is_main()
     progress = tqdm(total=len(places), desc=label, leave=False, disable=None if shown else True)
@@ -158,7 +166,7 @@ def map_tasks(
             for endpoint in endpoints.values():
                 await endpoint.close()
 
-    with progress:
+    with progress, distributed.failing_together():
         own_results = run_async(run_share())
     runtime.clear_caches()  # the weights are about to change
     return [result for of_rank in distributed.all_gather(own_results) for result in of_rank]
@@ -175,7 +183,7 @@ def task_source(runtime: Runtime, data: Splits, stage: str, cache: Path) -> Task
         seed=f"{config.seed} {stage}",
         folder=cache,
         map=functools.partial(map_tasks, runtime, label="tasks"),
-        _corpus_hash=lambda: runtime.retriever.identity.get("corpus") if data.corpus else None,
+        corpus_hash=lambda: runtime.retriever.identity.get("corpus") if data.corpus else None,
     )
 
     def draw_tasks(step: int, attempt: int) -> list[Task]:
@@ -277,7 +285,12 @@ class EpisodeEnv:
                 if len(call.routes) != len(sampled.ids) or not set(call.routes) <= set(routes):
                     raise UserError("capo.labels must give each token the number of one of capo.routes")
         return Reply(
-            sampled.text, request.finish, actions, len(prompt), len(sampled.ids), awaited=sampled.awaited
+            sampled.text,
+            request.finish,
+            actions,
+            len(prompt),
+            len(sampled.ids),
+            open_thought=sampled.open_thought,
         )
 
     async def _ask_endpoint(
@@ -289,7 +302,7 @@ class EpisodeEnv:
         # Tools go in the prompt, which works whether or not the server parses tool calls.
         messages = inline_tools(turn.messages, turn.tools)
         seed = seed_of(self.seed, index)
-        with self.batcher.remote():
+        with self.batcher.remote(self.job):
             reply = await endpoint.chat(
                 messages, stop=turn.stop, max_tokens=max_tokens, schema=schema, seed=seed
             )
@@ -317,12 +330,6 @@ class EpisodeEnv:
         except ServiceError as error:
             self.episode.error = str(error)
             raise
-        except PolicyFailure:
-            if service == "teacher" or not self.episode.trained_calls:
-                raise
-            # A specialist's limit must not count against the policy that it works for.
-            self.episode.error = f"a prompt does not fit the {service}'s context; lower budget.observation"
-            raise ServiceError(self.episode.error) from None
 
     def aside(self, purpose: str) -> "EpisodeEnv":
         """An env for a reward or a teacher. What they ask is no part of the episode, and is never trained."""

@@ -19,6 +19,7 @@ from nanocapo.config import find_model, load_settings
 from nanocapo.endpoint import Endpoint, listen
 from nanocapo.errors import UserError, run_command
 from nanocapo.methods.outside import search_for_agent
+from nanocapo.plugins import as_trained
 from nanocapo.records import Episode, Passage, Reply
 from nanocapo.rollout import EpisodeEnv
 from nanocapo.runtime import Runtime
@@ -53,7 +54,8 @@ def main() -> None:
     parser.add_argument("--api-key-env", metavar="VARIABLE", help="holds the key that clients must send")
     args = parser.parse_intermixed_args()
 
-    runtime = Runtime(load_settings(find_model(args.model), args.overrides))
+    config = load_settings(find_model(args.model), args.overrides)
+    runtime = Runtime(as_trained(config, args.overrides))
     key = os.environ.get(args.api_key_env, "") if args.api_key_env else ANY_KEY
     if not key:
         raise UserError("the variable that --api-key-env names is not set; export it")

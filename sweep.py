@@ -30,6 +30,7 @@ from nanocapo import preflight
 from nanocapo.config import Config, Stages, dump_stages, load_stages
 from nanocapo.data import listed
 from nanocapo.errors import UserError, printable, run_command
+from nanocapo.plugins import plug_files
 from nanocapo.run import report, scores
 from nanocapo.run.folders import MAY_CHANGE, checkpoint_steps, is_finished
 from nanocapo.run.scores import MEASURES, Summary, Table, format_score
@@ -216,9 +217,8 @@ def refuse_other_settings(job: Job) -> None:
 
 def input_files(config: Config) -> list[Path]:
     """A stage's plug-in files and question files."""
-    names = re.findall(r'(?<=")[^"]+?\.py(?=:)|[^\s"]+\.py\b', config.model_dump_json())
-    names += listed(config.data.train) + listed(config.data.test)
-    return [Path(name) for name in map(os.path.expanduser, names) if os.path.isfile(name)]
+    questions = [Path(name).expanduser() for name in listed(config.data.train) + listed(config.data.test)]
+    return [*itertools.chain(*plug_files(config).values()), *filter(os.path.isfile, questions)]
 
 
 def versions(files: Iterable[Path]) -> dict[str, str]:

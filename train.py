@@ -23,7 +23,6 @@ import torch
 
 from nanocapo import capo, cpu, distributed, losses, ppo, preflight
 from nanocapo.config import Config, load_stages
-from nanocapo.data import load_data
 from nanocapo.errors import UserError, run_command
 from nanocapo.eval import score_stage, validate
 from nanocapo.learner import Learner, load_policy, make_minibatches
@@ -40,7 +39,7 @@ PROBE_ATTEMPTS = 4  # a weak policy's successes come in clumps, and one draw may
 
 def train_stage(config: Config, folder: Path) -> None:
     """One stage, `rl` or `sft`, from its starting weights or its last checkpoint to its exported model."""
-    data = load_data(config.data, config.retriever)
+    data = folders.load_questions(folder, config)
     runtime = Runtime(config, training=True)  # the sampler, the harness, the reward and the retriever
     draw_tasks = task_source(runtime, data, folder.name, folders.task_cache(folder, config))
     demonstrations = Demonstrations(runtime, draw_tasks, folder, folders.task_cache(folder, config))
@@ -53,7 +52,7 @@ def train_stage(config: Config, folder: Path) -> None:
     last_step = folders.restore(folder, policy, critic)
     policy.copy_to(runtime.policy.model)
 
-    with Monitor(folder, config, last_step) as monitor:
+    with Monitor(folder, config, last_step, policy, critic) as monitor:
         for step in range(last_step + 1, config.steps + 1):
             with monitor.timing("rollout"):
                 if config.kind == "sft":
@@ -61,16 +60,17 @@ def train_stage(config: Config, folder: Path) -> None:
                     metrics = episode_metrics(episodes)
                 else:
                     played, episodes, metrics = explore(runtime, draw_tasks, folder.name, step)
-                    losses.assign_advantages(episodes, runtime.advantage, config.process_weight)
             with monitor.timing("update"):
                 metrics |= update(runtime, policy, critic, routing, episodes, step)
                 policy.copy_to(runtime.policy.model)
             if config.kind == "rl":
                 folders.save_episodes(folder, step, played)
-            if config.eval.every and step % config.eval.every == 0:
-                with monitor.timing("eval"):
-                    metrics |= validate(runtime, data.valid)
-            monitor.log_and_save(step, metrics, policy, critic)
+            try:
+                if config.eval.every and step % config.eval.every == 0:
+                    with monitor.timing("eval"):
+                        metrics |= validate(runtime, data.valid)
+            finally:  # the step is finished, whatever a plug-in does in validation
+                monitor.log_and_save(step, metrics)
 
     weights = policy.gather_weights()
     distributed.broadcast_from_main(lambda: folders.export_model(folder, weights, config))
@@ -79,7 +79,7 @@ def train_stage(config: Config, folder: Path) -> None:
 def explore(
     runtime: Runtime, draw_tasks: TaskDraw, stage: str, step: int
 ) -> tuple[list[Episode], list[Episode], Row]:
-    """Play and score a group of episodes a task. It gives all of them, those to train on, and metrics."""
+    """A group of episodes a task, with rewards and advantages: all of them, those to train on, metrics."""
     config = runtime.config
     played: list[Episode] = []
     informative = []  # the groups in which some call did better than another
@@ -89,9 +89,8 @@ def explore(
         for episode in episodes:
             episode.group += first_group
         played += episodes
-        for group in group_episodes(episodes):
-            if losses.is_informative(group, runtime.advantage, config.process_weight):
-                informative.append(group)
+        losses.assign_advantages(episodes, runtime.advantage, config.process_weight)
+        informative += filter(losses.is_informative, group_episodes(episodes))
         if len(informative) >= config.batch_size:
             break
 

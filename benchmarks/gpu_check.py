@@ -28,11 +28,10 @@ from nanocapo import attention, capo, distributed, train, tree
 from nanocapo.chat import ReplyText
 from nanocapo.config import Config
 from nanocapo.learner import Learner, load_policy
-from nanocapo.model import compute_dtype, decoder_layers, load_model
+from nanocapo.model import compute_dtype, decoder_layers, load_model, tiny_model
 from nanocapo.runtime import LocalModel, Runtime
 from nanocapo.sampler import Request
 from nanocapo.storage import HOME, read_rows
-from nanocapo.tiny import tiny_model
 
 # Layers, width, MLP units, query heads, KV heads, vocabulary. The first two are Qwen2.5's.
 SHAPES = {

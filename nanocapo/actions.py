@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from nanocapo.errors import UserError
+from nanocapo.plugins import signature_of
 from nanocapo.reasoning import blanked, thoughts
 from nanocapo.records import Action, Tool
 from nanocapo.syntaxes import HERMES, Syntax, tag_syntaxes
@@ -173,7 +174,7 @@ def _signature(tool: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, Any
     if not inspect.getdoc(tool):
         raise UserError(f"tool {tool.__name__} has no docstring; add one, as the model reads it")
     fixed = getattr(tool, "keywords", {})  # set in the config
-    free = [p for p in inspect.signature(tool, eval_str=True).parameters.values() if p.name not in fixed]
+    free = [p for p in signature_of(tool).parameters.values() if p.name not in fixed]
     can_be_cached = all(isinstance(p.default, Hashable) for p in free)
     return _arguments_model(*free) if can_be_cached else _arguments_model.__wrapped__(*free)
 

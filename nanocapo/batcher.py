@@ -6,6 +6,8 @@ them the arithmetic, are the same on every run.
 
 import asyncio
 import contextlib
+import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -28,26 +30,33 @@ class _Waiting:
 
 
 class Batcher:
-    def __init__(self) -> None:
+    def __init__(self, stall: float = math.inf) -> None:
+        self.stall = (
+            stall  # seconds that a job may keep us waiting, after which its timeout is made to expire
+        )
+        self.timeouts: dict[int, asyncio.Timeout] = {}  # by job
+        self._idle = defaultdict[int, float](float)  # by job: seconds since it last asked for anything
         self._waiting: list[_Waiting] = []
-        self._remote = 0  # requests in flight to endpoints
+        self._remote: list[int] = []  # the job of each request in flight to an endpoint
         self._changed = asyncio.Event()
 
     async def submit(self, service: Service, request: Any, priority: int, job: int, call: int = 0) -> None:
         """Return once `service` has handled `request`. Low priorities go first."""
         served = asyncio.get_running_loop().create_future()
         self._waiting.append(_Waiting((priority, job, call), service, request, served))
+        self._idle[job] = 0
         self._changed.set()
         await served
 
     @contextlib.contextmanager
-    def remote(self) -> Iterator[None]:
+    def remote(self, job: int) -> Iterator[None]:
         """Hold batches back meanwhile: sampling blocks the loop, and would use up the request's deadline."""
-        self._remote += 1
+        self._remote.append(job)
         try:
             yield
         finally:
-            self._remote -= 1
+            self._remote.remove(job)
+            self._idle[job] = 0
             self._changed.set()
 
     async def run(self, jobs: Sequence[Callable[[], Awaitable[T]]], at_once: int) -> list[T]:
@@ -86,11 +95,17 @@ class Batcher:
                 await asyncio.sleep(0)
 
     async def _ready(self, live: set[int]) -> bool:
-        if not self._remote and live == {waiting.order[1] for waiting in self._waiting}:
+        """Whether to serve a batch now: every live job waits for one, or the others have had their time."""
+        elsewhere = live - {waiting.order[1] for waiting in self._waiting}
+        if not self._remote and not elsewhere:
             return True
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), PATIENCE)
             return False
+        for job in elsewhere.difference(self._remote):  # time spent on batches does not count
+            self._idle[job] += PATIENCE
+            if self._idle[job] >= self.stall and job in self.timeouts:
+                self.timeouts.pop(job).reschedule(0)
         return bool(self._waiting) and not self._remote
 
     def _serve(self) -> None:

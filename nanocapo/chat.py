@@ -11,14 +11,13 @@ from typing import Any
 from jinja2 import TemplateError
 
 from nanocapo.actions import JOINER, parse_actions, tool_call
-from nanocapo.errors import UserError, warn
+from nanocapo.errors import UserError, warn, warn_once
 from nanocapo.reasoning import MARKS, conclusion, thoughts
 from nanocapo.records import Action, Episode, Message, Passage, Turn
 from nanocapo.storage import digest
 from nanocapo.syntaxes import HERMES, SYNTAXES, Syntax
 
 Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's shape
-warn_once = functools.cache(warn)
 
 _QUESTION: Message = {"role": "user", "content": "?"}
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}}
@@ -312,13 +311,13 @@ class ReplyText:
         # The template, or the reply's given start, may have opened a thought. This mark then closes it.
         continued = messages and messages[-1].get("prefix")
         opening = (chat.reply_opening if continued else chat.decode(prompt[-16:])).rstrip()
-        self.awaited = ""
+        self.open_thought = ""
         for mark, closing in MARKS.items():
             if opening.endswith(mark):
-                self.awaited = closing
+                self.open_thought = closing
         if continued:
-            begun = thoughts(messages[-1].get("content") or "", self.awaited)
-            self.awaited = "".join(unclosed for _, _, unclosed in begun)
+            begun = thoughts(messages[-1].get("content") or "", self.open_thought)
+            self.open_thought = "".join(unclosed for _, _, unclosed in begun)
 
     def push(self, token: int) -> None:
         self.ids.append(token)
@@ -340,7 +339,7 @@ class ReplyText:
     def actions(self, turn: Turn) -> list[Action]:
         """The tool calls and tags in it, of those that the turn offered."""
         tools, syntax = turn.tool_parameters, self.chat.syntax
-        return parse_actions(self.text, tools, turn.actions, syntax, self.awaited, prompt_known=True)
+        return parse_actions(self.text, tools, turn.actions, syntax, self.open_thought, prompt_known=True)
 
     def pieces(self) -> list[str]:
         """The text of each id, for display. A character that spans ids goes to the last of them."""

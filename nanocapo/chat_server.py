@@ -17,9 +17,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, Json, PositiveInt, ValidationError
 
-from nanocapo.chat import warn_once
 from nanocapo.endpoint import base_url, read_body
-from nanocapo.errors import PolicyFailure, ServiceError, UserError, require
+from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn_once
 from nanocapo.reasoning import end_of_stop
 from nanocapo.records import Message, Passage, Reply
 
@@ -258,7 +257,7 @@ def _completion(request: ChatRequest, reply: Reply) -> dict[str, Any] | str:
     text = reply.text
     for start, end in sorted({action.extent for action in actions}, reverse=True):
         text = text[:start] + text[end:]
-    stop_end = end_of_stop(text, options["stop"], reply.awaited)
+    stop_end = end_of_stop(text, options["stop"], reply.open_thought)
     if stop_end is not None and not request.include_stop_str_in_output:
         longest = max(len(stop) for stop in options["stop"] if text.endswith(stop, 0, stop_end))
         text = text[: stop_end - longest]

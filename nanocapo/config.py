@@ -3,7 +3,7 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +14,6 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    TypeAdapter,
     ValidationError,
     field_serializer,
     field_validator,
@@ -30,6 +29,7 @@ Natural = Annotated[int, Field(ge=0, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 _Url = Annotated[str, AfterValidator(without_keys)]
 _Body = Annotated[dict[str, Any], AfterValidator(body_without_keys)]
 
@@ -138,11 +138,12 @@ DEFAULT_ROLES = {
 
 
 class Budget(Section):
-    """In tokens."""
+    """In tokens, but for `stall`."""
 
     context: Count = 4096  # prompt and reply of one call
     reply: Count = 256
     observation: Count = 512  # passage text from one search
+    stall: Positive = 600.0  # seconds that an episode may go without a call or a search
 
 
 class Sampling(Section):
@@ -161,7 +162,7 @@ class Optim(Section):
     lr: Positive = 1e-5
     warmup: Natural = 0  # steps
     decay: Literal["constant", "linear"] = "constant"
-    betas: tuple[Share, Share] = (0.9, 0.999)
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegative = 0.0
     clip: Positive = 1.0  # of the gradient's norm
     minibatches: Count = 1  # optimiser steps an epoch
@@ -336,6 +337,8 @@ class Config(Section):
             relative = not self.critic and (self.advantage.name, self.loss.name) == ("grpo", "clipped")
             if relative or self.refills:
                 raise ValueError("GRPO and refills compare the episodes of a group; raise group_size")
+        if self.overlong and self.overlong.buffer > self.overlong.limit:
+            raise ValueError("overlong.buffer is the last part of overlong.limit; lower it")
         if self.critic and self.kind == "sft":
             raise ValueError("a critic belongs under an rl stage")
         return self
@@ -427,6 +430,8 @@ def _merge(base: Settings, layer: Settings, prefix: str = "") -> Settings:
             old = old if isinstance(old, dict) else {"name": PLUGS[path]}
             if new.get("name", old["name"]) != old["name"]:
                 old = {}  # they were another function's arguments
+        elif path in ("data.valid", "data.test"):
+            old = {}  # named sets replace those that were inherited
         elif prefix == "roles." and isinstance(new, dict):
             old = {"served_by": old} if isinstance(old, str) else old
             if isinstance(old, dict) and (new.get("url") or new.get("model")):  # who serves it follows anew
@@ -492,38 +497,46 @@ def save_settings(config: Config, model_folder: Path) -> None:
     write_text(model_folder / SAVED_SETTINGS, yaml.safe_dump({"version": 1, **settings}, sort_keys=False))
 
 
+def is_trained_model(folder: Path) -> bool:
+    """A stage's exported model, or one of its checkpoints."""
+    return (folder / SAVED_SETTINGS).exists() or (folder / "checkpoint.json").exists()
+
+
+def stage_folder(model: Path) -> Path:
+    model = model.resolve()
+    return model.parents[1] if model.parent.name == "checkpoints" else model.parent
+
+
 def find_model(path: Path | str) -> Path:
     """A trained model's folder, given that, its stage's folder, or its run's (for the last stage)."""
     path = Path(path)
     stages = list(load_stages(path / "config.yaml")) if (path / "config.yaml").is_file() else []
     for folder in [path, path / "model", *(path / name / "model" for name in stages[-1:])]:
-        if (folder / SAVED_SETTINGS).exists():
+        if is_trained_model(folder):
             return folder
-    raise UserError(f"{path} holds no trained model; name the folder of a finished run or stage")
+    raise UserError(f"{path} holds no trained model; name a finished run or stage, or a checkpoint")
 
 
-def load_settings(model_folder: Path | str, overrides: Sequence[str] = ()) -> Config:
-    """The settings saved beside a model, wherever its run folder now is."""
-    model_folder = Path(model_folder)
-    [config] = load_stages(model_folder / SAVED_SETTINGS, overrides).values()
-    # An override may leave a frozen role without a model. It gets the starting weights, not the trained ones.
+def stage_settings(model: Path, overrides: Sequence[str] = ()) -> Config:
+    """Those of the stage that trained a model or a checkpoint, wherever its run folder now is."""
+    stage = stage_folder(model)
+    if (model / SAVED_SETTINGS).exists():
+        [config] = load_stages(model / SAVED_SETTINGS, overrides).values()
+    elif (stage.parent / "config.yaml").exists():
+        config = load_stages(stage.parent / "config.yaml", overrides)[stage.name]
+    else:
+        raise UserError(f"the checkpoint {model} needs its run's config.yaml; leave it in its run folder")
+    return config.model_copy(update={"out": str(stage.parent)})
+
+
+def load_settings(model: Path | str, overrides: Sequence[str] = ()) -> Config:
+    """The settings that run a trained model. Frozen roles have the stage's starting weights."""
+    config = stage_settings(Path(model), overrides)
+    start = stage_settings(Path(model)).model
     for role in config.roles.values():
-        if role.served_by == "frozen" and not role.model:
-            role.model = read_settings(model_folder / SAVED_SETTINGS)["model"]
-    return config.model_copy(
-        update={"model": str(model_folder), "out": str(model_folder.resolve().parents[1])}
-    )
-
-
-def with_defaults(stored: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    """Some keys of stored settings. A setting that has been added since gets its default."""
-    filled = {}
-    for key in keys:
-        field: Any = Config.model_fields[key]
-        kind: TypeAdapter[Any] = TypeAdapter(field.annotation)
-        value = kind.validate_python(stored.get(key, field.default))
-        filled[key] = kind.dump_python(value, mode="json")
-    return filled
+        if role.served_by == "frozen":
+            role.model = role.model or start
+    return config.model_copy(update={"model": str(model)})
 
 
 def _validate(settings: dict[str, Any], file: str | Path, stage: str | None) -> Config:

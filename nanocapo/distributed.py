@@ -96,6 +96,18 @@ def all_gather(value: T) -> list[T]:
     return values
 
 
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """If the work inside fails on one rank it fails on all, which can then save a checkpoint together."""
+    try:
+        yield
+    except Exception as error:
+        all_gather(f"rank {rank()} failed: {error!r}")
+        raise
+    if failures := list(filter(None, all_gather(None))):
+        raise UserError(failures[0])
+
+
 def broadcast_from_main(work: Callable[[], T]) -> T:
     """The main rank does the work, such as writing a file. The others wait, and get its result."""
     result: Any = work() if is_main() else None

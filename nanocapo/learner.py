@@ -50,6 +50,7 @@ class Learner:
         self.model = model
         self.config = config
         self.engine = engine_of(model)
+        self.steps = 0  # that the optimiser has begun in this process
         device = distributed.pick_device(config.device)
         dtype = compute_dtype(config)
         for parameter in model.parameters():
@@ -90,6 +91,7 @@ class Learner:
 
     def clip_and_step(self, lr: float) -> dict[str, float]:
         """Apply the gradient in `.grad`, unless it is not finite, and clear it."""
+        self.steps += 1
         norm_tensor = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.config.optim.clip)
         norm = distributed.whole(norm_tensor).item()
         metrics = {"nonfinite_steps": 1.0}

@@ -127,22 +127,20 @@ def assign_advantages(
                 call.advantage = value
 
 
-def is_informative(group: Sequence[Episode], advantage: Callable[..., Any], process_weight: float) -> bool:
+def is_informative(group: Sequence[Episode]) -> bool:
     """Whether some call of a group did better than another: in its outcome, or on its own turn."""
     scored = [episode for episode in group if not episode.void]
     if not scored:
         return False
-    outcomes = []
-    for episode in scored:  # wrong answers of different lengths are still all wrong
-        length_penalty = episode.reward_parts.get("overlong", 0.0)
-        outcomes.append((episode.reward or 0.0) - length_penalty)
+    # Wrong answers of different lengths are still all wrong.
+    penalties = [episode.reward_parts.get("overlong", 0.0) for episode in scored]
+    outcomes = [(episode.reward or 0.0) - penalty for episode, penalty in zip(scored, penalties)]
     if max(outcomes) - min(outcomes) >= SAME_REWARD:
         return True
-    advantages = _group_advantages(outcomes, scored, advantage, process_weight)
-    for turn in zip_longest(*advantages):
-        if len(set(turn) - {None}) > 1:
-            return True
-    return False
+    advantages = [[call.advantage for call in episode.trained_calls] for episode in scored]
+    if len(set(penalties)) > 1:  # they are in those advantages, so look at the process rewards alone
+        advantages = _add_process_advantages(torch.zeros(len(scored)), scored, weight=1.0)
+    return any(len(set(turn) - {None}) > 1 for turn in zip_longest(*advantages))
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import json
 import math
 import warnings
 from collections.abc import Iterator
@@ -10,24 +11,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from filelock import FileLock
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor, nn
 
+from nanocapo.actions import tool_call
 from nanocapo.attention import KVPool
 from nanocapo.chat import ChatFormat
-from nanocapo.config import Config, Memory, stage_named
+from nanocapo.config import Config, Memory, stage_folder, stage_named, stage_settings
+from nanocapo.data.toy import make_world
 from nanocapo.distributed import pick_device
 from nanocapo.errors import UserError, require, warn
 from nanocapo.records import Call
-from nanocapo.storage import cache_folder, digest, file_stamps, replacing
-from nanocapo.tiny import tiny_model
+from nanocapo.storage import cache_folder, digest, file_stamps, read_json, replacing
 from nanocapo.tree import model_inputs, pack_calls, token_logprobs
-
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
 
 # The tests check these families on the tree engine. Any other is tried before it gets that engine.
 TREE_FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "granite", "olmo2", "smollm3", "gemma")
@@ -43,11 +44,32 @@ def locate(name: str, config: Config) -> str:
             raise UserError(f"{folder} does not exist; train that stage first")
         return str(folder)
     folder = Path(name)
+    if (folder / "checkpoint.json").is_file():
+        return str(_exported_checkpoint(folder))
     whole_weights = [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]
     is_whole = whole_weights and (folder / "config.json").is_file()
     if (folder / "adapter_config.json").is_file() and not is_whole:
         return str(_merged_adapter(folder))
     return name
+
+
+def _exported_checkpoint(checkpoint: Path) -> Path:
+    """A whole model in the cache: the stage's starting one, with a checkpoint's weights put in."""
+    folder = cache_folder() / "checkpoints" / digest(file_stamps(checkpoint.resolve().iterdir()))
+    with FileLock(f"{folder}.lock"):
+        if folder.exists():
+            return folder
+        stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+        weights = {}  # a parameter's state is its weight and Adam's moments
+        for key, entry in stored.items():
+            if key.startswith("policy.") and key.endswith(".weight"):
+                weights[key] = torch.empty(entry.size)  # type: ignore[union-attr]
+        with warnings.catch_warnings(action="ignore"):  # it warns that one process is not distributed
+            dcp.load(weights, checkpoint_id=checkpoint, no_dist=True)
+        trained = {key.removeprefix("policy.").removesuffix(".weight"): x for key, x in weights.items()}
+        with replacing(folder) as partial:
+            save_model(trained, stage_settings(checkpoint), partial, stage_folder(checkpoint))
+    return folder
 
 
 def _merged_adapter(adapter: Path) -> Path:
@@ -56,20 +78,29 @@ def _merged_adapter(adapter: Path) -> Path:
     base = str(_pretrained(peft.PeftConfig, str(adapter)).base_model_name_or_path)
     both = [*adapter.iterdir(), *Path(base).glob("*")]  # a base on the hub has no files here
     stamps = file_stamps(file.resolve() for file in both if file.is_file())
-    folder = cache_folder() / "merged" / digest(stamps)
+    folder = cache_folder() / "adapted" / digest(stamps)
     with FileLock(f"{folder}.lock"):
         if folder.exists():
             return folder
+        model = load_model(base, "hf", torch.float32)
+        head = model.get_output_embeddings()
+        head.weight = nn.Parameter(
+            head.weight.clone()
+        )  # an adapter on a tied head must not reach the embeddings
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "Found missing adapter keys")
-                adapted = peft.PeftModel.from_pretrained(load_model(base, "hf", torch.float32), adapter)
+                adapted = peft.PeftModel.from_pretrained(model, adapter)
         except (UserWarning, ValueError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:160]
             raise UserError(f"the adapter {adapter} does not fit {base} ({cause}); save it again") from None
+        model = adapted.merge_and_unload()
+        head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+        model.config.tie_word_embeddings = torch.equal(head.weight, embeddings.weight)
+        model.tie_weights()
         has_tokenizer = (adapter / "tokenizer_config.json").exists()
         with replacing(folder) as partial:
-            _export(adapted.merge_and_unload(), str(adapter if has_tokenizer else base), partial)
+            _export(model, str(adapter if has_tokenizer else base), partial)
     return folder
 
 
@@ -237,10 +268,12 @@ def without_adapters(model: Any) -> Iterator[None]:
             layer.enable_adapters(True)
 
 
-def save_model(trained: dict[str, Tensor], config: Config, folder: Path) -> None:
+def save_model(trained: dict[str, Tensor], config: Config, folder: Path, stage: Path | None = None) -> None:
     """Write the starting model with `trained` put in and adapters merged. All else is kept bit for bit."""
     start = locate(config.model, config)
     model = load_model(start, "hf", torch.float32)
+    if stage and (config.lora or config.capo.by_units):  # the frozen weights are in no checkpoint
+        check_start(model, config, stage)
     before = torch.cat(_weight_samples(model))
     adapted = config.lora and add_adapters(model, config)
     model.load_state_dict(trained, strict=False)
@@ -269,6 +302,35 @@ def _export(model: Any, tokenizer_path: str, folder: Path) -> None:
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(tokenizer_path).save_pretrained(folder)
 
+    # Many servers run transformers 4, which would silently use its default rotary settings.
+    shape = json.loads((folder / "config.json").read_text())
+    for part in (shape, shape.get("text_config") or {}):
+        rope = part.get("rope_parameters") or {}
+        if "sliding_attention" in rope:  # each kind of layer has its own
+            part["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
+        rope = rope.get("full_attention", rope)
+        part |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        if rope.get("rope_type", "default") != "default":
+            part["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
+    (folder / "config.json").write_text(json.dumps(shape, indent=2))
+    words = json.loads((folder / "tokenizer_config.json").read_bytes())
+    if words["tokenizer_class"] == "TokenizersBackend":
+        words["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(words.get("extra_special_tokens"), list):
+        words["additional_special_tokens"] = words.pop("extra_special_tokens")
+    (folder / "tokenizer_config.json").write_text(json.dumps(words, indent=2))
+
+
+def check_start(model: Any, config: Config, stage: Path) -> None:
+    """A stage's frozen weights, KL reference and frozen roles are all read from its starting model."""
+    if (stage / "start.json").exists() and read_json(stage / "start.json")["fingerprint"] != fingerprint(
+        model
+    ):
+        raise UserError(
+            f"{config.model} no longer holds the weights that stage {stage.name} started from; "
+            f"put them back, or pass --from-stage {stage.name} to train it again"
+        )
+
 
 def fingerprint(model: Any) -> str:
     """A hash of a sample of each weight. It is the same in bf16 and fp32, with or without adapters."""
@@ -286,3 +348,65 @@ def _weight_samples(model: Any) -> list[Tensor]:
             stride = weight.numel() // 4096 | 1  # odd, so that they are not all of one column
             samples.append(weight.detach().flatten()[::stride])
     return samples
+
+
+# `model: tiny`: a two-layer Llama with random weights and its own tokenizer, made offline in a second.
+
+TINY_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def tiny_model() -> Path:
+    folder = cache_folder() / "tiny-1"  # change the number with the model
+    with FileLock(f"{folder}.lock"):
+        if folder.exists():
+            return folder
+        tokenizer = _tiny_tokenizer()
+        shape = transformers.LlamaConfig(
+            vocab_size=len(tokenizer),
+            num_hidden_layers=2,
+            hidden_size=64,
+            intermediate_size=128,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            max_position_embeddings=16384,
+            bos_token_id=None,
+            eos_token_id=tokenizer.eos_token_id,
+        )
+        with replacing(folder) as partial, torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            tokenizer.save_pretrained(partial)
+            transformers.LlamaForCausalLM(shape).save_pretrained(partial)
+    return folder
+
+
+def _tiny_tokenizer() -> Any:
+    """Byte-level BPE, fitted so that the toy world and the action syntax take few tokens."""
+    passages, questions = make_world(size=10)
+    syntax = [
+        tool_call("delegate", agent="researcher", task="X"),
+        tool_call("finish", answer="X"),
+        *(f"<{tag}>X</{tag}>" for tag in ("think", "search", "information", "answer", "query")),
+        "<important_info>[1]</important_info>",
+        "<search_complete>True</search_complete>",
+        *["system\n", "user\n", "assistant\n", "Memory Question"],
+    ]
+    texts = [row["text"] for row in passages] + [row["question"] for row in questions["train"]] + syntax * 50
+    tokenizer = Tokenizer(models.BPE())
+    # Only names, digits and actions are split off. The JSON between them becomes single tokens, which a
+    # model this small learns in a second.
+    apart = pre_tokenizers.Split(Regex(r"[A-Z][a-z]*|\d|delegate|finish"), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([apart, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    special = ["<|im_start|>", "<|im_end|>"]
+    fit = trainers.BpeTrainer(
+        vocab_size=768, initial_alphabet=alphabet, special_tokens=special, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, fit)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TINY_TEMPLATE
+    )

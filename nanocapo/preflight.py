@@ -97,7 +97,8 @@ def _stand_in(model: str, stages: Stages, kept: dict[str, Path], may_lack: bool 
             if name in kept and (kept[name] / "model").is_dir():
                 return str(kept[name] / "model")
             model = config.model
-    if _is_in_run(model, config) or Path(model, "adapter_config.json").is_file():  # it would need merging
+    needs_export = any(Path(model, name).is_file() for name in ("adapter_config.json", "checkpoint.json"))
+    if needs_export or _is_in_run(model, config):
         return None
     path = locate(model, config)
     try:

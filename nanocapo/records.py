@@ -38,11 +38,6 @@ class Task:
         """The accepted forms of each part of the answer. Only a cloze task has several: its masks."""
         return [[mask] for mask in self.extra.get("masks", [])] or [self.answers]
 
-    @property
-    def _is_cloze(self) -> bool:
-        """Whether the answer is its masks, in order. A row may have masks and an answer of its own."""
-        return self.answers == ["; ".join(self.extra.get("masks", []))]
-
 
 @dataclass
 class Action:
@@ -64,12 +59,12 @@ class Reply:
     prompt_tokens: int = 0
     reply_tokens: int = 0
     process_reward: float | None = None  # a harness may set this
-    awaited: str = ""  # the mark that closes a thought which the chat template opened, such as </think>
+    open_thought: str = ""  # the mark that closes a thought which the chat template opened, such as </think>
 
     @property
     def conclusion(self) -> str:
         """The text without the reasoning that a thinking model puts first."""
-        return conclusion(self.text, self.awaited)
+        return conclusion(self.text, self.open_thought)
 
 
 @dataclass
@@ -217,7 +212,7 @@ def read_episodes(path: Path | str) -> list[Episode]:
         raise UserError(f"{path} does not exist; name a stage's episodes folder")
     files = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
     try:
-        return [_episode(row) for file in files for row in read_rows(file)]
+        return [_episode(row) for file in files for row in read_rows(file, whole=True)]
     except (TypeError, KeyError) as error:
         raise UserError(f"{path} does not hold episodes ({error}); name a stage's episodes folder") from None
 

@@ -293,4 +293,3 @@ def _policy_call(episode: Episode, search: Search) -> Call | None:
 
 
 REWARDS: dict[str, Any] = {f.__name__: f for f in (em, f1, recall, span, judge, evidence)}
-reward = evidence

@@ -34,9 +34,6 @@ from nanocapo.retriever import Retriever, open_retriever
 from nanocapo.sampler import HFSampler, Request, TreeSampler
 from nanocapo.tree import Pack, token_logprobs
 
-REWARDS = {name: getattr(rewards, name) for name in ("em", "f1", "recall", "span", "judge")}
-REWARDS["evidence"] = rewards.reward
-
 
 class LocalModel:
     """A model in this process: an unsharded copy in the compute dtype, with a sampler of its own."""
@@ -92,7 +89,7 @@ class Runtime:
         self.config = config
         self.training = training
         self.harness = load_plug(config.harness, "harness", harness.HARNESSES, takes=2)
-        self.reward = load_plug(config.reward, "reward", REWARDS, takes=3)
+        self.reward = load_plug(config.reward, "reward", rewards.REWARDS, takes=3)
         self.tools = {
             name: [load_plug(tool, f"roles.{name}.tools", {}, takes=0) for tool in role.tools]
             for name, role in config.roles.items()

@@ -43,7 +43,7 @@ class Request:
         if token in reply.chat.end_ids:
             self.finish = "eos"
         elif (
-            wrote_a_stop and end_of_stop(reply.text, self.stop, reply.awaited) is not None
+            wrote_a_stop and end_of_stop(reply.text, self.stop, reply.open_thought) is not None
         ):  # not in a thought
             self.finish = "stop"
         elif len(self.logprobs) >= self.max_tokens:
@@ -52,7 +52,7 @@ class Request:
     def dictate(self, text: str) -> None:
         """Fill the reply as if `text` had been sampled: the same stop strings and limits end it."""
         chat = self.reply.chat
-        if closing := self.reply.awaited:  # the prompt has opened a thought
+        if closing := self.reply.open_thought:  # the prompt has opened a thought
             text = text.removeprefix("<think>") if closing in text else closing + text
         for token in [*chat.encode(text), chat.end_of_turn]:
             if not self.finish:

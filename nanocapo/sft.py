@@ -17,6 +17,7 @@ from pydantic import PositiveInt
 from nanocapo.actions import MALFORMED, defuse, parse_actions, tool_call, unlisted
 from nanocapo.chat import ReplyText
 from nanocapo.config import Config, Share
+from nanocapo.data.layouts import page_key
 from nanocapo.data.tasks import epoch_slice
 from nanocapo.distributed import broadcast_from_main
 from nanocapo.errors import PolicyFailure, UserError
@@ -102,7 +103,8 @@ def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[tuple[str, str
             "set demonstrations.teacher to model, or to null to sample the policy"
         )
     if not ids:
-        return [("", title) for title in titles if all(p.title != title for p in seen)]
+        pages = {page_key(passage.title) for passage in seen}
+        return [("", title) for title in titles if page_key(title) not in pages]
     pairs = zip(ids, titles if len(titles) == len(ids) else [""] * len(ids))
     return [(id, title) for id, title in pairs if all(p.id != id for p in seen)]
 

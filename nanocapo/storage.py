@@ -119,9 +119,11 @@ def read_json(path: Path, version: int = 1) -> Record:
     return parse_record(path.read_bytes(), path, version)
 
 
-def read_rows(path: Path, version: int = 1) -> list[Record]:
-    """The complete rows of a log; none if it does not exist yet."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+def read_rows(path: Path, version: int = 1, whole: bool = False) -> list[Record]:
+    """None if it does not exist yet. Half a row at the end is dropped, unless the file must be `whole`."""
+    *lines, unfinished = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    if whole and unfinished.strip():
+        lines.append(unfinished)
     return [parse_record(line, f"{path}:{number}", version) for number, line in enumerate(lines, 1)]
 
 

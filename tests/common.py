@@ -13,11 +13,11 @@ from nanocapo import distributed, ppo
 from nanocapo import train as train_script
 from nanocapo.config import Config
 from nanocapo.learner import Learner, load_policy
+from nanocapo.model import tiny_model
 from nanocapo.records import Call, Episode, Task
 from nanocapo.rollout import rollout
 from nanocapo.runtime import Runtime
 from nanocapo.storage import read_rows
-from nanocapo.tiny import tiny_model
 
 HOME = Path(__file__).resolve().parent.parent
 FAMILIES = ["llama", "qwen2", "qwen3"]

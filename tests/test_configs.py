@@ -1,7 +1,10 @@
 """Reading configs, and running every config and example that ships."""
 
+import logging
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,9 +15,10 @@ from servers import openai_mock
 
 from nanocapo import losses, preflight
 from nanocapo import model as loading
-from nanocapo.config import Config, dump_stages, load_stages
+from nanocapo.actions import tool_schema
+from nanocapo.config import Config, Plug, dump_stages, load_stages
 from nanocapo.errors import UserError
-from nanocapo.plugins import load_function
+from nanocapo.plugins import load_function, load_plug
 from nanocapo.records import read_episodes
 
 SHIPPED = sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("examples/*.yaml")])
@@ -61,7 +65,7 @@ def test_a_child_may_leave_a_stage_out(tmp_path):
         "qa_rl": "stage:ramp_rl",
     }
     (tmp_path / "a.yaml").write_text("extends: masksearch_rl\nstages: {ramp_rl: null, qa_rl: null}")
-    with pytest.raises(UserError, match="every stage out"):
+    with pytest.raises(UserError, match="every stage is left out"):
         load_stages(tmp_path / "a.yaml")
 
 
@@ -103,6 +107,8 @@ def test_an_inherited_stages_arguments_are_those_of_its_files_function(tmp_path,
         ("sampling.top_p=0.9", "would make the trained log-probs wrong"),
         ("sampling.temperature=0", "RL needs sampling.temperature above 0"),
         ("optim.weight_decay=0.1", "weight decay would move units"),
+        ("optim.betas=[0.9, 1]", "less than 1"),
+        ("overlong={limit: 8, buffer: 9}", "last part of overlong.limit"),
         ("group_size=1", "compare the episodes of a group"),
         ("harness.turn=2", "its settings are: turns"),
         ("harness.actions=[fly]", "harness.actions"),
@@ -307,3 +313,42 @@ def test_the_estimate_for_a_gpu_counts_each_gathered_key(flash_attn_2, heads, tm
 
     # In each of 3 layers, a key and a value of 10 numbers a head, at 2 bytes a number.
     assert activations(90_000) - activations(80_000) == pytest.approx(10_000 * 3 * 2 * 10 * heads * 2)
+
+
+def test_named_test_sets_replace_the_inherited_ones():
+    overrides = ["data.test={a: a.csv, b: b.csv}", "data.test={mine: mine.csv}"]
+    assert load_stages("smoke", overrides)["rl"].data.test == {"mine": "mine.csv"}
+
+
+TYPED = '''
+from __future__ import annotations
+import functools
+from typing import TYPE_CHECKING
+if TYPE_CHECKING:
+    from nanocapo.records import Env, Passage
+
+async def harness(question: str, env: Env, word: str, times: int = 1) -> Passage | str:
+    return word * times
+
+def tool(number: int, factor: int, passages: list[Passage] | None = None) -> Passage:
+    """Multiply."""
+
+harness_of_oz = functools.partial(harness, word="Oz")
+double = functools.partial(tool, factor=2)
+'''
+
+
+def test_a_plug_in_may_be_a_partial_and_import_types_only_for_checking(tmp_path):
+    file = tmp_path / "typed.py"
+    file.write_text(TYPED)
+    config = make_config(harness={"name": f"{file}:harness_of_oz", "times": "2"})
+    assert play_script(config, []).answer == "OzOz"
+    schema = tool_schema(load_plug(Plug(name=f"{file}:double"), "tools", {}, takes=0))["function"]
+    assert (schema["name"], schema["description"]) == ("double", "Multiply.")
+    assert schema["parameters"]["required"] == ["number"]
+
+
+def test_importing_us_leaves_transformers_warnings_on():
+    code = "import nanocapo.train, transformers; print(transformers.logging.get_verbosity())"
+    env = {name: value for name, value in os.environ.items() if name != "TRANSFORMERS_VERBOSITY"}
+    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=HOME, env=env)) == logging.WARNING

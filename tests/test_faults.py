@@ -13,18 +13,20 @@ from unittest.mock import Mock
 
 import pytest
 import torch.distributed.checkpoint.filesystem as checkpoint_files
-from common import call_main, command, make_config, metrics, same_weights, train
+from common import command, make_config, metrics, same_weights, train
 from safetensors import SafetensorError
 from servers import openai_mock
 
+from nanocapo import batcher
 from nanocapo import eval as eval_script
 from nanocapo.config import load_stages
-from nanocapo.errors import ServiceError, UserError
+from nanocapo.errors import ServiceError, UserError, run_command
 from nanocapo.keys import with_keys
 from nanocapo.records import read_episodes
 from nanocapo.run import folders
 from nanocapo.run.monitor import Monitor, collapses
 from nanocapo.runtime import Runtime
+from nanocapo.storage import digest, write_json
 
 KILLS = int(os.environ.get("KILLS", 3))
 
@@ -185,29 +187,104 @@ def test_adapters_are_not_merged_into_other_weights(rl, own_start, tmp_path, mon
     assert not (tmp_path / "run/rl/model").exists()
 
 
-def test_a_whole_model_resumes_with_a_warning_if_its_start_has_changed(rl, own_start, capsys):
+def test_a_whole_model_does_not_resume_if_its_start_has_changed(rl, own_start):
     settings, rewrite = own_start
     rl("run", *settings, "steps=1")
     rewrite()
-    rl("run", *settings, "steps=2", "--resume")
-    assert "no longer holds the weights" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no longer holds the weights"):
+        rl("run", *settings, "steps=2", "--resume")
 
 
-def test_questions_added_under_a_split_are_warned_of(rl, tmp_path, capsys):
-    settings = ["data.split.test=0.3", "harness=direct", "capo.mode=off"]
-    rl("run", *settings, "steps=1")
-    record = (tmp_path / "run/rl/questions.json").read_text()
-    rl("run", *settings, "steps=2", "--resume")
-    assert "no longer divides" not in capsys.readouterr().err
+@pytest.mark.parametrize(("old", "new"), [("0?,0", "0?,zero"), ("is 5", "was 5")])
+def test_a_resume_with_other_training_questions_is_refused(rl, tmp_path, old, new):
+    rl("run", "steps=1")
+    questions = tmp_path / "q.csv"
+    questions.write_text(questions.read_text().replace(old, new))
+    with pytest.raises(UserError, match="began with other training questions"):
+        rl("run", "steps=2", "--resume")
+    assert len(metrics(tmp_path / "run")) == 1
 
+
+def test_a_later_stage_cannot_hold_out_what_an_earlier_one_trained_on(rl, tmp_path):
+    with (tmp_path / "rl.yaml").open("a") as file:
+        file.write("steps: 1\nstages: {a: {}, b: {}}")
+    rl("run", "data.split.test=0.3", "stages.b=null")
     with (tmp_path / "q.csv").open("a") as file:
         file.write("Who is 7?,7\nWho is 8?,8\n")
-    call_main(eval_script, "--config", tmp_path / "run/config.yaml")
-    assert "no longer divides" in capsys.readouterr().err
-    rl("run", *settings, "steps=3", "--resume")
-    said = capsys.readouterr().err
-    assert "goes on with other training questions" in said and "no longer divides" in said
-    assert (tmp_path / "run/rl/questions.json").read_text() == record
+    with pytest.raises(UserError, match="stage a began with other training questions"):
+        rl("run", "data.split.test=0.3", "--resume")
+
+
+def test_a_stage_begun_by_an_earlier_release_keeps_its_leaked_questions(rl, tmp_path):
+    (tmp_path / "test.csv").write_text("question,answer\nWho is 0?,0\n")
+    rl("run", "steps=1", f"data.test={tmp_path}/test.csv")
+    config, folder = load_stages(tmp_path / "run/config.yaml")["rl"], tmp_path / "run/rl"
+    assert len(folders.load_questions(folder, config).train) == 5
+    write_json(folder / "questions.json", {"train_hash": digest([f"Who is {n}?" for n in range(6)])})
+    assert len(folders.load_questions(folder, config).train) == 6
+
+
+FAILING = """
+import asyncio, itertools
+from nanocapo import losses
+counts = {name: itertools.count(1) for name in ("harness", "reward", "loss")}
+
+async def harness(question, env, how=""):
+    if next(counts["harness"]) == 10 and how:
+        await asyncio.wait_for(asyncio.Event().wait(), 0 if how == "timeout" else None)
+    return (await env.chat([{"role": "user", "content": question}], max_tokens=2)).text
+
+async def reward(task, episode, env, nan=""):
+    number = next(counts["reward"])
+    parts = {"total": number % 2, "part": 3}
+    return parts | {nan: float("nan")} if nan and number == 10 else parts
+
+def loss(tokens):
+    if next(counts["loss"]) == 3:
+        raise KeyError("mine")
+    return losses.clipped(tokens)
+"""
+
+
+@pytest.fixture
+def failing(rl, tmp_path):
+    """Four episodes a step, so the tenth is in step 3."""
+    file = tmp_path / "plug.py"
+    file.write_text(FAILING)
+    plugs = [f"harness={file}:harness", f"reward={file}:reward", "capo.mode=off", "group_size=2", "steps=4"]
+    return lambda *arguments: rl("run", *plugs, *(argument.format(file) for argument in arguments))
+
+
+@pytest.mark.parametrize(
+    ("setting", "error", "words"),
+    [
+        ("harness.how=timeout", TimeoutError, None),
+        ("reward.nan=total", UserError, r"question '\d'"),
+        ("loss={}:loss", KeyError, "mine"),
+    ],
+)
+def test_a_plug_ins_failure_is_its_own_and_the_finished_steps_are_saved(
+    failing, tmp_path, setting, error, words
+):
+    with pytest.raises(error, match=words):
+        if error is UserError:
+            failing(setting)
+        else:
+            run_command(lambda: failing(setting))
+    assert folders.checkpoint_steps(tmp_path / "run/rl") == [2]
+
+
+def test_a_stalled_episode_is_named_and_void(failing, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(batcher, "PATIENCE", 0.05)
+    failing("harness.how=hang", "budget.stall=0.2")
+    [void] = [episode for episode in read_episodes(tmp_path / "run/rl/episodes") if episode.void]
+    assert f"question {void.task_id!r} made no call for 0.2 seconds" in capsys.readouterr().err
+    assert [row.get("status/void", 0) for row in metrics(tmp_path / "run")] == [0, 0, 0.25, 0]
+
+
+def test_a_part_that_is_nan_is_left_out_of_its_mean(failing, tmp_path):
+    failing("reward.nan=part")
+    assert [row["reward/part"] for row in metrics(tmp_path / "run")] == [3] * 4
 
 
 SLIPS = """
@@ -403,7 +480,7 @@ def test_the_first_skipped_update_is_warned_of():
 
 
 def test_writing_demonstrations_is_left_out_of_the_time_estimate(tmp_path, monkeypatch):
-    monitor, clock = Monitor(tmp_path / "warm", make_config(kind="sft"), 0), iter([100.0, 700.0])
+    monitor, clock = Monitor(tmp_path / "warm", make_config(kind="sft"), 0, None, None), iter([100.0, 700.0])
     started = monitor.bar.start_t
     with monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: next(clock))

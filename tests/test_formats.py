@@ -72,3 +72,13 @@ def test_notes_that_json_cannot_hold_are_named_as_the_cause(tmp_path):
     episode = Episode("q", "who?", notes={"seen": {"a", "b"}})
     with pytest.raises(UserError, match=r"type set .* env\.notes"):
         write_episodes(tmp_path / "episodes.jsonl", [episode])
+
+
+def test_a_last_episode_needs_no_newline_but_must_be_whole(tmp_path):
+    file = tmp_path / "episodes.jsonl"
+    write_episodes(file, [Episode("a", "?"), Episode("b", "?")])
+    file.write_text(file.read_text().rstrip())
+    assert [episode.task_id for episode in read_episodes(file)] == ["a", "b"]
+    file.write_text(file.read_text()[:-9])
+    with pytest.raises(UserError, match=":2 is damaged"):
+        read_episodes(file)

@@ -350,7 +350,8 @@ def test_a_frozen_specialists_overflow_is_not_the_policys_failure():
     )
     long_passage = FixedRetriever([Passage("1", "", "7" * 999)])
     episode = play_script(config, [delegate("Oz"), FINISH], retriever=long_passage)
-    assert (episode.status, episode.reward) == ("void", None) and "researcher's context" in episode.error
+    assert (episode.status, episode.reward) == ("ok", 1)
+    assert "The researcher ran out of room." in episode.calls[-1].messages[-1]["content"]
 
 
 def test_a_rollout_works_inside_a_running_event_loop():

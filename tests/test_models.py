@@ -192,7 +192,7 @@ def test_a_draft_inside_a_thought_neither_runs_nor_stops(opening, start):
 
 
 @pytest.mark.parametrize(
-    ("opening", "prefix", "awaited"),
+    ("opening", "prefix", "open_thought"),
     [
         ("", "<think>Let me", "</think>"),
         ("<think>", "Let me", "</think>"),
@@ -200,10 +200,10 @@ def test_a_draft_inside_a_thought_neither_runs_nor_stops(opening, start):
         ("", "So", ""),
     ],
 )
-def test_a_reply_that_is_continued_inside_a_thought_is_still_in_it(opening, prefix, awaited):
+def test_a_reply_that_is_continued_inside_a_thought_is_still_in_it(opening, prefix, open_thought):
     chat = chat_format(opening=opening)
     messages = [*ASKED, {"role": "assistant", "content": prefix, "prefix": True}]
-    assert ReplyText(chat, chat.prompt_ids(messages), messages).awaited == awaited
+    assert ReplyText(chat, chat.prompt_ids(messages), messages).open_thought == open_thought
 
 
 @pytest.mark.parametrize(
@@ -351,3 +351,27 @@ def test_a_change_that_bf16_rounds_away_is_reported(moved, precision, share, tmp
     assert re.findall(r"only (\S+) of this stage's change", capsys.readouterr().err) == (
         [share] if share else []
     )
+
+
+def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(tmp_path):
+    import peft
+
+    base = stock_model(save_random_model(tmp_path / "base", tie_word_embeddings=True))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    merged, ids = (
+        stock_model(loading.locate(str(tmp_path / "adapter"), make_config())),
+        torch.tensor([[5, 6, 7]]),
+    )
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_an_export_has_the_keys_that_transformers_4_reads(tmp_path):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 123456.0}
+    path = save_random_model(tmp_path / "start", rope_parameters=rope)
+    loading.save_model({}, make_config(model=path), tmp_path / "end")
+    shape = json.loads((tmp_path / "end/config.json").read_text())
+    assert (shape["rope_theta"], shape["rope_scaling"]) == (123456, {"rope_type": "linear", "factor": 2})
+    words = json.loads((tmp_path / "end/tokenizer_config.json").read_text())
+    assert words["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert stock_model(tmp_path / "end").config.rope_parameters == rope

@@ -9,8 +9,7 @@ from common import HOME, TASK, make_config, metrics, relative_error, save_random
 from servers import openai_mock
 
 from nanocapo.actions import tool_call
-from nanocapo.chat import warn_once
-from nanocapo.errors import ServiceError, UserError
+from nanocapo.errors import ServiceError, UserError, warn_once
 from nanocapo.records import ACTION, Task, read_episodes
 from nanocapo.rollout import rollout
 from nanocapo.runtime import Runtime

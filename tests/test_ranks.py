@@ -162,13 +162,16 @@ def test_two_ranks_score_each_of_seven_questions_once(smoke_run, tmp_path):
     assert rows == read_rows(tmp_path / "again" / "predictions.jsonl")
 
 
-def test_a_rank_that_fails_ends_the_run_with_its_reason(tmp_path):
+def test_a_rank_that_fails_ends_the_run_with_its_reason_and_the_finished_steps_saved(smoke_run, tmp_path):
     (tmp_path / "reward.py").write_text(
-        "import os\nasync def reward(task, episode, env):\n"
-        "    if os.environ['RANK'] == '1':\n        raise RuntimeError('rank one is broken')\n    return 1\n"
+        "import os\nasync def reward(task, episode, env, seen=[]):\n    seen.append(task)\n"
+        "    if os.environ['RANK'] == '1' and len(seen) > 4:\n"
+        "        raise RuntimeError('rank one is broken')\n    return 1\n"
     )
     arguments = ["--config=smoke", f"out={tmp_path / 'run'}", f"reward={tmp_path}/reward.py:reward"]
+    arguments += ["capo.mode=off", "--from-stage=rl", f"--from-run={smoke_run}"]
     assert "rank one is broken" in run_script("train.py", *arguments, ranks=2, fails=True).stderr
+    assert (tmp_path / "run/rl/checkpoints/step-000001").is_dir()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -35,7 +35,7 @@ def test_a_saved_result_serves_only_the_same_questions(tmp_path):
 
 def test_a_saved_result_serves_only_the_same_corpus(tmp_path):
     def saved(corpus, value):
-        env = TaskEnv(TASKS, 1, 1, "0", tmp_path, map=None, _corpus_hash=lambda: corpus)
+        env = TaskEnv(TASKS, 1, 1, "0", tmp_path, map=None, corpus_hash=lambda: corpus)
         return env.once("n", lambda: value)
 
     assert [saved("a", 1), saved("a", 2), saved("b", 3)] == [1, 1, 3]

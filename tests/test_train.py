@@ -1,17 +1,19 @@
 """The real scripts, end to end on the tiny model."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
-from common import HOME, call_main, metrics, run_script, same_weights, train
+from common import HOME, call_main, make_config, metrics, run_script, same_weights, train
 from servers import openai_mock
 
-from nanocapo import capo
+from nanocapo import ask, capo
 from nanocapo import eval as eval_script
 from nanocapo.errors import UserError
+from nanocapo.model import locate
 from nanocapo.records import read_episodes
-from nanocapo.run.staleness import _named_files
 from nanocapo.storage import read_json, read_rows
 
 
@@ -129,31 +131,6 @@ def test_evaluation_of_an_endpoint_goes_on_where_it_failed(tmp_path):
     assert [row["prediction"] for row in read_rows(tmp_path / "predictions.jsonl")] == ["Ozma"] * 8
 
 
-def test_evaluating_again_follows_edits_to_the_questions_the_corpus_and_the_harness(tmp_path, capsys):
-    files = {
-        "test.csv": "question,answer\nFrance?,Paris\nItaly?,Rome\n",
-        "corpus.csv": "title,text\nParis,In France.\nRome,In Italy.\n",
-        "h.py": "async def h(question, env):\n    return (await env.search(question, 1))[0].title\n",
-    }
-    config = f"model: tiny\nout: {tmp_path}\nharness: {tmp_path}/h.py:h\n"
-    (tmp_path / "c.yaml").write_text(
-        config + f"data: {{test: {tmp_path}/test.csv, corpus: {tmp_path}/corpus.csv}}"
-    )
-
-    def score_after(edits):
-        for name, text in edits.items():
-            (tmp_path / name).write_text(text)
-        call_main(eval_script, "--config", tmp_path / "c.yaml", "--out", tmp_path / "scores")
-        assert len(read_episodes(tmp_path / "scores/episodes")) == 2
-        return read_json(tmp_path / "scores/summary.json")["em"], "made again" in capsys.readouterr().err
-
-    assert score_after(files) == (1, False)
-    assert score_after({}) == (1, False)
-    assert score_after({"test.csv": "question,answer\nFrance?,Paris\nIn France?,Paris\n"}) == (1, True)
-    assert score_after({"corpus.csv": "title,text\nLyon,In France.\nRome,In Italy.\n"}) == (0, True)
-    assert score_after({"h.py": files["h.py"] + "# edited\n"}) == (0, True)
-
-
 def test_other_predictions_do_not_replace_a_runs_scores(smoke_run, tmp_path):
     scores = shutil.copytree(smoke_run / "rl/eval", tmp_path / "eval")
     shutil.copy(scores / "predictions.jsonl", tmp_path)
@@ -182,16 +159,6 @@ def test_an_evaluation_says_when_saved_settings_overrule_the_config(smoke_run, t
 def test_a_role_that_an_override_freezes_keeps_the_starting_weights(smoke_run):
     config, _ = eval_script.resolve("smoke", [f"out={smoke_run}", "roles.researcher=frozen"], None)
     assert config.roles["researcher"].model == "stage:warm"
-
-
-@pytest.mark.parametrize(
-    "setting", ["agent.py:answer", "agent.py", "python agent.py", ["python", "agent.py"]]
-)
-def test_a_file_is_found_however_a_setting_names_it(setting, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "agent.py").touch()
-    found = _named_files([setting, "A prompt: " * 99, "x" * 999 + ":y", 3, None])
-    assert [file.resolve() for file in found] == [tmp_path / "agent.py"]
 
 
 def test_question_files_that_carry_paragraphs_supply_the_corpus(tmp_path):
@@ -223,3 +190,43 @@ def test_a_stage_done_again_sets_the_old_one_aside_and_resumes(smoke_run, tmp_pa
 
     train("smoke", *changes, "stages.rl=null", "steps=1", "--from-stage=warm")
     assert same_weights(run / "replaced.1/warm/model", smoke_run / "warm/model")
+
+
+@pytest.mark.parametrize("part", ["capo.mode=off", "capo.mode=random", "lora.rank=2"])
+def test_a_checkpoint_works_wherever_a_model_does(smoke_run, tmp_path, part, capsys):
+    for steps in (1, 2):
+        settings = [f"steps={steps}", "checkpoints={every: 1, keep: 2}", "loss.entropy=0.1", "data.test=null"]
+        branch(smoke_run, tmp_path / str(steps), *settings, part)
+    checkpoint = tmp_path / "2/rl/checkpoints/step-000001"
+    located = locate(str(checkpoint), make_config())
+    assert same_weights(located, tmp_path / "1/rl/model") and not same_weights(
+        located, tmp_path / "2/rl/model"
+    )
+
+    capsys.readouterr()
+    for model in (checkpoint, tmp_path / "1"):
+        call_main(ask, model, "Who founded it?")
+    first, second, _ = re.split(r"answer: .*\n", capsys.readouterr().out)
+    assert first == second and "central" in first
+
+
+def test_a_run_keeps_its_plug_ins_and_answers_from_any_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("words.csv").write_text("title,text\nOz,Ozma rules.\n")
+    Path("q.csv").write_text("question,answer\nWho rules?,Ozma\n")
+    Path("kept_neighbour.py").write_text("MARK = 'first'")
+    Path("h.py").write_text(
+        "from kept_neighbour import MARK\n"
+        "async def h(question, env):\n"
+        "    await env.chat([{'role': 'user', 'content': question}], max_tokens=2)\n"
+        "    return MARK + (await env.search(question))[0].title\n"
+    )
+    Path("c.yaml").write_text(
+        "{model: tiny, steps: 1, harness: 'h.py:h', data: {train: q.csv, corpus: words.csv}}"
+    )
+    train("c.yaml", "out=run")
+    Path("kept_neighbour.py").write_text("MARK = 'second'")
+    Path("elsewhere").mkdir()
+    assert "answer: firstOz" in run_script("ask.py", "../run", "Who rules?", cwd="elsewhere").stdout
+    call_main(ask, "run", "Who rules?")
+    assert "using the h.py that was kept" in capsys.readouterr().err

@@ -8,6 +8,7 @@ import pytest
 import torch
 from common import (
     FAMILIES,
+    TASK,
     episode_of,
     gradients,
     make_call,
@@ -23,10 +24,11 @@ from common import (
 )
 from pytest import approx
 
-from nanocapo import capo, losses, ppo
+from nanocapo import capo, losses, ppo, train
 from nanocapo import model as loading
 from nanocapo.learner import Minibatch
 from nanocapo.records import ACTION, ARGS
+from nanocapo.runtime import Runtime
 from nanocapo.tree import pack_calls
 
 SMALL_PACKS = {"pack_nodes": 30}
@@ -415,3 +417,37 @@ def test_the_critics_explained_variance(values, explained):
     call = make_call([5], [6, 7])
     batch = Minibatch([call], pack_calls([call], critic.config.memory), columns)
     assert ppo.train_critic(critic, batch, 1.0)["explained_variance"] == approx(explained)
+
+
+def test_the_probe_is_spread_over_the_questions():
+    episodes = [episode_of(make_call([n // 8], [6, 7], routes=[ACTION, ARGS])) for n in range(40)]
+    for episode in episodes:
+        episode.question = str(episode.calls[0].prompt_ids)
+    calls = capo._successful_calls(episodes, make_config(capo={"probe_max_episodes": 7}).capo)
+    assert [call.prompt_ids[0] for call in calls] == [0, 1, 2, 3, 4, 0, 1]
+
+
+@pytest.mark.parametrize("mode", ["units", "random"])
+def test_units_in_layers_of_unequal_width(mode, tmp_path):
+    shape = {"vocab_size_per_layer_input": 900, "hidden_size_per_layer_input": 8, "global_head_dim": 8}
+    shape |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    shape["layer_types"] = ["sliding_attention", "full_attention"] * 2
+    path, episodes = save_random_model(tmp_path, "gemma4_text", **shape), random_episodes()
+    config = make_config(model=path, capo={"mode": mode})
+    routing = capo.probe(loading.load_model(path, "hf", torch.float32), "hf", episodes, config)
+    assert [len(units) for units in routing.units["action"]] == [11, 11, 22, 22]
+    found, _ = update_gradient(config, episodes, routing)
+    action, args = (route_gradient(path, episodes, [route]) for route in (ACTION, ARGS))
+    expected = {
+        name: action[name] * unit_mask(name, action[name], routing.units["action"])
+        + args[name] * unit_mask(name, args[name], routing.units["args"])
+        for name in found
+    }
+    assert relative_error(found, expected) < 1e-4
+
+
+def test_an_advantage_function_is_called_once_for_a_tied_group():
+    runtime, groups = Runtime(make_config(harness="direct", budget={"reply": 1}, refills=1)), []
+    runtime.advantage = lambda rewards: groups.append(rewards) or torch.zeros(len(rewards))
+    played, chosen, _ = train.explore(runtime, lambda step, attempt: [TASK], "rl", 1)
+    assert (len(groups), len(played), chosen) == (2, 8, [])

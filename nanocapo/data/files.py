@@ -5,7 +5,6 @@ Everything but a whole-file JSON document is streamed.
 """
 
 import csv
-import functools
 import glob
 import io
 import json
@@ -25,7 +24,7 @@ import fsspec.compression
 import huggingface_hub
 
 from nanocapo.data.toy import toy_file
-from nanocapo.errors import UserError, require, warn
+from nanocapo.errors import UserError, require, warn, warn_once
 from nanocapo.storage import well_formed
 
 Row = dict[str, Any]
@@ -98,9 +97,6 @@ def _download(address: str) -> Path:
     return Path(root, inner)
 
 
-_warn_once = functools.cache(warn)  # a folder is listed several times
-
-
 def list_files(local: Path) -> list[Path]:
     """The file itself, or every file under a folder that is not hidden, in the same order on every system."""
     files = []
@@ -110,7 +106,7 @@ def list_files(local: Path) -> list[Path]:
         if path.is_file():
             files.append(path)
         elif path.is_symlink():
-            _warn_once(f"the link {path} is not followed; to read what it leads to, list that too")
+            warn_once(f"the link {path} is not followed; to read what it leads to, list that too")
     return files
 
 

@@ -30,7 +30,7 @@ class TaskEnv:
     map: Callable[[Callable[[Task, Env], Awaitable[Any]], Sequence[Task]], list[Any]]
     attempt: int = 0  # above 0 for a further draw within a step
     cache: dict[Any, Any] = field(default_factory=dict)  # lasts from step to step, but not over a resume
-    _corpus_hash: Callable[[], str | None] = lambda: None  # asked on the main rank only
+    corpus_hash: Callable[[], str | None] = lambda: None  # asked on the main rank only
 
     def draw(self, tasks: Sequence[Task], step: int) -> list[Task]:
         """This step's part of an endless series of shuffles of `tasks`."""
@@ -47,7 +47,7 @@ class TaskEnv:
         """The JSON value that `compute` gives, saved for a resumed run with the same tasks and corpus."""
         path = self.folder / f"{name}.json"
         tasks = digest([(task.id, task.question, task.answers) for task in self.tasks])
-        inputs = {"tasks": tasks, "corpus": broadcast_from_main(self._corpus_hash)}
+        inputs = {"tasks": tasks, "corpus": broadcast_from_main(self.corpus_hash)}
         saved = broadcast_from_main(lambda: path.exists() and read_json(path))
         # A file that the first release saved has no record of its inputs.
         if saved and all(saved.get(key, now) == now for key, now in inputs.items()):

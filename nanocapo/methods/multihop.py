@@ -16,6 +16,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from nanocapo import s3
 from nanocapo.actions import defuse, parse_actions
 from nanocapo.config import Share
+from nanocapo.data.layouts import page_key
 from nanocapo.data.tasks import TaskEnv
 from nanocapo.errors import UserError
 from nanocapo.harness import conversation
@@ -259,7 +260,7 @@ def bridged_pool(env: TaskEnv, view: int) -> list[Task]:
     async def named_evidence(task: Task, env: Env) -> frozenset[str]:
         hits = await env.search(task.question, 1)
         visible = " ".join([task.question, *(opening(hit, view) for hit in hits)])
-        lacking = set(task.supporting_titles) - {hit.title for hit in hits}
+        lacking = set(map(page_key, task.supporting_titles)) - {page_key(hit.title) for hit in hits}
         return frozenset(title for title in lacking if span_match(visible, [page_name(title)]))
 
     if "bridged" not in env.cache:

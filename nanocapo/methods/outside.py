@@ -29,11 +29,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
 from nanocapo.actions import defuse
-from nanocapo.chat import RefusedMessages, warn_once
+from nanocapo.chat import RefusedMessages
 from nanocapo.chat_server import Account, ChatRequest, ChatServer, SearchRequest
 from nanocapo.config import Config, load_stages
 from nanocapo.endpoint import listen
-from nanocapo.errors import PolicyFailure, ServiceError, UserError, require
+from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn_once
 from nanocapo.plugins import find_function
 from nanocapo.records import Action, Env, Message, Passage, Reply
 from nanocapo.rollout import EpisodeEnv, latest_call

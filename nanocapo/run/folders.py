@@ -28,9 +28,10 @@ from nanocapo.config import (
     load_stages,
     save_settings,
 )
-from nanocapo.data import Splits
+from nanocapo.data import Splits, load_data
 from nanocapo.errors import UserError, warn
-from nanocapo.model import compute_dtype, fingerprint, load_model, locate, save_model
+from nanocapo.model import check_start, fingerprint, save_model
+from nanocapo.plugins import keep_plug_files
 from nanocapo.records import Episode, write_episodes
 from nanocapo.storage import (
     HOME,
@@ -132,9 +133,10 @@ def _resume(run: Path, stages: Stages) -> Stages:
     begun = [name for name in saved if has_trained(run / name)]
     if list(stages)[: len(begun)] != begun:
         raise UserError(f"{run} has trained stages {begun}; keep them first, or choose another out")
+    free: Any = dict.fromkeys(MAY_CHANGE, True) | {"budget": {"stall"}}
     for name in begun:
-        old = saved[name].model_dump(exclude=MAY_CHANGE)
-        new = stages[name].model_dump(exclude=MAY_CHANGE)
+        old = saved[name].model_dump(exclude=free)
+        new = stages[name].model_dump(exclude=free)
         if old != new:
             raise UserError(
                 f"stage {name} was trained with {_difference(old, new)}; "
@@ -276,46 +278,43 @@ def task_cache(folder: Path, config: Config) -> Path:
     return max(folder.glob("cache-*"), key=lambda path: path.stat().st_mtime, default=cache)
 
 
+def load_questions(folder: Path, config: Config) -> Splits:
+    """A stage's data. It must be what the stage began with and, under a split, what earlier stages had."""
+    data = load_data(config.data, config.retriever)
+    is_split = config.data.split.test or config.data.split.valid
+    for name, other in load_stages(folder.parent / "config.yaml").items():
+        stage = folder.parent / name
+        if not (stage == folder or (is_split and other.data == config.data)) or not has_trained(stage):
+            continue
+        stored = read_json(stage / "questions.json") if (stage / "questions.json").exists() else {}
+        if "rows_hash" not in stored:  # it was begun when held-out questions stayed in train
+            data = load_data(config.data, config.retriever, keep_leaked=True)
+        if any(stored.get(key, now) != now for key, now in question_hashes(data).items()):
+            raise UserError(
+                f"stage {name} began with other training questions; restore them, "
+                f"or pass --from-stage {name} to train it again"
+            )
+    if not data.train:
+        raise UserError("every training question is also in data.valid or data.test; hold out fewer")
+    return data
+
+
+def question_hashes(data: Splits) -> dict[str, str]:
+    return {
+        "train_hash": digest(sorted(task.question for task in data.train)),
+        "rows_hash": digest([(task.question, task.answers) for task in data.train]),
+    }
+
+
 def record_start(folder: Path, config: Config, model: Any, data: Splits) -> None:
-    """Note the weights and questions that a stage starts from. A resume must find the same ones again."""
-    resuming = bool(checkpoint_steps(folder))
-    if resuming and (folder / "start.json").exists():
-        _check_start(folder, config, model)
+    """Note the plug-ins, weights and questions that a stage starts from."""
+    if has_trained(folder):
+        check_start(model, config, folder)
     else:
         write_json(folder / "start.json", {"fingerprint": fingerprint(model)})
-    if resuming and _has_other_questions(folder, data):
-        warn(f"stage {folder.name} goes on with other training questions than it began with")
-        return
-    held_out = {"valid": [task.id for task in data.valid], "test": [task.id for task in data.test]}
-    write_json(folder / "questions.json", held_out | {"train_hash": _train_hash(data)}, indent=None)
-
-
-def _check_start(folder: Path, config: Config, model: Any) -> None:
-    if read_json(folder / "start.json")["fingerprint"] == fingerprint(model):
-        return
-    changed = f"{config.model} no longer holds the weights that stage {folder.name} started from"
-    if config.lora or config.capo.by_units:  # the frozen weights are in no checkpoint
-        raise UserError(f"{changed}; put them back, or pass --from-stage {folder.name} to train it again")
-    warn(f"{changed}; a KL reference or a frozen role now has the new ones")
-
-
-def warn_of_a_moved_split(folder: Path, data: Splits) -> None:
-    """`data.split` holds out a share of the file as it is now."""
-    if _has_other_questions(folder, data):
-        warn(
-            f"data.split no longer divides the questions as it did for stage {folder.name}, which may have "
-            "trained on some that are now held out; restore the file and the seed, or train again"
-        )
-
-
-def _has_other_questions(folder: Path, data: Splits) -> bool:
-    file = folder / "questions.json"
-    recorded = read_json(file).get("train_hash") if file.exists() else None
-    return recorded not in (None, _train_hash(data))
-
-
-def _train_hash(data: Splits) -> str:
-    return digest(sorted(task.question for task in data.train))
+        held_out = {"valid": [task.id for task in data.valid], "test": [task.id for task in data.test]}
+        write_json(folder / "questions.json", held_out | question_hashes(data), indent=None)
+    keep_plug_files(config, folder)
 
 
 def save_episodes(folder: Path, step: int, episodes: Sequence[Episode]) -> None:
@@ -374,12 +373,10 @@ def _cause(error: dcp.CheckpointException) -> str:
 
 def export_model(folder: Path, weights: dict[str, Any], config: Config) -> None:
     cpu.release_memory()  # a further copy of the model is about to be loaded
-    if config.lora or config.capo.by_units:  # another run may have rewritten the starting model meanwhile
-        _check_start(folder, config, load_model(locate(config.model, config), "hf", compute_dtype(config)))
     remove(folder / "eval")  # a stage that was given more steps has scores of an older model
     try:
         with replacing(folder / "model") as partial:
-            save_model(weights, config, partial)
+            save_model(weights, config, partial, folder)
             save_settings(config, partial)
     except Exception as error:
         # The tokenizer's writer raises a bare Exception.

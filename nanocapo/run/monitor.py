@@ -1,6 +1,7 @@
 """What a stage says as it runs: its metrics, the progress bar, and warnings of the usual collapses."""
 
 import contextlib
+import math
 import signal
 import sys
 import threading
@@ -118,7 +119,7 @@ def collapses(rows: Sequence[Row]) -> list[str]:
 class Monitor:
     """Around a stage's loop. A SIGTERM or Ctrl-C lets the step end and be saved; a second acts at once."""
 
-    def __init__(self, folder: Path, config: Config, last_step: int) -> None:
+    def __init__(self, folder: Path, config: Config, last_step: int, policy: Any, critic: Any) -> None:
         self.folder = folder
         self.config = config
         self.log = folder.parent / "metrics.jsonl"
@@ -126,6 +127,10 @@ class Monitor:
         self.times: Row = {}
         self.warned: set[str] = set()
         self.signal = 0
+        self.policy = policy
+        self.critic = critic
+        self.phase = ""
+        self.unsaved: tuple[int, int] | None = None  # the last finished step, and the optimiser's count then
         pause = 0.1 if sys.stderr.isatty() else 10.0  # in a log file, every redraw stays
         hidden = not distributed.is_main()
         self.bar = tqdm(
@@ -151,7 +156,16 @@ class Monitor:
             raise KeyboardInterrupt
         self.signal = number
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        # A rollout fails on every rank at once, but an update may fail on one, which cannot save alone.
+        is_shared = self.phase != "update" or distributed.world_size() == 1
+        if (
+            isinstance(error, Exception)
+            and is_shared
+            and self.unsaved
+            and self.unsaved[1] == self.policy.steps
+        ):
+            self._save(self.unsaved[0])
         for number, handler in self.handlers.items():
             signal.signal(number, handler)
         self.bar.close()
@@ -160,6 +174,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
+        self.phase = phase
         start = time.perf_counter()
         yield
         self.times[f"time/{phase}"] = seconds = time.perf_counter() - start
@@ -168,9 +183,10 @@ class Monitor:
             self.bar.start_t += seconds
             self.bar.last_print_t += seconds
 
-    def log_and_save(self, step: int, metrics: Row, policy: Any, critic: Any) -> None:
+    def log_and_save(self, step: int, metrics: Row) -> None:
         config = self.config
-        row = metrics | self.times
+        row = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
+        row |= self.times
         self.times = {}
         if distributed.is_main():
             self._log(step, row)
@@ -178,17 +194,22 @@ class Monitor:
             cpu.release_memory()
 
         stop = max(distributed.all_gather(self.signal))
-        # A step lost to an outage is not saved, so that a resume takes it again.
+        if "outage" not in row:  # a step lost to an outage is not saved, so that a resume takes it again
+            self.unsaved = step, self.policy.steps
         due = step % config.checkpoints.every == 0 and "outage" not in row
         if due or stop or step == config.steps:
-            save_checkpoint(self.folder, step, policy, critic)
-            distributed.broadcast_from_main(lambda: write_report(self.folder.parent))
+            self._save(step)
         if stop:
             self.bar.close()
             distributed.broadcast_from_main(
                 lambda: print("stopped and saved; go on with --resume", file=sys.stderr)
             )
             sys.exit(128 + stop)
+
+    def _save(self, step: int) -> None:
+        self.unsaved = None
+        save_checkpoint(self.folder, step, self.policy, self.critic)
+        distributed.broadcast_from_main(lambda: write_report(self.folder.parent))
 
     def _log(self, step: int, row: Row) -> None:
         append_rows(self.log, [{"stage": self.folder.name, "step": step, **row}])
