@@ -119,10 +119,14 @@ def test_a_turn_is_compared_with_the_same_turn_of_its_group():
 
 
 def test_a_group_whose_outcomes_tie_but_whose_turns_differ_is_kept():
-    assert losses.is_informative(group_of([0.5, 0], [0, 0.5]), losses.by_turn, 0)
-    assert losses.is_informative(group_of([0.5, 0], [0, 0.5]), losses.grpo, 0.1)
-    assert not losses.is_informative(group_of([0.5, 0], [0, 0.5]), losses.grpo, 0)
-    assert not losses.is_informative(group_of([0.5, 0], [0.5, 0]), losses.by_turn, 0)
+    def informative(group, advantage, process_weight):
+        losses.assign_advantages(group, advantage, process_weight)
+        return losses.is_informative(group)
+
+    assert informative(group_of([0.5, 0], [0, 0.5]), losses.by_turn, 0)
+    assert informative(group_of([0.5, 0], [0, 0.5]), losses.grpo, 0.1)
+    assert not informative(group_of([0.5, 0], [0, 0.5]), losses.grpo, 0)
+    assert not informative(group_of([0.5, 0], [0.5, 0]), losses.by_turn, 0)
 
 
 def test_a_users_advantage_may_see_the_episodes(tmp_path):

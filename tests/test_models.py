@@ -360,7 +360,7 @@ def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(tmp_path):
     adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     merged, ids = (
-        stock_model(loading.locate(str(tmp_path / "adapter"), make_config())),
+        stock_model(locate(str(tmp_path / "adapter"), make_config())),
         torch.tensor([[5, 6, 7]]),
     )
     torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
@@ -369,7 +369,7 @@ def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(tmp_path):
 def test_an_export_has_the_keys_that_transformers_4_reads(tmp_path):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 123456.0}
     path = save_random_model(tmp_path / "start", rope_parameters=rope)
-    loading.save_model({}, make_config(model=path), tmp_path / "end")
+    save_model({}, make_config(model=path), tmp_path / "end")
     shape = json.loads((tmp_path / "end/config.json").read_text())
     assert (shape["rope_theta"], shape["rope_scaling"]) == (123456, {"rope_type": "linear", "factor": 2})
     words = json.loads((tmp_path / "end/tokenizer_config.json").read_text())
