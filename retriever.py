@@ -8,10 +8,9 @@ For another kind of search, write a class with `search` and `identity` and name 
 """
 
 import argparse
-import functools
 import json
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Protocol
 
 import bm25s
@@ -55,6 +54,8 @@ def open_retriever(settings: Retrieval, data: Data) -> Retriever:
     else:
         retriever = Remote(settings)
     if settings.reranker:
+        from nanocapo.search.dense import Reranked
+
         retriever = Reranked(retriever, settings)
     if settings.title_depth:
         retriever = ByTitle(retriever, settings.title_depth, settings.mention_weight)
@@ -65,11 +66,13 @@ class BM25:
     """Lucene's BM25 over title and text, with English stemming and stop words."""
 
     def __init__(self, settings: Retrieval, data: Data) -> None:
-        # When the terms change, an index in the cache is built again. One in the user's folder keeps its own.
-        recipe = {"kind": "bm25"} if settings.index else {"kind": "bm25", "terms": TERMS_VERSION}
+        recipe: dict[str, Any] = {"kind": "bm25"}
+        if not settings.index:  # new terms rebuild a cached index; one in the user's folder keeps its own
+            recipe["terms"] = TERMS_VERSION
         self._index = open_index(data, recipe, _build_bm25, settings.index)
         folder = self._index.folder
-        self._version = read_json(folder / "terms.json")["terms"] if (folder / "terms.json").exists() else 1
+        file = folder / "terms.json"
+        self._version = read_json(file)["terms"] if file.exists() else 1
         with user_error(DAMAGED.format(folder)):
             self._bm25 = bm25s.BM25.load(folder, mmap=True, allow_pickle=False, show_progress=False)
         self.identity = {"kind": "bm25", "terms": self._version, "corpus": self._index.corpus_hash}
@@ -78,7 +81,8 @@ class BM25:
         stemmer = Stemmer.Stemmer("english")  # one a call, since threads cannot share it
         results = []
         for query in queries:
-            ids = self._bm25.get_tokens_ids(terms(clean(query), stemmer, self._version))
+            words = terms(clean(query), stemmer, self._version)
+            ids = self._bm25.get_tokens_ids(words)
             scores = self._bm25.get_scores_from_ids(ids)  # [passages]
             rows = np.flatnonzero(scores > 0)  # a passage that shares no word is not a hit
             results.append(self._index.best(rows, scores[rows], k))
@@ -101,91 +105,71 @@ def _build_bm25(index: Index) -> None:
     write_json(index.folder / "terms.json", {"terms": TERMS_VERSION})
 
 
-class Reranked:
-    """Another retriever's best `rerank_depth` hits (or `k`, if that is more), in a cross-encoder's order."""
-
-    def __init__(self, first: Retriever, settings: Retrieval) -> None:
-        from nanocapo.search.dense import Reranker  # slow to import
-
-        reranker = Reranker(str(settings.reranker), settings.max_tokens)
-        self._first, self._depth = first, settings.rerank_depth
-        self._scores = functools.lru_cache(1024)(reranker.scores)  # an agent often asks again
-        self.identity = first.identity | {"reranker": [reranker.weights, self._depth, reranker.max_tokens]}
-
-    def search(self, queries: list[str], k: int) -> list[list[Passage]]:
-        results = []
-        for query, hits in zip(queries, self._first.search(queries, max(k, self._depth))):
-            scored = [replace(hit, score=score) for hit, score in zip(hits, self._scores(query, tuple(hits)))]
-            results.append(sorted(scored, key=lambda hit: -hit.score)[:k])
-        return results
-
-
 class ByTitle:
     """Another retriever, but a page that the query names as [[Title]] comes first if it is within `depth`."""
 
     def __init__(self, first: Retriever, depth: int, mention_weight: float) -> None:
-        self._first, self._depth, self._mention_weight = first, depth, mention_weight
+        self._first = first
+        self._depth = depth
+        self._mention_weight = mention_weight
         self.identity = first.identity | {"title_depth": depth}
         if mention_weight != 1:
             self.identity["mention_weight"] = mention_weight
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
         naming = [query for query in queries if LINK.search(query)]
-        others = [query for query in queries if not LINK.search(query)]
+        others = [query for query in queries if query not in naming]
         results = dict(zip(others, self._first.search(others, k)))
         without_brackets = [LINK.sub(r" \1 ", query).strip() for query in naming]
-        for query, hits in zip(naming, self._first.search(without_brackets, max(k, self._depth))):
+        deep_results = self._first.search(without_brackets, max(k, self._depth))
+        for query, hits in zip(naming, deep_results):
             results[query] = named_first(query, hits, self._mention_weight)[:k]
         return [results[query] for query in queries]
 
 
 def main() -> None:
-    shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--corpus", action="append", help="a file or folder; may be repeated")
-    shared.add_argument("--column", action="append", default=[], metavar="OURS=THEIRS", help="as text=body")
-    shared.add_argument("--chunk-words", type=int, default=Data().chunk_words, help="for a folder of text")
-    shared.add_argument("--k", type=int, default=5, help="hits a query (default: 5)")
-    for name, field in Retrieval.model_fields.items():
-        meaning = f"retriever.{name} of a config (default: {field.default})"
-        parse = json.loads if name == "extra_body" else str
-        shared.add_argument(f"--{name.replace('_', '-')}", type=parse, help=meaning)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    commands = parser.add_subparsers(dest="command", required=True)
-    search = commands.add_parser("search", parents=[shared], help="print each query's hits")
-    search.add_argument("queries", nargs="*", metavar="QUERY", help="default: the lines of stdin")
-    commands.add_parser("index", parents=[shared], help="build the index and print its identity")
-    server = commands.add_parser("serve", parents=[shared], help="answer POST /retrieve")
-    server.add_argument("--host", default="127.0.0.1", help="default: this machine only")
-    server.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
-    args = parser.parse_args()
+    parser.add_argument("command", choices=["search", "index", "serve"])
+    parser.add_argument("queries", nargs="*", default=[], help="to search for (default: the lines of stdin)")
+    parser.add_argument("--corpus", action="append", help="a file or folder; may be repeated")
+    parser.add_argument("--column", action="append", default=[], help="OURS=THEIRS, as in text=body")
+    parser.add_argument("--chunk-words", type=int, default=Data().chunk_words, help="for a folder of text")
+    parser.add_argument("--k", type=int, default=5, help="hits a query (default: 5)")
+    parser.add_argument("--host", default="127.0.0.1", help="to serve on (default: this machine only)")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
+    for name in Retrieval.model_fields:
+        flag = "--" + name.replace("_", "-")
+        parse = json.loads if name == "extra_body" else str
+        parser.add_argument(flag, type=parse, help=f"retriever.{name} of a config")
+    args = parser.parse_intermixed_args()
 
     if args.k < 1:
-        raise UserError(f"--k {args.k} asks for no hits; give 1 or more")
-    if not (args.corpus or args.url):
-        raise UserError("there is nothing to search; give --corpus, or --url for a server")
-    if not all("=" in pair for pair in args.column):
-        raise UserError("--column needs two names; write it as OURS=THEIRS, such as text=body")
+        raise UserError("--k asks for no hits; give 1 or more")
+    if not args.kind:
+        args.kind = "remote" if args.url else "dense" if args.encoder or args.factory else "bm25"
     given = {name: value for name in Retrieval.model_fields if (value := getattr(args, name)) is not None}
-    given.setdefault("kind", "remote" if args.url else "dense" if args.encoder or args.factory else "bm25")
-    columns = dict(pair.split("=", 1) for pair in args.column)
     try:
+        columns = dict(pair.split("=", 1) for pair in args.column)
         data = Data(corpus=args.corpus, columns=columns, chunk_words=args.chunk_words)
         settings = Retrieval.model_validate(given, strict=False)  # flags arrive as text
     except ValidationError as error:
-        first = error.errors()[0]
-        raise UserError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
+        mistake = error.errors()[0]
+        raise UserError(f"{mistake['loc'][0]}: {mistake['msg']}") from None
+    except ValueError:
+        raise UserError("--column needs two names; write it as OURS=THEIRS, such as text=body") from None
 
-    if args.command == "index":
-        print(json.dumps(open_retriever(settings, data).identity))
-    elif args.command == "serve":
+    if args.command == "serve":
         with listen(args.host, args.port) as listener:
             serve(open_retriever(settings, data).search, args.k, listener)
-    else:
-        retriever = open_retriever(settings, data)
-        lines = (line.decode(errors="replace").strip() for line in sys.stdin.buffer)
-        for query in args.queries or lines:
-            [hits] = retriever.search([query], args.k)
-            print(json.dumps([asdict(hit) for hit in hits]), flush=True)
+        return
+    retriever = open_retriever(settings, data)
+    if args.command == "index":
+        print(json.dumps(retriever.identity))
+        return
+    lines = (line.decode(errors="replace").strip() for line in sys.stdin.buffer)
+    for query in args.queries or lines:
+        [hits] = retriever.search([query], args.k)
+        print(json.dumps(hits, default=asdict), flush=True)
 
 
 if __name__ == "__main__":

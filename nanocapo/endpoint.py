@@ -2,11 +2,11 @@
 
 import asyncio
 import base64
-import ipaddress
 import json
 import re
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -14,14 +14,15 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import httpx2
 
 from nanocapo.config import Retrieval, Role
-from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn
+from nanocapo.errors import PolicyFailure, ServiceError, UserError, require
 from nanocapo.keys import api_key, body_with_keys, public_url, redacted, with_keys
 from nanocapo.reasoning import blanked, end_of_stop, is_thinking
 from nanocapo.records import Message, Reply
 from nanocapo.storage import well_formed
 
 MAX_REPLY_BYTES = 256 * 2**20
-_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
+# 0.0.0.0 and :: count: servers print them as their address, and they reach this machine.
+_LOOPBACK = re.compile(r"(.+\.)?localhost\.?|(::ffff:)?127(\.\d+)+|[0.]+|[0:]+1?")
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|(prompt|input) is too long"
     r"|maximum allowed length",
@@ -30,107 +31,88 @@ _TOO_LONG = re.compile(
 
 
 class RequestFailed(ServiceError):
-    def __init__(self, message: str, status: int | None = None, text: str = "") -> None:
-        super().__init__(message)
-        self.status, self.text = status, text  # the server's, if it sent an error
+    status: int | None = None  # the server's, if it sent an error
+    reason = ""
 
 
 class Service(httpx2.AsyncClient):
     """Posts JSON to one URL. openai's client does the retrying, and calls `send` for each attempt."""
 
-    def __init__(
-        self,
-        url: str,
-        settings: Role | Retrieval,
-        parse: Callable[[Any], Any],
-        key: str = "",
-        direct: bool = False,
-    ) -> None:
+    def __init__(self, url: str, settings: Role | Retrieval, parse: Callable, key: str = "") -> None:
         import openai  # slow to import, and most runs have no service
 
-        limits = httpx2.Limits(max_connections=None)
-        direct = direct or _is_loopback(urlsplit(with_keys(public_url(url))).hostname or "")
-        transport = httpx2.AsyncHTTPTransport(limits=limits) if direct else None  # our own ignores http_proxy
-        super().__init__(transport=transport, limits=limits)
-        self._url, self._seconds, self._parse = url, settings.timeout, parse
-        self._settings = f"{url} {settings.extra_body}"  # for the keys that they name
+        self._public_url = public_url(url)
+        self._url = with_keys(self._public_url)
+        self._settings = settings
+        self._parse = parse
         parts = urlsplit(with_keys(url))
-        self._authorization = f"Bearer {key}" if key else ""
-        if not key and "@" in parts.netloc:
+        headers = {"content-type": "application/json", "user-agent": "nanocapo"}
+        if key:
+            headers["authorization"] = f"Bearer {key}"
+        elif "@" in parts.netloc:
             login = unquote(f"{parts.username}:{parts.password or ''}")
-            self._authorization = f"Basic {base64.b64encode(login.encode()).decode()}"
+            key = base64.b64encode(login.encode()).decode()
+            headers["authorization"] = f"Basic {key}"
+        self._key = key
+        query = dict(parse_qsl(parts.query.replace("+", "%2B")))  # a key's + is no space
+        self._options: dict[str, Any] = {"headers": headers, "params": query}
+
+        limits = httpx2.Limits(max_connections=None)
+        transport = None
+        # A proxy that is set for the internet would not find this machine, or a retriever on the cluster.
+        if isinstance(settings, Retrieval) or _LOOPBACK.fullmatch(parts.hostname or ""):
+            transport = httpx2.AsyncHTTPTransport(limits=limits)  # one of our own ignores http_proxy
+        super().__init__(timeout=None, transport=transport, limits=limits)
         self._client = openai.AsyncOpenAI(
-            base_url=with_keys(public_url(url)),
-            default_query=dict(parse_qsl(parts.query.replace("+", "%2B"))),  # a key's + is no space
-            api_key="unused",
-            max_retries=settings.retries,
-            timeout=None,
-            http_client=self,
+            base_url=self._url, api_key="unused", max_retries=settings.retries, http_client=self
         )
 
-    async def ask(self, body: dict[str, Any], path: str = "") -> Any:
+    async def ask(self, body: dict[str, Any]) -> Any:
         """What `parse` makes of the reply."""
         import openai
 
-        url = with_keys(public_url(self._url))
-        body = json.loads(well_formed(json.dumps(body, ensure_ascii=False)))
+        content = well_formed(json.dumps(body, ensure_ascii=False)).encode()
         try:
-            response = await self._client.post(path or url, body=body, cast_to=httpx2.Response)
+            response = await self._client.post("", content=content, cast_to=httpx2.Response)
             return response.extensions["parsed"]
         except openai.APIStatusError as error:
-            status, reason = error.status_code, f"HTTP {error.status_code}: {error.response.text}"
+            status = error.status_code
+            reason = f"HTTP {status}: {error.response.text}"
         except openai.APIError as error:
-            status, reason = None, str(error.__cause__) or str(error)
-        reason = redacted(reason, self._settings, self._authorization.partition(" ")[2])  # servers echo keys
-        fix = "the key or api_key_env" if status in (401, 403) else "the server, its url and the timeout"
+            status = None
+            reason = str(error.__cause__) or str(error)
+        reason = redacted(reason, str(self._settings), self._key)  # servers echo keys
         summary = " ".join(reason.split())[:200]
-        raise RequestFailed(f"{public_url(self._url)} failed ({summary}); check {fix}", status, reason)
+        fix = "check the server, and its url, api_key_env and timeout"
+        failure = RequestFailed(f"{self._public_url} failed ({summary}); {fix}")
+        failure.status = status
+        failure.reason = reason
+        raise failure
 
     async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
         """One attempt. A slow, huge or malformed reply is raised as a network error, to be retried."""
-        for name in set(request.headers) - _HEADERS:  # OPENAI_* variables are not meant for this server
-            del request.headers[name]
-        if self._authorization:
-            request.headers["authorization"] = self._authorization
+        # Only the body is kept: openai's headers hold OPENAI_* variables, which are not for this server.
+        request = httpx2.Request("POST", self._url, content=request.content, **self._options)
+        seconds = self._settings.timeout
         try:
-            async with asyncio.timeout(self._seconds):  # httpx's is per read, and a trickle would outlast it
+            async with asyncio.timeout(seconds):  # httpx's is per read, and a trickle would outlast it
                 stream = await super().send(request, stream=True)
-                try:
+                async with aclosing(stream):
                     content = await read_body(stream, MAX_REPLY_BYTES)
-                finally:
-                    await stream.aclose()
         except TimeoutError:
-            raise httpx2.ReadTimeout(f"timed out after {self._seconds:g} s") from None
+            raise httpx2.ReadTimeout(f"timed out after {seconds} s") from None
         if content is None:
             raise httpx2.ReadError(f"the reply is over {MAX_REPLY_BYTES} bytes")
 
-        stream.headers.pop("content-encoding", None)  # it is decoded already
-        response = httpx2.Response(
-            stream.status_code, headers=stream.headers, content=content, request=request
-        )
+        headers = stream.headers
+        headers.pop("content-encoding", None)  # it is decoded already
+        response = httpx2.Response(stream.status_code, headers=headers, content=content, request=request)
         if response.is_success:
             try:
                 response.extensions["parsed"] = self._parse(json.loads(response.text))
-            except (
-                ValueError,
-                LookupError,
-                TypeError,
-                AttributeError,
-                OverflowError,
-                RecursionError,
-            ) as error:
+            except Exception as error:  # a reply of the wrong shape can raise nearly anything
                 raise httpx2.ReadError(f"unusable reply, {error}: {response.text}") from None
         return response
-
-
-def _is_loopback(host: str) -> bool:
-    """0.0.0.0 counts: servers print it as their address, and it reaches this machine."""
-    try:
-        numeric = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)[0][4][0]  # 127.1 is 127.0.0.1
-    except (OSError, UnicodeError):
-        return host.rstrip(".").rpartition(".")[2] == "localhost"
-    address = ipaddress.ip_address(str(numeric).removeprefix("::ffff:"))
-    return address.is_loopback or address.is_unspecified
 
 
 class Endpoint:
@@ -138,7 +120,8 @@ class Endpoint:
 
     def __init__(self, role: Role) -> None:
         self.role = role
-        self._service = Service(role.url or "", role, _reply, api_key(role.api_key_env))
+        url = re.sub(r"/*(?=\?|$)", "/chat/completions", role.url or "", count=1)  # before any query
+        self._service = Service(url, role, _reply, api_key(role.api_key_env))
         self._extra_body = body_with_keys(role.extra_body)
         self._slots = asyncio.Semaphore(role.concurrency)
         self._refused: set[str] = set()  # fields that this server does not take
@@ -153,8 +136,12 @@ class Endpoint:
         seed: int | None = None,
     ) -> Reply:
         """Raises PolicyFailure("length") if the prompt or reasoning is too long, and else ServiceError."""
-        request: dict[str, Any] = {"model": self.role.model, "messages": list(messages)}
-        request |= {"temperature": self.role.temperature, "max_tokens": max_tokens}
+        request: dict[str, Any] = {
+            "model": self.role.model,
+            "messages": list(messages),
+            "temperature": self.role.temperature,
+            "max_tokens": max_tokens,
+        }
         if stop:
             request["stop"] = list(stop)[:4]  # the protocol's limit; `_end_at_stop` applies them all
         if seed is not None:
@@ -180,7 +167,7 @@ class Endpoint:
         if "max_tokens" in without:
             body["max_completion_tokens"] = request["max_tokens"]
         try:
-            reply: Reply = await self._service.ask(body, "/chat/completions")
+            reply: Reply = await self._service.ask(body)
         except RequestFailed as failure:
             if field := _refused_field(failure, body):
                 return await self._negotiate(request, without | {field})
@@ -189,37 +176,37 @@ class Endpoint:
         # A server applies stop strings to the reasoning too. One that hides the reasoning then sends nothing.
         if "stop" in body and reply.finish != "length" and (not reply.text or is_thinking(reply.text)):
             return await self._negotiate(request, without | {"stop"})
-        if "temperature" in without - self._refused:
-            warn(f"{self.role.model} takes no temperature, so its replies may not repeat")
         self._refused = self._refused | without  # only now is it known that they were the cause
         return reply
 
 
 def _refused_field(failure: RequestFailed, body: dict[str, Any]) -> str | None:
     """The field that an error may be about, if we can do without it."""
-    if failure.status not in (400, 422, 501) and "response_format" not in failure.text:
+    if failure.status not in (400, 422, 501) and "response_format" not in failure.reason:
         return None
-    if _TOO_LONG.search(failure.text):
+    if _TOO_LONG.search(failure.reason):
         raise PolicyFailure("length") from None
-    if "max_tokens" in body and "max_completion_tokens" in failure.text:
+    if "max_tokens" in body and "max_completion_tokens" in failure.reason:
         return "max_tokens"
     for name in ("temperature", "stop", "seed"):  # some hosted reasoning models refuse them
-        if name in body and re.search(rf"\b{name}(_sequences)?\b", failure.text, re.IGNORECASE):
+        if name in body and re.search(rf"\b{name}(_sequences)?\b", failure.reason, re.IGNORECASE):
             return name
     return "response_format" if "response_format" in body else None
 
 
 def _reply(completion: dict[str, Any]) -> Reply:
     choice = completion["choices"][0]
-    message, finish = choice["message"], choice.get("finish_reason")
+    message = choice["message"]
+    finish = choice.get("finish_reason")
+    content = message.get("content")
     calls = message.get("tool_calls") or []
     reasoning = message.get("reasoning_content") or message.get("reasoning")
-    empty = message.get("content") is None and not (calls or reasoning or finish == "length")
+    empty = content is None and not (calls or reasoning or finish == "length")
     if empty or finish in ("abort", "error", "content_filter"):  # the server's doing, not the model's
         raise ValueError(f"null or broken off, with finish reason {finish}")
 
     # Native tool calls are written as a local model writes them, so that one parser reads both.
-    pieces = [message["content"]] if message.get("content") else []
+    pieces = [content] if content else []
     for call in calls:
         name = json.dumps(call["function"]["name"])
         arguments = call["function"].get("arguments") or "{}"  # broken ones stay so: the model's failure
@@ -239,6 +226,8 @@ def _end_at_stop(reply: Reply, stop: Sequence[str]) -> Reply:
     """End the text with its first stop string, whether the server ignored, kept or stripped that."""
     if (end := end_of_stop(reply.text, stop)) is not None:
         return replace(reply, text=reply.text[:end], finish="stop")
+    if reply.finish == "length":
+        return reply
 
     # A stripped stop string, such as "</a>" or "True</a>", closes the tag that was opened last.
     text = blanked(reply.text)
@@ -248,24 +237,27 @@ def _end_at_stop(reply: Reply, stop: Sequence[str]) -> Reply:
             tag = f"<{match[2]}>"
             if tag in text and (not match[1] or text.rstrip().endswith(tag)):
                 opened[text.rfind(tag)] = string
-    if opened and reply.finish != "length":
+    if opened:
         return replace(reply, text=reply.text + opened[max(opened)], finish="stop")
     return reply
 
 
 def listen(host: str, port: int) -> socket.socket:
     """Take the port. Do it before loading an index or a model, so that a mistake shows at once."""
-    for module in ("fastapi", "uvicorn"):
-        require(module, "serve")
+    require("fastapi", "serve")
+    require("uvicorn", "serve")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise UserError(f"cannot listen on {host}:{port} ({error}); choose another port or host") from None
 
 
 def base_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}"
 
 
 async def read_body(message: Any, limit: int) -> bytes | None:

@@ -43,7 +43,8 @@ def without_keys(url: str) -> str:
     numbers = itertools.count(1)
 
     def swap(match: re.Match[str]) -> str:
-        return match[0].removesuffix(match["key"]) + _hold(match["key"], rest, next(numbers))
+        key = match["key"]
+        return match[0].removesuffix(key) + _hold(key, rest, next(numbers))
 
     return _IN_A_URL.sub(swap, url)
 
@@ -87,9 +88,7 @@ def with_keys(url: str) -> str:
     def value(match: re.Match[str]) -> str:
         key = _held.get(match[1]) or os.environ.get(match[1])
         if not key:
-            raise UserError(
-                f"the config names the variable {match[1]}, which is not set; export the key in it"
-            )
+            raise UserError(f"the config names {match[1]}, which is not set; export the key in it")
         return key
 
     return _VARIABLE.sub(value, url)

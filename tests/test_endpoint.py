@@ -9,7 +9,7 @@ import pytest
 from servers import HANG_UP, STALL, TRICKLE, Response, completion, error, openai_mock
 
 from nanocapo.config import Config, Role
-from nanocapo.endpoint import Endpoint, _is_loopback
+from nanocapo.endpoint import _LOOPBACK, Endpoint
 from nanocapo.errors import PolicyFailure, ServiceError, UserError
 from nanocapo.keys import body_with_keys
 from nanocapo.records import Reply
@@ -262,7 +262,7 @@ def test_a_roles_extra_body_is_sent():
     ("login", "rest", "path", "authorization"),
     [
         ("", "/v1?key=${SOME_KEY}&v=2", "/v1/chat/completions?key=s3cret%2B%2F%3D&v=2", None),
-        ("", "/${PLAIN_KEY}/v1", "/s3cret/v1/chat/completions", None),
+        ("", "/${PLAIN_KEY}/v1/", "/s3cret/v1/chat/completions", None),
         ("me:${PLAIN_KEY}@", "/v1", "/v1/chat/completions", "Basic bWU6czNjcmV0"),
     ],
 )
@@ -312,7 +312,6 @@ def test_a_loopback_endpoint_is_never_asked_through_a_proxy(host, monkeypatch):
 
 
 def test_which_hosts_are_loopback():
-    assert all(
-        map(_is_loopback, ["127.9.0.1", "127.1", "::1", "::ffff:127.0.0.1", "0.0.0.0", "a.localhost."])
-    )
-    assert not any(map(_is_loopback, ["192.0.2.1", "localhost.example", "127.0.0.1.example"]))
+    here = ["127.9.0.1", "127.1", "::1", "::", "::ffff:127.0.0.1", "0.0.0.0", "a.localhost."]
+    assert all(map(_LOOPBACK.fullmatch, here))
+    assert not any(map(_LOOPBACK.fullmatch, ["192.0.2.1", "localhost.example", "127.0.0.1.example"]))

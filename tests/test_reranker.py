@@ -43,5 +43,5 @@ def test_the_best_hits_come_in_the_cross_encoders_order(data, encoder):
 
 
 def test_a_model_with_no_trained_score_is_refused(data, encoder):
-    with pytest.raises(UserError, match="no weights for classifier"):
+    with pytest.raises(UserError, match=r"no weights for .*classifier"):
         open_retriever(Retrieval(reranker=encoder), data)

@@ -207,7 +207,7 @@ def test_search_prints_one_list_for_each_line_of_stdin(data, monkeypatch, capsys
 @pytest.mark.parametrize("flag", ["--k=0", "--kind=sparse", "--max-tokens=x", "--column=text"])
 def test_a_wrong_flag_is_named(data, monkeypatch, flag):
     monkeypatch.setattr(sys, "argv", ["", "index", "--corpus", data.corpus, flag])
-    with pytest.raises(UserError, match=flag.partition("=")[0]):
+    with pytest.raises(UserError, match=flag[2:].partition("=")[0].replace("-", "_")):
         retriever.main()
 
 

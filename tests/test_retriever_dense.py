@@ -74,6 +74,13 @@ def test_faiss_on_the_cpu_finds_the_nearest_passages(encoder, data, factory):
     assert_exact(dense(encoder, data, factory=factory), encoder)
 
 
+def test_an_approximate_index_is_saved_with_its_search_effort(encoder, data):
+    ivf, hnsw = (dense(encoder, data, factory=factory)._index.folder for factory in ("IVF2,Flat", "HNSW16"))
+    assert faiss.read_index(str(ivf / "vectors.faiss")).nprobe == 32
+    graph = faiss.read_index(str(hnsw / "vectors.faiss"))
+    assert graph.hnsw.efSearch == 128
+
+
 def test_pooling_and_prefixes_can_be_set(encoder, data):
     engine = dense(encoder, data, pooling="cls", query_prefix="w9 ", passage_prefix="")
     assert_exact(engine, encoder, "cls", ("w9 ", ""))
@@ -154,7 +161,7 @@ def test_missing_weights_are_refused_but_for_the_unused_pooler(data, tmp_path):
     save_file(weights, file)
     assert_exact(dense(encoder, data), encoder)
     save_file({f"module.{name}": weight for name, weight in weights.items()}, file)
-    with pytest.raises(UserError, match="no weights for embeddings"):
+    with pytest.raises(UserError, match=r"no weights for .*embeddings"):
         dense(encoder, data)
 
 
@@ -165,13 +172,28 @@ def test_two_passages_give_two_hits_in_row_order(encoder, tmp_path):
     assert engine.search([], 1) == []
 
 
-def test_a_renamed_e5_keeps_its_prefixes_and_index(encoder, data, tmp_path, monkeypatch, capsys):
+def test_a_renamed_e5_keeps_its_prefixes_and_index(encoder, data, tmp_path, monkeypatch):
     first = dense(encoder, data)
     monkeypatch.setattr(Dense, "_build", refuse)
     renamed = SimpleNamespace(folder=str(shutil.copytree(encoder.folder, tmp_path / "mine")))
+    (tmp_path / "mine/README.md").write_text("---\nmodel-index:\n- name: e5-base-v2\n---\n")
     second = dense(renamed, data)
     assert_exact(second, encoder)
     assert second.identity == first.identity
+
+
+def test_an_unknown_folder_must_be_given_its_prefixes(data, tmp_path):
+    unknown = make_encoder(tmp_path / "mine")
+    for settings in ({}, {"query_prefix": ""}, {"pooling": "cls"}):
+        with pytest.raises(UserError, match=r"set retriever\.query_prefix"):
+            dense(unknown, data, **settings)
+    assert_exact(dense(unknown, data, query_prefix="", passage_prefix=""), unknown, prefixes=("", ""))
+
+
+def test_a_stored_run_or_index_still_takes_an_unknown_folder_for_e5(data, tmp_path, capsys):
+    unknown, index = make_encoder(tmp_path / "mine"), str(tmp_path / "index")
+    assert_exact(dense(unknown, data, pooling="mean", max_tokens=256, index=index), unknown)
+    assert_exact(dense(unknown, data, index=index), unknown)
     assert "e5's prefixes" in capsys.readouterr().err
 
 
@@ -199,16 +221,17 @@ def test_a_ready_made_index_loads_only_with_its_corpus_and_encoder(encoder, tmp_
         dense(make_encoder(tmp_path / "e5-other", seed=1), search_r1_corpus(TEXTS), index=file)
     with pytest.raises(UserError, match="do not match"):
         dense(encoder, search_r1_corpus(TEXTS[::-1]), index=file)
-    with pytest.raises(UserError, match=r"\(80, 32\), not \(79, 32\)"):
+    with pytest.raises(UserError, match=r"80 vectors .* 79 passages"):
         dense(encoder, search_r1_corpus(TEXTS[1:]), index=file)
 
 
 def test_mistakes_end_in_one_line(encoder, data, tmp_path):
-    for settings in ({"factory": "Flatt"}, {"factory": "IVF999,Flat"}, {"index": data.corpus}):
+    files = [{"index": data.corpus}, {"index": str(tmp_path / "mistyped.index")}]
+    for settings in ({"factory": "Flatt"}, {"factory": "IVF999,Flat"}, *files):
         with pytest.raises(UserError) as error:
             dense(encoder, data, **settings)
         assert "\n" not in str(error.value) and ".cpp" not in str(error.value)
-    with pytest.raises(UserError, match="cannot load the encoder"):
+    with pytest.raises(UserError, match="cannot load"):
         dense(SimpleNamespace(folder=str(tmp_path)), data)
 
 

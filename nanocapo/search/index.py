@@ -7,7 +7,6 @@ nanocapo-data-HASH/     passages.jsonl, offsets.npy and the retriever's own file
 
 import hashlib
 import json
-import mmap
 import re
 import shutil
 from array import array
@@ -22,7 +21,7 @@ from tqdm import tqdm
 
 from nanocapo.config import Data
 from nanocapo.data.files import resolve
-from nanocapo.data.layouts import is_prose, read_passages
+from nanocapo.data.layouts import read_passages
 from nanocapo.errors import UserError, warn
 from nanocapo.records import Passage
 from nanocapo.storage import cache_folder, digest, file_stamps, read_json, write_json
@@ -39,24 +38,26 @@ class Index:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.corpus_hash = folder.name.removeprefix(_DATA)  # of the passages, not of their files
-        with user_error(DAMAGED.format(folder)), (folder / "passages.jsonl").open("rb") as file:
+        with user_error(DAMAGED.format(folder)):
             self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
-            self._bytes = mmap.mmap(file.fileno(), int(self._offsets[-1]), access=mmap.ACCESS_READ)
+            self._bytes = np.memmap(folder / "passages.jsonl", mode="r", shape=self._offsets[-1])
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def passage(self, row: int, score: float = 0.0) -> Passage:
         start, end = self._offsets[row : row + 2]
-        passage_id, title, text = json.loads(self._bytes[start:end])
+        passage_id, title, text = json.loads(self._bytes[start:end].tobytes())
         return Passage(passage_id, title, text, score)
 
     def best(self, rows: np.ndarray, scores: np.ndarray, k: int) -> list[Passage]:
         """The `k` of these rows with the highest scores. A tie goes to the earlier row."""
         if len(rows) > k:
             contenders = scores >= np.partition(scores, -k)[-k]
-            rows, scores = rows[contenders], scores[contenders]
-        return [self.passage(rows[i], float(scores[i])) for i in np.lexsort((rows, -scores))[:k]]
+            rows = rows[contenders]
+            scores = scores[contenders]
+        order = np.lexsort((rows, -scores))[:k]
+        return [self.passage(rows[i], float(scores[i])) for i in order]
 
 
 def open_index(
@@ -68,46 +69,48 @@ def open_index(
     since a slip in one setting must not destroy hours of encoding.
     """
     if not data.corpus:
-        raise UserError("there is no corpus to search; set data.corpus, or retriever.kind=remote")
+        raise UserError("there is no corpus to search; set data.corpus (--corpus), or use a remote retriever")
     names = [data.corpus] if isinstance(data.corpus, str) else data.corpus
-    given = [resolve(name) for name in names]
-    paths = [path.resolve() for path in given]
-    # A text file's passages are named by its path as given, so a link to it needs an index of its own.
-    links = [path.name for path in given if path.name != path.resolve().name and is_prose(path)]
-    key = digest(paths, data.columns, data.chunk_words, recipe, *links)
-    root = Path(place).expanduser() if place else cache_folder() / "indexes" / key
-
+    # A link keeps its own name, since a text file's passages are named by its path as given.
+    paths = [path.parent.resolve() / path.name for path in map(resolve, names)]
+    root = cache_folder() / "indexes" / digest(paths, data.columns, data.chunk_words, recipe)
+    if place:
+        root = Path(place).expanduser()
     entries = {entry.name for entry in root.glob("*")}
-    if root.is_file():
-        raise UserError(f"{root} is a file; name a folder, or set kind to dense for a ready-made faiss file")
-    if entries and not entries & {_MANIFEST, _LOCK}:
-        raise UserError(f"{root} holds files that are not a nanocapo index; name a new or empty folder")
-    if any(root.resolve().is_relative_to(path) for path in paths):
-        raise UserError(f"the index {root} would be read as part of the corpus; keep it outside that folder")
+    if root.is_file() or (entries and not entries & {_MANIFEST, _LOCK}):
+        raise UserError(f"{root} is no index folder; name a new folder, or set kind=dense for a faiss file")
 
-    files = [filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path] for path in paths]
-    stamp = digest([file_stamps(group) for group in files], data.columns, data.chunk_words)
+    stamps = []
+    for path in paths:
+        if root.resolve().is_relative_to(path.resolve()):
+            raise UserError(f"the index {root} would be read as part of the corpus; keep it outside")
+        files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
+        stamps.append(file_stamps(files))
+    stamp = digest(stamps, data.columns, data.chunk_words)
     if not _is_current(root, recipe, stamp):  # asked before locking, so that a read-only folder opens
         with FileLock(root / _LOCK):
             if not _is_current(root, recipe, stamp):  # another rank may have built it while this one waited
                 passages = read_passages(names, data.columns, data.chunk_words)
                 corpus_hash = _refresh(root, passages, build, replace=not place)
                 write_json(root / _MANIFEST, {"recipe": recipe, "corpus": corpus_hash, "stamp": stamp})
-    return Index(root / f"{_DATA}{manifest(root)['corpus']}")
+    return Index(root / (_DATA + manifest(root)["corpus"]))
 
 
 def manifest(root: Path) -> dict[str, Any]:
-    return read_json(root / _MANIFEST) if (root / _MANIFEST).exists() else {}
+    file = root / _MANIFEST
+    return read_json(file) if file.exists() else {}
 
 
 def _is_current(root: Path, recipe: dict[str, Any], stamp: str) -> bool:
-    if not (saved := manifest(root)):
+    saved = manifest(root)
+    if not saved:
         return False
     for key, value in recipe.items():
-        if (built := saved["recipe"].get(key)) != value:
-            cause = f"the index in {root} was built with {key} {built!r}, not {value!r}"
-            raise UserError(f"{cause}; restore that setting, delete the index or name another folder")
-    return saved["stamp"] == stamp and (root / f"{_DATA}{saved['corpus']}").is_dir()
+        built = saved["recipe"].get(key)
+        if built != value:
+            raise UserError(f"{root} was built with {key} {built!r}, not {value!r}; name another index")
+    folder = root / (_DATA + saved["corpus"])
+    return saved["stamp"] == stamp and folder.is_dir()
 
 
 def _refresh(root: Path, passages: Iterator[Passage], build: Callable[[Index], None], replace: bool) -> str:
@@ -118,7 +121,7 @@ def _refresh(root: Path, passages: Iterator[Passage], build: Callable[[Index], N
     partial.mkdir()
     try:
         corpus_hash = _write_passages(passages, partial)
-        folder = root / f"{_DATA}{corpus_hash}"
+        folder = root / (_DATA + corpus_hash)
         if saved_hash not in (None, corpus_hash) and not replace:
             raise UserError(f"the index in {root} is of another corpus; delete it or name another folder")
         if saved_hash != corpus_hash or not folder.is_dir():
@@ -145,10 +148,7 @@ def _write_passages(passages: Iterator[Passage], folder: Path) -> str:
     if not id_hashes:
         raise UserError("the corpus has no passages; check data.corpus")
     if repeats := len(id_hashes) - len(np.unique(id_hashes)):
-        warn(
-            f"{repeats} passages repeat an earlier one's id, and count as that one in recall and when it is "
-            "skipped; set data.columns.id, or give folders of text different names"
-        )
+        warn(f"{repeats} passages repeat an earlier one's id, and count as that one; set data.columns.id")
     np.save(folder / "offsets.npy", offsets)
     return content.hexdigest()[:16]
 
@@ -159,7 +159,5 @@ def user_error(message: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, EOFError, RuntimeError, FileNotFoundError) as error:
-        cause = re.split(r"\.(?:cpp|cu|h):\d+: |\n", str(error).strip())[
-            -1
-        ]  # faiss puts its C++ source first
+        cause = re.sub(r".*\.(cpp|cu|h):\d+: |\n", "", str(error))  # faiss puts its C++ source first
         raise UserError(f"{message} ({cause})") from None

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 from nanocapo.config import Retrieval
 from nanocapo.data.layouts import split_contents
 from nanocapo.endpoint import Service, base_url, read_body
-from nanocapo.errors import ServiceError, require
+from nanocapo.errors import require
 from nanocapo.keys import body_with_keys, public_url
 from nanocapo.records import Passage
 from nanocapo.search.terms import clean
@@ -26,6 +26,7 @@ from nanocapo.storage import cache_folder, digest
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_HITS = 100_000  # queries x topk, which bounds the size of a reply
+_LIMITS = 'send {"queries": ["..."], "topk": 3}: at most 8 MiB, 8192 queries, topk 1000 and 100,000 hits'
 _TITLED = re.compile(r"\(Title: (.*?\"|.*?)\) (.*)", re.DOTALL)  # a reranking server's document
 
 
@@ -47,25 +48,25 @@ class Remote:
         self.identity = {"kind": "remote", "url": url, "probe": digest(found)}
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
-        size = max(1, min(self._settings.batch, MAX_HITS // k))
+        size = self._settings.batch
         results = []
         for start in range(0, len(queries), size):
+            batch = [clean(query) for query in queries[start : start + size]]
             with self._turn, ThreadPoolExecutor(1) as thread:  # the caller's thread may have an event loop
-                results += thread.submit(asyncio.run, self._ask(queries[start : start + size], k)).result()
+                results += thread.submit(asyncio.run, self._ask(batch, k)).result()
         return results
 
     async def _ask(self, queries: list[str], k: int) -> list[list[Passage]]:
         def parse(reply: Any) -> list[list[Passage]]:
-            result = reply["result"]
-            if len(result) != len(queries) or not all(isinstance(hits, list) for hits in result):
-                raise ValueError(f"not {len(queries)} lists of hits")
-            return [[_passage(hit) for hit in hits[:k]] for hits in result]
+            if [type(hits) for hits in reply["result"]] != [list] * len(queries):
+                raise ValueError("not one list of hits a query")
+            return [[_passage(hit) for hit in hits[:k]] for hits in reply["result"]]
 
         # Always with scores: some versions of Search-R1's server fail without them.
-        request = {"queries": [clean(query) for query in queries], "topk": k, "return_scores": True}
-        # Direct, since a proxy that is set for the internet would not find a server on the cluster.
-        async with Service(self._url, self._settings, parse, direct=True) as service:
-            return await service.ask(request | body_with_keys(self._settings.extra_body))
+        request = {"queries": queries, "topk": k, "return_scores": True}
+        request |= body_with_keys(self._settings.extra_body)
+        async with Service(self._url, self._settings, parse) as service:
+            return await service.ask(request)
 
 
 def _passage(hit: dict[str, Any]) -> Passage:
@@ -76,9 +77,11 @@ def _passage(hit: dict[str, Any]) -> Passage:
     title, text = split_contents(document["contents"])
     score = float(hit.get("score") or 0.0)
     if not math.isfinite(score):
-        raise ValueError(f"a score of {score}")
-    passage_id = digest(title, text) if document.get("id") is None else str(document["id"])
-    return Passage(passage_id, title, text, score)
+        raise ValueError("a score is not finite")
+    passage_id = document.get("id")
+    if passage_id is None:
+        passage_id = digest(title, text)
+    return Passage(str(passage_id), title, text, score)
 
 
 class _Request(BaseModel):
@@ -89,30 +92,30 @@ class _Request(BaseModel):
 
 def serve(search: Callable[..., list[list[Passage]]], default_k: int, listener: socket.socket) -> None:
     """Answer requests until interrupted."""
-    fastapi, uvicorn = require("fastapi", "serve"), require("uvicorn", "serve")
+    fastapi = require("fastapi", "serve")
+    uvicorn = require("uvicorn", "serve")
 
     async def retrieve(http: Any) -> Any:
-        if (body := await read_body(http, MAX_BODY_BYTES)) is None:
-            raise fastapi.HTTPException(413, f"the body is over {MAX_BODY_BYTES} bytes; send less")
+        body = await read_body(http, MAX_BODY_BYTES)
+        if body is None:
+            raise fastapi.HTTPException(413, _LIMITS)
         try:
             request = _Request.model_validate(json.loads(body))
         except (ValueError, RecursionError):
-            expected = 'send {"queries": ["..."], "topk": 3}, with at most 8192 queries and a topk of 1000'
-            raise fastapi.HTTPException(422, expected) from None
+            raise fastapi.HTTPException(422, _LIMITS) from None
         k = request.topk or default_k
         if len(request.queries) * k > MAX_HITS:
-            raise fastapi.HTTPException(422, f"queries x topk is over {MAX_HITS}; send fewer queries")
-        try:
-            results = await asyncio.to_thread(search, request.queries, k)
-        except ServiceError as error:
-            raise fastapi.HTTPException(502, str(error)) from None
-        result = [[_hit(passage, request.return_scores) for passage in hits] for hits in results]
+            raise fastapi.HTTPException(422, _LIMITS)
+        result = []
+        for hits in await asyncio.to_thread(search, request.queries, k):
+            result.append([_hit(passage, request.return_scores) for passage in hits])
         return fastapi.Response(json.dumps({"result": result}), media_type="application/json")
 
     app = fastapi.FastAPI(openapi_url=None)
     app.add_route("/retrieve", retrieve, methods=["POST"])
     print(f"serving {base_url(listener)}/retrieve", file=sys.stderr, flush=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run(sockets=[listener])
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    server.run(sockets=[listener])
 
 
 def _hit(passage: Passage, with_score: bool) -> dict[str, Any]:

@@ -76,15 +76,16 @@ def named_first(query: str, hits: list[Passage], mention_weight: float) -> list[
     names = [name for name in LINK.findall(query) if content_words(name)]
     titles = [content_words(name) for name in names]
     phrases = [r"\W+".join(re.findall(r"\w+", name)) for name in names]
+    mention = re.compile(rf"\b({'|'.join(phrases)})\b", re.IGNORECASE)
 
     def weighted_score(hit: Passage) -> float:
-        text = f"{hit.title} {hit.text}"
-        mentions = any(re.search(rf"\b{phrase}\b", text, re.IGNORECASE) for phrase in phrases)
-        return mention_weight * hit.score if mentions else hit.score
+        if mention.search(f"{hit.title} {hit.text}"):
+            return mention_weight * hit.score
+        return hit.score
 
     def is_named(hit: Passage) -> bool:
         return content_words(hit.title) in titles or content_words(page_name(hit.title)) in titles
 
-    if mention_weight != 1:
+    if names and mention_weight != 1:
         hits = sorted(hits, key=weighted_score, reverse=True)
     return sorted(hits, key=is_named, reverse=True)
