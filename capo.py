@@ -224,7 +224,8 @@ def probe(model: Any, engine: str, episodes: Sequence[Episode], config: Config) 
         routing.units = {route: [] for route in settings.routes}
         for route, by_layer in zip(settings.routes, scores):
             for of_layer, width in zip(by_layer, widths):
-                best = of_layer[:width].topk(max(round(settings.keep * width), 1)).indices
+                count = max(round(settings.keep * width), 1)
+                best = of_layer[:width].topk(count).indices
                 routing.units[route].append(sorted(best.tolist()))
     return routing
 
@@ -247,15 +248,16 @@ def _successful_calls(episodes: Sequence[Episode], settings: Capo) -> list[Call]
     # Every question's first success comes before any question's second, and so for each set of roles.
     alike = defaultdict(list)
     for episode in good:
-        roles = frozenset(call.role for call in episode.trained_calls)
-        alike[episode.question, roles].append(episode)
+        alike[episode.question, episode.trained_roles].append(episode)
+    interleaved = filter(None, chain(*zip_longest(*alike.values())))
+
     calls: list[Call] = []
-    for number, episode in enumerate(filter(None, chain(*zip_longest(*alike.values())))):
-        adds_a_role = {call.role for call in episode.trained_calls} - {call.role for call in calls}
-        if number < settings.probe_max_episodes or adds_a_role:
+    unread = set().union(*(episode.trained_roles for episode in episodes))
+    for number, episode in enumerate(interleaved):
+        if number < settings.probe_max_episodes or episode.trained_roles & unread:
             calls += episode.trained_calls
-    played = {call.role for episode in episodes for call in episode.trained_calls}
-    for role in sorted(played - {call.role for call in calls}):
+            unread -= episode.trained_roles
+    for role in sorted(unread):
         warn(f"CAPO's probe has no successful episode with the role {role}; raise capo.probe_rollouts")
     for number, name in enumerate(settings.routes):
         if not any(number in call.routes for call in calls):

@@ -41,8 +41,9 @@ def train_stage(config: Config, folder: Path) -> None:
     """One stage, `rl` or `sft`, from its starting weights or its last checkpoint to its exported model."""
     data = folders.load_questions(folder, config)
     runtime = Runtime(config, training=True)  # the sampler, the harness, the reward and the retriever
-    draw_tasks = task_source(runtime, data, folder.name, folders.task_cache(folder, config))
-    demonstrations = Demonstrations(runtime, draw_tasks, folder, folders.task_cache(folder, config))
+    cache = folders.task_cache(folder, config)
+    draw_tasks = task_source(runtime, data, folder.name, cache)
+    demonstrations = Demonstrations(runtime, draw_tasks, folder, cache)  # SFT's episodes, made on first use
     distributed.broadcast_from_main(lambda: folders.record_start(folder, config, runtime.policy.model, data))
     distributed.broadcast_from_main(lambda: preflight.describe_stage(runtime, folder.name, data))
 
@@ -82,7 +83,7 @@ def explore(
     """A group of episodes a task, with rewards and advantages: all of them, those to train on, metrics."""
     config = runtime.config
     played: list[Episode] = []
-    informative = []  # the groups in which some call did better than another
+    informative: list[list[Episode]] = []  # the groups in which some call did better than another
     for attempt in range(config.refills + 1):  # just once, unless tied groups are replaced (DAPO)
         first_group = played[-1].group + 1 if played else 0
         episodes = rollout(runtime, draw_tasks(step, attempt), (stage, step, attempt), config.group_size)
@@ -96,7 +97,8 @@ def explore(
 
     if lost_too_many(played, config.max_void_rate):  # what survived an outage is not a fair sample
         return played, [], episode_metrics(played, outage=True)
-    if any(episode.status == "ok" for episode in played) and not any(e.trained_calls for e in played):
+    some_finished = any(episode.status == "ok" for episode in played)
+    if some_finished and not any(episode.trained_calls for episode in played):
         raise UserError("the harness made no call to a role that the policy serves; check roles")
     metrics = episode_metrics(played) | {"refills": attempt}
     if config.group_size > 1:
@@ -202,9 +204,7 @@ def find_routing(
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train the stages of a config.")
     parser.add_argument("--config", required=True, help="a YAML file, or the name of a shipped one")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key.sub=value", help="stages.NAME.key sets one stage"
-    )
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value", help="or stages.NAME.key=value")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     mode.add_argument("--from-stage", metavar="NAME", help="train from this stage on, reusing those before")
@@ -226,9 +226,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     with distributed.joined(first.device), folders.open_run(run, stages, start) as stages:
         for name, config in stages.items():  # each starts from the weights of the one before
-            if not distributed.broadcast_from_main(
-                functools.partial(folders.is_finished, run / name, config.steps)
-            ):
+            is_finished = functools.partial(folders.is_finished, run / name, config.steps)
+            if not distributed.broadcast_from_main(is_finished):
                 train_stage(config, run / name)
             score_stage(run / name, config)
         if distributed.is_main():

@@ -104,7 +104,7 @@ def has_flash(q: Tensor) -> bool:
 
 def attend_flash(q: Tensor, kv: Tensor, layout: Layout, scale: float | None) -> Tensor:
     """All runs in one kernel. In both of these, a causal mask aligns the last query with the last key."""
-    sizes = (*layout.offsets, max(layout.lengths), max(layout.depths))
+    sizes: Any = (*layout.offsets, max(layout.lengths), max(layout.depths))
     k, v = kv.unbind(1)
     if kernel := flash_attn_2():
         return kernel(q, k, v, *sizes, softmax_scale=scale, causal=True)

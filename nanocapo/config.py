@@ -360,7 +360,7 @@ def load_stages(file: str | Path, overrides: Sequence[str] = ()) -> Stages:
     A file without `stages` is one stage, named after its kind. `stages.NAME=null` leaves a stage out.
     """
     base: Settings = {}
-    layers: dict[Any, list[Settings]] = {}  # by stage
+    layers: dict[Any, list[Any]] = {}  # by stage; None leaves it out
     for settings in _read_with_parents(file):
         stages = settings.pop("stages", {})
         if not isinstance(stages, dict | None):

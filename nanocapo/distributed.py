@@ -62,7 +62,9 @@ def joined(device_setting: str) -> Iterator[None]:
 
 def share(items: Sequence[T]) -> Sequence[T]:
     """This rank's slice. Slices are contiguous, so a group's members mostly share one KV pool."""
-    return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
+    start = len(items) * rank() // world_size()
+    end = len(items) * (rank() + 1) // world_size()
+    return items[start:end]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -104,13 +106,15 @@ def failing_together() -> Iterator[None]:
     except Exception as error:
         all_gather(f"rank {rank()} failed: {error!r}")
         raise
-    if failures := list(filter(None, all_gather(None))):
-        raise UserError(failures[0])
+    for failure in all_gather(""):
+        if failure:
+            raise UserError(failure)
 
 
 def broadcast_from_main(work: Callable[[], T]) -> T:
     """The main rank does the work, such as writing a file. The others wait, and get its result."""
-    result: Any = work() if is_main() else None
+    with failing_together():
+        result: Any = work() if is_main() else None
     return all_gather(result)[0]
 
 
@@ -121,6 +125,9 @@ def whole(tensor: Tensor) -> Tensor:
 
 def all_dot(left: dict[str, Tensor], right: dict[str, Tensor]) -> float:
     """The dot product of two sharded gradients, each given by parameter name."""
-    products = [local(left[name]).flatten() @ local(right[name]).flatten() for name in left if name in right]
+    products = []
+    for name in left:
+        if name in right:
+            products.append(local(left[name]).flatten() @ local(right[name]).flatten())
     dot = torch.stack(products).double().sum().item() if products else 0.0
     return sum(all_gather(dot))

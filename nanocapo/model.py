@@ -174,8 +174,9 @@ def _passes_trial(shape: Any) -> bool:
         model = _small_random_model(shape)
         expected = []
         for reply in replies:
-            logits = model(torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-            expected += logits.log_softmax(-1)[range(len(reply)), reply].tolist()
+            logits = model(torch.tensor([prompt + reply]), use_cache=False).logits
+            logp = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+            expected += logp[range(len(reply)), reply].tolist()
 
         model.set_attn_implementation("tree")
         found = token_logprobs(model, pack, "tree")[0].tolist()
@@ -185,7 +186,8 @@ def _passes_trial(shape: Any) -> bool:
         found.append(logits.log_softmax(-1)[replies[-1][-1]].item())
     except Exception:  # an architecture that the tree cannot run may fail in any way
         return False
-    return all(abs(ours - stock) < 1e-3 for ours, stock in zip(found, expected + expected[-1:]))
+    expected.append(expected[-1])
+    return torch.allclose(torch.tensor(found), torch.tensor(expected), atol=1e-3, rtol=0)
 
 
 def _small_random_model(shape: Any) -> Any:

@@ -78,9 +78,12 @@ def _check_models(name: str, stages: Stages, kept: dict[str, Path], dry: bool) -
             capo.down_projections(_without_weights(start))
 
     # Whether a harness will ask for these cannot be known.
-    on_demand = {f"roles.{key}.model": r.model for key, r in config.roles.items() if r.served_by == "frozen"}
-    on_demand["retriever.encoder"] = config.retriever.encoder if config.retriever.kind == "dense" else None
-    on_demand["retriever.reranker"] = config.retriever.reranker
+    on_demand = {"retriever.reranker": config.retriever.reranker}
+    if config.retriever.kind == "dense":
+        on_demand["retriever.encoder"] = config.retriever.encoder
+    for role_name, role in config.roles.items():
+        if role.served_by == "frozen":
+            on_demand[f"roles.{role_name}.model"] = role.model
     for key, model in on_demand.items():
         try:
             if model:
@@ -160,7 +163,9 @@ def estimate_memory(config: Config, path: str, ranks: int) -> dict[str, float]:
     # A trained weight costs 4 bytes, Adam's moments 8, and its gradient 4: with CAPO, 4 a route.
     routes = 1 if config.capo.mode == "off" else len(config.capo.routes)
     frozen = total if config.lora else total - trained
-    trainer = trained * (12 + 4 * routes) + frozen * size + (total * 16 if config.critic else 0)
+    trainer = trained * (12 + 4 * routes) + frozen * size
+    if config.critic:
+        trainer += total * 16
     # Under LoRA the base weights are the reference. Another model is taken to be the policy's size.
     has_reference = Runtime(config).needs_reference and (config.reference or not config.lora)
     copies = total * size * (2 if has_reference else 1)
@@ -172,9 +177,9 @@ def estimate_memory(config: Config, path: str, ranks: int) -> dict[str, float]:
     gathered_heads = kv_heads if on_cpu or (size == 2 and flash_attn_2()) else heads
     nodes = max(memory.pack_nodes, config.budget.context)
     wide = getattr(shape, "intermediate_size", 4 * shape.hidden_size)
-    layer = size * (
-        nodes * (4 * wide + 12 * shape.hidden_size) + memory.pack_keys * gathered_heads * key_and_value
-    )
+    activations = nodes * (4 * wide + 12 * shape.hidden_size)
+    gathered = memory.pack_keys * gathered_heads * key_and_value
+    layer = size * (activations + gathered)
     update = shape.num_hidden_layers * layer
     if config.optim.activation_checkpointing:  # each layer's input, and one layer in full
         update = shape.num_hidden_layers * nodes * shape.hidden_size * 4 + layer
@@ -182,7 +187,9 @@ def estimate_memory(config: Config, path: str, ranks: int) -> dict[str, float]:
     if size == 2 and ranks == 1:  # autocast's copy of the trained weights
         update += trained * size
     keys = shape.num_hidden_layers * memory.pool_tokens + memory.decode_keys
-    rollout = size * (keys * kv_heads * key_and_value + (total if on_cpu else 0))  # and packed weights
+    rollout = size * keys * kv_heads * key_and_value
+    if on_cpu:  # it samples from a packed copy of the weights
+        rollout += size * total
 
     # The pool is freed before each update. But a CPU's allocator keeps what is freed, and finds little of it
     # a fit for the next phase. Over many steps it strands about another fp32 model's worth.

@@ -147,6 +147,10 @@ class Episode:
     def trained_calls(self) -> list[Call]:
         return [call for call in self.calls if call.trained and call.sampled_ids]
 
+    @property
+    def trained_roles(self) -> frozenset[str]:
+        return frozenset(call.role for call in self.trained_calls)
+
 
 class Env(Protocol):
     """All that a harness can reach. It holds text only: no gold answer, token or tensor."""

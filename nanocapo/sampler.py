@@ -39,12 +39,11 @@ class Request:
         reply.push(token)
         self.logprobs.append(logprob)
         start, _ = reply.spans[-1]
-        wrote_a_stop = any(stop in reply.text[max(start - len(stop), 0) :] for stop in self.stop)
+        # Looking for thoughts, in which a stop string does not count, is slow. So look only at a new one.
+        new_stops = [stop for stop in self.stop if stop in reply.text[max(start - len(stop), 0) :]]
         if token in reply.chat.end_ids:
             self.finish = "eos"
-        elif (
-            wrote_a_stop and end_of_stop(reply.text, self.stop, reply.open_thought) is not None
-        ):  # not in a thought
+        elif new_stops and end_of_stop(reply.text, self.stop, reply.open_thought) is not None:
             self.finish = "stop"
         elif len(self.logprobs) >= self.max_tokens:
             self.finish = "length"
@@ -69,7 +68,8 @@ def draw(logits: Tensor, requests: Sequence[Request]) -> None:
     cdf = logp.exp().cumsum(-1)
     sampled = torch.searchsorted(cdf, uniform * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
     tokens = torch.where(greedy, logp.argmax(-1, keepdim=True), sampled)
-    for request, [token], [logprob] in zip(requests, tokens.tolist(), logp.gather(1, tokens).tolist()):
+    logprobs = logp.gather(1, tokens)
+    for request, [token], [logprob] in zip(requests, tokens.tolist(), logprobs.tolist()):
         request.push(token, logprob)
 
 
@@ -148,7 +148,8 @@ class TreeSampler:
             inputs = model_inputs(runs, self.model.device, self.pool)
             last_tokens = inputs["layout"].offsets[0, 1:].long() - 1
             logits.append(self.model(**inputs, logits_to_keep=last_tokens).logits[0])
-        draw(torch.cat(logits)[[row_of[path[-1]] for path in paths]], batch)
+        own_rows = [row_of[path[-1]] for path in paths]
+        draw(torch.cat(logits)[own_rows], batch)
         return paths
 
     def decode(self, batch: Sequence[Request], paths: list[list[int]]) -> None:
@@ -160,13 +161,15 @@ class TreeSampler:
             row[: len(path)] = path
 
         while live := [index for index, request in enumerate(batch) if not request.finish]:
-            rows = []  # (request, token, position)
+            rows: list[tuple[int, int, int]] = []  # (request, token, position)
             row_of: dict[int, int] = {}  # node -> row
             own_rows = []
             for index in live:
                 reply = batch[index].reply.ids
                 position = len(paths[index]) + len(reply) - 1
-                node = table[index, position] = self.trie.add(int(table[index, position - 1]), reply[-1])
+                parent = int(table[index, position - 1])
+                node = self.trie.add(parent, reply[-1])
+                table[index, position] = node
                 if node not in row_of:
                     row_of[node] = len(rows)
                     rows.append((index, reply[-1], position))
@@ -177,9 +180,8 @@ class TreeSampler:
                 rows += rows[-1:] * (round_up(len(rows)) - len(rows))
                 width = round_up(width)
             indices, tokens, positions = np.array(rows).T
-            inputs = [
-                torch.tensor(x, device=self.model.device) for x in (tokens, positions, table[indices, :width])
-            ]
+            arrays = tokens, positions, table[indices, :width]
+            inputs = [torch.tensor(array, device=self.model.device) for array in arrays]
             logits = self.graphs.run(self.step, inputs) if self.graphs else self.step(*inputs)
             draw(logits[own_rows], [batch[index] for index in live])
 
@@ -192,9 +194,8 @@ class TreeSampler:
         nodes = paths.gather(1, positions[:, None])[:, 0]
         visible = torch.arange(width, device=paths.device) <= positions[:, None]
         layout = Layout(paths, [], [width], nodes, self.pool, visible)
-        return self.model(tokens[None], position_ids=positions[None], layout=layout, use_cache=False).logits[
-            0
-        ]
+        output = self.model(tokens[None], position_ids=positions[None], layout=layout, use_cache=False)
+        return output.logits[0]
 
 
 def round_up(count: int) -> int:
@@ -240,7 +241,8 @@ class HFSampler:
         """It keeps nothing between calls."""
 
     def generate(self, requests: Sequence[Request]) -> None:
-        longest = max(len(request.prompt) for request in requests) + max(r.max_tokens for r in requests)
+        longest = max(len(request.prompt) for request in requests)
+        longest += max(request.max_tokens for request in requests)
         size = max(self.limits.pool_tokens // longest, 1)
         if longest > unscaled_length(self.model.config):  # a long row would rescale the others' positions
             size = 1

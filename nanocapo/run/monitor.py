@@ -215,7 +215,7 @@ class Monitor:
         append_rows(self.log, [{"stage": self.folder.name, "step": step, **row}])
         if self.wandb:
             self.wandb.log(row, step=step)
-        shown = {key: f"{row[key]:.3f}" for key in ("loss", "reward") if key in row}
+        shown: dict[str, str] = {key: f"{row[key]:.3f}" for key in ("loss", "reward") if key in row}
         self.bar.set_postfix(shown, refresh=False)
         self.bar.update()
         self.rows.append(row)
