@@ -103,8 +103,12 @@ def explore(
     metrics = episode_metrics(played) | {"refills": attempt}
     if config.group_size > 1:
         metrics["groups_with_variance"] = len(informative) / len(group_episodes(played))
-    chosen = list(chain(*informative[: config.batch_size])) if config.refills else played
-    return played, chosen, metrics
+    if not config.refills:
+        return played, played, metrics
+    for episode in chain(*informative[config.batch_size :]):  # a surplus, which is recorded as untrained
+        for call in episode.calls:
+            call.advantage = 0.0
+    return played, list(chain(*informative[: config.batch_size])), metrics
 
 
 def update(

@@ -412,12 +412,12 @@ def test_a_resume_retries_the_final_evaluations_voids_and_rewrites_the_report(rl
         )
         arguments = ["steps=1", f"harness={tmp_path}/h.py:h", role, f"data.test={tmp_path}/q.csv"]
         rl("run", *arguments)
-        assert "1 unscored (void)" in (tmp_path / "run/report.html").read_text()
+        assert "1 void" in (tmp_path / "run/report.html").read_text()
         rl("run", *arguments, "--resume")
-        assert len(mock.requests) == 7 and "unscored (" not in (tmp_path / "run/report.html").read_text()
+        assert len(mock.requests) == 7 and "1 void" not in (tmp_path / "run/report.html").read_text()
         (tmp_path / "run/report.html").write_text("stale")
         rl("run", *arguments, "--resume")
-    assert "test questions" in (tmp_path / "run/report.html").read_text()
+    assert "Test scores" in (tmp_path / "run/report.html").read_text()
 
 
 def test_test_questions_that_always_fail_do_not_stop_a_resume(rl, tmp_path):
@@ -432,7 +432,7 @@ def test_test_questions_that_always_fail_do_not_stop_a_resume(rl, tmp_path):
     arguments = ["steps=1", f"harness={tmp_path}/h.py:h", f"data.test={tmp_path}/test.csv"]
     rl("run", *arguments)
     rl("run", *arguments, "--resume")
-    assert "10 unscored (void)" in (tmp_path / "run/report.html").read_text()
+    assert "10 void" in (tmp_path / "run/report.html").read_text()
 
 
 def test_a_full_disk_during_the_export_is_one_line_and_loses_nothing(rl, tmp_path, monkeypatch):

@@ -400,10 +400,8 @@ def test_the_probe_reads_every_trained_role_or_says_that_it_cannot(capsys):
         return episode_of(make_call([5], [6, 7], routes=[ACTION, ARGS], role=role), reward=reward)
 
     episodes = [episode("central", 1)] * 3 + [episode("researcher", 1)] * 2 + [episode("reporter", 0)]
-    settings = make_config(capo={"probe_max_episodes": 2}).capo
-    assert [call.role for call in capo._successful_calls(episodes, settings)] == ["central"] * 2 + [
-        "researcher"
-    ]
+    settings = make_config(capo={"probe_max_episodes": 1}).capo
+    assert [call.role for call in capo._successful_calls(episodes, settings)] == ["central", "researcher"]
     [warning] = capsys.readouterr().err.splitlines()
     assert "role reporter" in warning
 
