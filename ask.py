@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 from nanocapo.config import find_model, load_settings
-from nanocapo.errors import ServiceError, UserError, printable, run_command
+from nanocapo.errors import ServiceError, printable, run_command
 from nanocapo.plugins import as_trained
 from nanocapo.records import Episode, Task
 from nanocapo.rollout import rollout
@@ -23,7 +23,9 @@ def transcript(episode: Episode) -> str:
         for search in episode.searches:
             if search.after == number:
                 lines.append(f"    search: {search.query}")
-                lines += [f"      {textwrap.shorten(f'{p.title}: {p.text}', 160)}" for p in search.passages]
+                for passage in search.passages:
+                    shown = textwrap.shorten(f"{passage.title}: {passage.text}", 160)
+                    lines.append("      " + shown)
     lines.append(f"answer: {episode.answer}" if episode.status == "ok" else f"no answer: {episode.status}")
     return printable("\n".join(lines))
 
@@ -34,8 +36,6 @@ def main() -> None:
     parser.add_argument("question")
     parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
     args = parser.parse_args()
-    if not args.question.strip():
-        raise UserError("the question is empty; put it in quotes after the model's folder")
 
     config = load_settings(find_model(args.model), args.overrides)
     runtime = Runtime(as_trained(config, args.overrides))

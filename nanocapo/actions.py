@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
@@ -32,7 +32,8 @@ def unlisted(line: str) -> str:
 
 
 def tool_call(name: str, /, **arguments: Any) -> str:
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>{call}</tool_call>"
 
 
 def parse_actions(
@@ -60,7 +61,8 @@ def parse_actions(
     kinds = tag_syntaxes(tags)
     if tools:
         kinds += [syntax, HERMES]
-    opening = re.compile("|".join(f"({kind.opening})" for kind in kinds) or "(?!)")
+    groups = [f"({kind.opening})" for kind in kinds]
+    opening = re.compile("|".join(groups) or "(?!)")
     unclosed = set()  # closing marks that the rest of the text lacks
     position = 0
     while match := opening.search(text, position):
@@ -80,15 +82,19 @@ def parse_actions(
             continue
         position = end + len(kind.closing)
         if kind.read:
-            actions += _tool_actions(kind, text[start:end], start, tools, (match.start(), position))
+            for action in _tool_actions(kind, text[start:end], start, tools):
+                action.extent = (match.start(), position)
+                actions.append(action)
         else:
             actions.append(_tag_action(kind.name, text, match.start(), position))
     return sorted(actions, key=lambda action: action.extent)
 
 
 def _tag_action(tag: str, text: str, start: int, end: int) -> Action:
-    inside = text[start + len(f"<{tag}>") : end - len(f"</{tag}>")]
-    names = [(start + 1, start + 1 + len(tag)), (end - 1 - len(tag), end - 1)]
+    opened = start + 1 + len(tag)  # where the name ends in <tag>
+    closed = end - 1 - len(tag)  # and starts in </tag>
+    inside = text[opened + 1 : closed - 2]
+    names = [(start + 1, opened), (closed, end - 1)]
     return Action(tag, text=inside.strip(), spans=names, extent=(start, end))
 
 
@@ -96,31 +102,26 @@ def _never_closed(closing: str, at: int) -> Action:
     return Action(MALFORMED, error=f"The {closing.strip('</|>')} tag was never closed.", extent=(at, at))
 
 
-def _tool_actions(
-    syntax: Syntax, body: str, offset: int, tools: Collection[str], extent: tuple[int, int]
-) -> list[Action]:
+def _tool_actions(syntax: Syntax, body: str, offset: int, tools: Collection[str]) -> Iterator[Action]:
     try:
         calls = syntax.read(body)
         for call in calls:
             json.dumps(call.arguments, ensure_ascii=False).encode()  # half of a surrogate pair is not text
     except (ValueError, TypeError, RecursionError):
         form = "valid JSON" if syntax is HERMES else "well formed"
-        return [Action(MALFORMED, error=f"The tool call is not {form}.", extent=extent)]
+        yield Action(MALFORMED, error=f"The tool call is not {form}.")
+        return
 
-    actions = []
-    for call in calls:
-        action = Action(MALFORMED, extent=extent)
-        if not isinstance(call.arguments, dict):
-            action.error = "A tool call is an object with a name and an object of arguments."
-        elif not isinstance(call.name, str) or call.name not in tools:
-            action.error = f"No such tool. The tools are: {', '.join(tools)}."
+    for name, at, arguments, typed in calls:
+        if not isinstance(arguments, dict):
+            yield Action(MALFORMED, error="A tool call is an object with a name and an object of arguments.")
+        elif name not in list(tools):
+            yield Action(MALFORMED, error=f"No such tool. The tools are: {', '.join(tools)}.")
         else:
-            schema = tools[call.name] if isinstance(tools, Mapping) else {}
-            action.name = call.name
-            action.arguments = call.arguments if call.typed else _typed(call.arguments, schema)
-            action.spans = [(offset + call.at, offset + call.at + len(call.name))]
-        actions.append(action)
-    return actions
+            if not typed and isinstance(tools, Mapping):
+                arguments = _typed(arguments, tools[name])
+            start = offset + at
+            yield Action(name, arguments, spans=[(start, start + len(name))])
 
 
 def _typed(arguments: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +134,8 @@ def _typed(arguments: dict[str, str], schema: dict[str, Any]) -> dict[str, Any]:
         kinds: list[str] = []  # the JSON types that it may have
         for option in parameter.get("anyOf", [parameter]):
             if "$ref" in option:  # a nested model or an enum
-                option = schema.get("$defs", {}).get(option["$ref"].rpartition("/")[2], {})
+                definition = option["$ref"].removeprefix("#/$defs/")
+                option = schema.get("$defs", {}).get(definition, {})
             kind = option.get("type", [])
             kinds += [kind] if isinstance(kind, str) else kind
         if kinds and "string" not in kinds:
@@ -146,7 +148,8 @@ def tool_schema(tool: Tool) -> dict[str, Any]:
     """OpenAI's description of a tool."""
     if isinstance(tool, dict):
         return tool
-    function = {"name": tool.__name__, "description": inspect.getdoc(tool), "parameters": _signature(tool)[1]}
+    _, parameters = _signature(tool)
+    function = {"name": tool.__name__, "description": inspect.getdoc(tool), "parameters": parameters}
     return {"type": "function", "function": function}
 
 
@@ -157,12 +160,17 @@ async def run_tool(action: Action, tools: Sequence[Callable[..., Any]]) -> str |
     """
     if not action.error:
         tool = next(tool for tool in tools if tool.__name__ == action.name)
+        model, _ = _signature(tool)
         try:
-            result = tool(**dict(_signature(tool)[0].model_validate(action.arguments)))
+            arguments = model.model_validate(action.arguments)
+            result = tool(**dict(arguments))
             result = await result if inspect.isawaitable(result) else result
             return None if result is None else str(result)
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            problems = []
+            for problem in error.errors():
+                where = ".".join(map(str, problem["loc"]))
+                problems.append(f"{where}: {problem['msg']}")
             action.error = f"Bad arguments for {action.name}. {'; '.join(problems)}."
         except (ValueError, ArithmeticError) as error:
             action.error = f"{action.name} failed: {error}"
@@ -175,8 +183,9 @@ def _signature(tool: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, Any
         raise UserError(f"tool {tool.__name__} has no docstring; add one, as the model reads it")
     fixed = getattr(tool, "keywords", {})  # set in the config
     free = [p for p in signature_of(tool).parameters.values() if p.name not in fixed]
-    can_be_cached = all(isinstance(p.default, Hashable) for p in free)
-    return _arguments_model(*free) if can_be_cached else _arguments_model.__wrapped__(*free)
+    if all(isinstance(p.default, Hashable) for p in free):
+        return _arguments_model(*free)
+    return _arguments_model.__wrapped__(*free)  # past the cache
 
 
 @functools.cache

@@ -5,22 +5,23 @@ The server has a thread of its own, so that it takes requests while sampling blo
 
 import asyncio
 import json
+import secrets
 import socket
 import threading
 import time
-import uuid
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, Json, PositiveInt, ValidationError
 
+from nanocapo.chat import RefusedMessages
 from nanocapo.endpoint import base_url, read_body
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn_once
 from nanocapo.reasoning import end_of_stop
-from nanocapo.records import Message, Passage, Reply
+from nanocapo.records import Message, Reply
 
 MAX_BODY_BYTES = 2**21
 ANY_KEY = "*"
@@ -39,15 +40,13 @@ OVERRIDDEN: dict[str, list] = {
     "parallel_tool_calls": [True],
     "tool_choice": ["auto", "none"],  # a call cannot be forced
 }
-_Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
+@dataclass
 class ApiError(Exception):
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.status = status
-        self.body = {"message": message, "type": kind, "param": param, "code": code}
+    status: int
+    code: str
+    message: str
 
 
 class _Text(BaseModel):
@@ -61,7 +60,8 @@ class _Invocation(BaseModel):
 
 
 class _ToolCall(BaseModel):
-    id: str | int | None = None
+    id: str | int | None = Field(None, exclude=True)
+    type: str | None = "function"
     function: _Invocation
 
 
@@ -70,6 +70,16 @@ class _Message(BaseModel):
     content: str | list[_Text] | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | int | None = None
+
+    def plain(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        content = self.content or ""
+        if isinstance(content, list):
+            content = "".join(part.text for part in content)
+        message: Message = {"role": role, "content": content}
+        if self.tool_calls:
+            message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        return message
 
 
 class _Function(BaseModel):
@@ -85,7 +95,7 @@ class _Tool(BaseModel):
 
 class SearchRequest(BaseModel):
     query: str
-    k: Annotated[int, Field(ge=1, le=100)] = 3
+    k: int = Field(3, ge=1, le=100)
 
 
 class ChatRequest(BaseModel, extra="allow"):
@@ -93,31 +103,24 @@ class ChatRequest(BaseModel, extra="allow"):
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] | None = None
     tool_choice: Any = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    stop: str | list[str] | None = None
     include_stop_str_in_output: bool = False  # vLLM's name for it
     continue_final_message: bool | None = None  # and for a reply that goes on from the assistant's text
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
     seed: int | None = None
     stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
+    stream_options: dict | None = None
 
     @property
     def chat(self) -> list[Message]:
         """Call ids are random, and must not reach a prompt. So results are put in their calls' order."""
-        messages: list[Message] = []
+        messages = []
         places: dict[Any, int] = {}  # of the latest message's calls, by id
         for _, neighbours in groupby(self.messages, key=lambda sent: sent.role == "tool"):
             for sent in sorted(neighbours, key=lambda sent: places.get(sent.tool_call_id, len(places))):
-                role = "system" if sent.role == "developer" else sent.role
-                content = sent.content or ""
-                if isinstance(content, list):
-                    content = "".join(part.text for part in content)
-                messages.append({"role": role, "content": content})
-                if sent.tool_calls:
-                    functions = [call.function.model_dump() for call in sent.tool_calls]
-                    messages[-1]["tool_calls"] = [{"type": "function", "function": f} for f in functions]
+                messages.append(sent.plain())
             places = {call.id: place for place, call in enumerate(sent.tool_calls or [])}
         if self.continue_final_message and messages[-1]["role"] == "assistant":
             messages[-1]["prefix"] = True
@@ -127,20 +130,24 @@ class ChatRequest(BaseModel, extra="allow"):
     def options(self) -> dict[str, Any]:
         """Keyword arguments for `env.chat`."""
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools or []]
+        stops = self.stop if isinstance(self.stop, list) else [self.stop]
         return {
             "role": self.model,
             "tools": [] if self.tool_choice == "none" else tools,
-            "stop": [self.stop] if isinstance(self.stop, str) else self.stop or [],
+            "stop": [stop for stop in stops if stop],
             "max_tokens": self.max_completion_tokens or self.max_tokens,
         }
+
+
+_REQUESTS: dict[str, Any] = {"POST /v1/chat/completions": ChatRequest, "POST /v1/search": SearchRequest}
 
 
 @dataclass
 class Account:
     """Make it on the event loop that its callables must run on."""
 
-    chat: Callable[[ChatRequest], Coroutine[Any, Any, Reply]]
-    search: Callable[[SearchRequest], Coroutine[Any, Any, list[Passage]]]
+    chat: Callable  # async (ChatRequest) -> Reply
+    search: Callable  # async (SearchRequest) -> passages
     roles: Sequence[str]
     recording: bool = True  # calls may be trained: sampling is the run's, and the fields below are filled
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
@@ -156,9 +163,10 @@ class ChatServer:
         self.accounts: dict[str, Account] = {}  # by key
 
         app = self._fastapi.FastAPI(openapi_url=None)
-        app.add_route("/{path:path}", self._respond, methods=["GET", "POST", "PUT", "DELETE"])
+        app.add_route("/{path:path}", self._respond, methods=["GET", "POST"])
         # A connection that the server closes while a client reuses it would look like a failed request.
-        self.uvicorn = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_keep_alive=3600))
+        settings = uvicorn.Config(app, log_level="error", timeout_keep_alive=3600)
+        self.uvicorn = uvicorn.Server(settings)
         threading.Thread(target=self.uvicorn.run, args=([listener],), daemon=True).start()
 
     async def _respond(self, http: Any) -> Any:
@@ -172,7 +180,8 @@ class ChatServer:
             content = await _route(http, account, headers)
         except ApiError as error:
             status = error.status
-            content = {"error": error.body}
+            kind = "server_error" if status >= 500 else "invalid_request_error"
+            content = {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
             if account and account.recording:
                 account.refusals.append(error)
         if isinstance(content, str):
@@ -186,38 +195,36 @@ async def _route(http: Any, account: Account, headers: dict[str, str]) -> dict[s
     if route == "GET /v1/models":
         card = {"object": "model", "created": 0, "owned_by": "nanocapo"}
         return {"object": "list", "data": [{"id": role, **card} for role in account.roles]}
-    if route not in ("POST /v1/search", "POST /v1/chat/completions"):
+    if route not in _REQUESTS:
         raise ApiError(404, "unknown_url", f"there is no {route}; use /v1/chat/completions")
     if "origin" in http.headers:  # loopback does not keep out a web page in the user's own browser
         raise ApiError(403, "origin_refused", "requests from web pages are not served")
     if (body := await read_body(http, MAX_BODY_BYTES)) is None:
         raise ApiError(413, "request_too_large", f"the body is over {MAX_BODY_BYTES} bytes; send less")
-    kind = SearchRequest if route == "POST /v1/search" else ChatRequest
     try:
-        request = kind.model_validate_json(body)
+        request = _REQUESTS[route].model_validate_json(body)
     except ValidationError as errors:
-        error = max(errors.errors(), key=lambda error: len(error["loc"]))  # of a union, the closest miss
-        where = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
-        raise ApiError(400, "invalid_value", f"{where or 'body'}: {error['msg']}", where or None) from None
+        problems = [f"{error['loc']}: {error['msg']}" for error in errors.errors()]
+        raise ApiError(400, "invalid_value", "; ".join(problems[:3])) from None
     if isinstance(request, SearchRequest):
         passages = await _result(account, account.search, request, body)
         return {"passages": [asdict(passage) for passage in passages]}
 
     if request.model not in account.roles:
         message = f"the model's name picks a role; use one of: {', '.join(account.roles)}"
-        raise ApiError(404, "model_not_found", message, "model")
+        raise ApiError(404, "model_not_found", message)
     honoured = () if account.recording else ("temperature", "seed")
     overridden = []
     for name, value in request:
         if name in REFUSED and value not in (None, REFUSED[name]):
-            message = f"{name} is not supported: a call is one reply, sampled freely; remove it"
-            raise ApiError(400, "unsupported_parameter", message, name)
+            raise ApiError(400, "unsupported_parameter", f"{name} is not supported; remove it")
         if name in OVERRIDDEN and name not in honoured and value not in (None, *OVERRIDDEN[name]):
             warn_once(f"a request's {name} is overridden: sampling follows the config")
             overridden.append(name)
             headers["x-nanocapo-overridden"] = ", ".join(overridden)
     retried = http.headers.get("x-stainless-retry-count", "0") != "0"  # set by OpenAI's clients
-    return _completion(request, await _result(account, account.chat, request, body, retried))
+    reply = await _result(account, account.chat, request, body, retried)
+    return _completion(request, reply)
 
 
 async def _result(
@@ -234,11 +241,12 @@ async def _result(
     except asyncio.CancelledError:
         raise ApiError(401, "invalid_api_key", "the key's episode has ended") from None
     except PolicyFailure as failure:
-        if failure.status == "length":
-            raise ApiError(400, "context_length_exceeded", "the context length is exceeded") from None
-        raise ApiError(400, failure.status, f"the episode has ended: {failure.status}") from None
+        if failure.status == "length":  # of any role
+            raise ApiError(400, "context_length_exceeded", "the maximum context length is exceeded") from None
+        raise ApiError(400, failure.status, "the episode has made too many requests") from None
     except UserError as error:
-        raise ApiError(400, "invalid_value", str(error)) from None
+        code = "invalid_value" if isinstance(error, RefusedMessages) else "invalid_settings"
+        raise ApiError(400, code, str(error)) from None
     except ServiceError as error:
         raise ApiError(502, "service_failed", str(error)) from None
 
@@ -247,26 +255,33 @@ def _completion(request: ChatRequest, reply: Reply) -> dict[str, Any] | str:
     """Readable tool calls leave the text. A malformed one stays in it, for the agent to deal with."""
     options = request.options
     offered = {tool["function"]["name"] for tool in options["tools"]}
-    # A tool call spells its name once, and a pair of tags twice.
-    actions = [action for action in reply.actions if action.name in offered and len(action.spans) == 1]
-    calls = []
-    for index, action in enumerate(actions):
-        function = {"name": action.name, "arguments": json.dumps(action.arguments, ensure_ascii=False)}
-        call_id = f"call_{uuid.uuid4().hex[:24]}"
-        calls.append({"index": index, "id": call_id, "type": "function", "function": function})
     text = reply.text
-    for start, end in sorted({action.extent for action in actions}, reverse=True):
+    calls: list[dict] = []
+    extents = set()
+    for action in reply.actions:
+        if action.name in offered and len(action.spans) == 1:  # a pair of tags spells its name twice
+            arguments = json.dumps(action.arguments, ensure_ascii=False)
+            function = {"name": action.name, "arguments": arguments}
+            call_id = "call_" + secrets.token_hex(12)
+            calls.append({"index": len(calls), "id": call_id, "type": "function", "function": function})
+            extents.add(action.extent)
+    for start, end in sorted(extents, reverse=True):
         text = text[:start] + text[end:]
     stop_end = end_of_stop(text, options["stop"], reply.open_thought)
-    if stop_end is not None and not request.include_stop_str_in_output:
-        longest = max(len(stop) for stop in options["stop"] if text.endswith(stop, 0, stop_end))
-        text = text[: stop_end - longest]
+    if stop_end and not request.include_stop_str_in_output:
+        candidates = [text[:stop_end].removesuffix(stop) for stop in options["stop"]]
+        text = min(candidates, key=len)  # the longest stop string that ends there
 
     message: dict[str, Any] = {"role": "assistant", "content": text}
+    finish = "stop"
     if calls:
-        message |= {"content": text.strip() or None, "tool_calls": calls}
-    finish = "length" if reply.finish == "length" else "tool_calls" if calls else "stop"
-    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": request.model}
+        message["content"] = text.strip() or None
+        message["tool_calls"] = calls
+        finish = "tool_calls"
+    if reply.finish == "length":
+        finish = "length"
+    completion_id = "chatcmpl-" + secrets.token_hex(12)
+    head = {"id": completion_id, "created": int(time.time()), "model": request.model}
     usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.reply_tokens}
     usage["total_tokens"] = sum(usage.values())
     if not request.stream:
@@ -274,11 +289,14 @@ def _completion(request: ChatRequest, reply: Reply) -> dict[str, Any] | str:
         return {**head, "object": "chat.completion", "choices": [choice], "usage": usage}
 
     # Replies are sampled in batches, so a stream has nothing to send early.
-    chunks: list[dict[str, Any]] = [
+    chunks: list[dict] = [
         {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
         {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
     ]
     if (request.stream_options or {}).get("include_usage"):
         chunks.append({"choices": [], "usage": usage})
-    events = [json.dumps({**head, "object": "chat.completion.chunk", **chunk}) for chunk in chunks]
-    return "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
+    events = ""
+    for chunk in chunks:
+        event = json.dumps({**head, "object": "chat.completion.chunk", **chunk})
+        events += f"data: {event}\n\n"
+    return events + "data: [DONE]\n\n"

@@ -29,13 +29,15 @@ def thoughts(
     """
     patterns = ["</think>", *map(re.escape, MARKS)]
     for kind in [*SYNTAXES, *tag_syntaxes(tags)]:
-        rest = f"(?:(?!{kind.opening}).)*?{re.escape(kind.closing)}" if kind.closing else ".*"
+        rest = ".*"
+        if kind.closing:
+            rest = f"(?:(?!{kind.opening}).)*?" + re.escape(kind.closing)
         patterns.append(kind.opening + rest)
     mark_or_action = re.compile("|".join(patterns), re.DOTALL)
 
     closing = open_thought
     start = position = 0
-    first_action = None
+    first_action = None  # where it starts
     may_be_open = True
     while True:
         if closing:
@@ -51,11 +53,12 @@ def thoughts(
         start, position = match.span()
         closing = MARKS.get(match[0], "")
         if match[0] != "</think>":
-            first_action = first_action or match
+            if first_action is None:
+                first_action = start
         elif may_be_open:
             may_be_open = False
-            is_surrounded = first_action and text[: first_action.start()].strip() and text[position:].strip()
-            if not first_action or (is_surrounded and not prompt_known):
+            is_surrounded = text[:first_action].strip() and text[position:].strip()
+            if first_action is None or (is_surrounded and not prompt_known):
                 yield 0, position, ""
 
 
@@ -84,9 +87,14 @@ def conclusion(text: str, open_thought: str = "", tags: Collection[str] = ()) ->
 
 def end_of_stop(text: str, stops: Sequence[str], open_thought: str = "") -> int | None:
     """Where the first stop string ends that is not inside a thought. A closing mark may itself be one."""
-    spans = list(thoughts(text, open_thought, re.findall(r"</([^<>]+)>", " ".join(stops))))
-    ends = [match.end() for stop in stops if stop for match in re.finditer(re.escape(stop), text)]
-    for at in sorted(ends):
-        if not any(start < at and (unclosed or at < end) for start, end, unclosed in spans):
-            return at
-    return None
+    tags = re.findall(r"</([^<>]+)>", " ".join(stops))
+    spans = list(thoughts(text, open_thought, tags))
+    ends = []
+    for stop in filter(None, stops):
+        for match in re.finditer(re.escape(stop), text):
+            at = match.end()
+            inside = any(start < at and (unclosed or at < end) for start, end, unclosed in spans)
+            if not inside:
+                ends.append(at)
+                break
+    return min(ends, default=None)

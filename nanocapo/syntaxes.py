@@ -5,13 +5,15 @@ A reader is given what stands between a syntax's marks, and raises ValueError if
 """
 
 import ast
+import functools
 import json
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[{}\[\]:]')
+_JSON_TOKEN = re.compile(r'(?P<name>"name"\s*:\s*)|"(?:[^"\\]|\\.)*"|[{}]')
 _HARMONY_OPENING = r"(?:<\|start\|>assistant)?(?:<\|channel\|>commentary)? ?to=functions\."
+_BARE_OPENING = r"(?:\A|(?<=</think>))\s*(?:<\|python_tag\|>)?(?=\{\s*\"(?:name|type)\")"
 _NAME = r"(?P<name>[\w.-]+)"
 
 
@@ -36,17 +38,20 @@ def tag_syntaxes(tags: Collection[str]) -> list[Syntax]:
 def _json_calls(body: str) -> list[Invocation]:
     """{"name": "f", "arguments": {...}}, or a list of those. Llama says "parameters"."""
     parsed = json.loads(body)
-    calls, depth = (parsed, 2) if isinstance(parsed, list) else ([parsed], 1)
+    calls = parsed if isinstance(parsed, list) else [parsed]
 
-    # Find where each call's name starts. An argument may be called "name" too, but lies deeper.
-    tokens = list(_JSON_TOKEN.finditer(body))
+    # Find where each call's name starts. An argument may be called "name" too, but lies in a deeper object.
     places = []
-    level = 0
-    for key, colon, value in zip(tokens, tokens[1:], tokens[2:]):
-        level += (key[0] in "{[") - (key[0] in "}]")
-        if level == depth and colon[0] == ":" and json.loads(key[0]) == "name":
-            places.append(value.start() + 1)
-    if not calls or len(places) != len(calls) or not all(isinstance(call, dict) for call in calls):
+    depth = 0
+    for token in _JSON_TOKEN.finditer(body):
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
+        elif token["name"] and depth == 1:
+            places.append(token.end() + 1)
+    are_objects = all(isinstance(call, dict) for call in calls)
+    if not (calls and are_objects and len(places) == len(calls)):
         return [Invocation(None, 0, None)]
 
     found = []
@@ -66,28 +71,20 @@ def _whole(pattern: str, body: str) -> re.Match[str]:
 
 def _tagged_call(call_pattern: str, argument_pattern: str, body: str) -> list[Invocation]:
     call = _whole(call_pattern, body)
-    rest = call["rest"].strip()
-    argument = re.compile(rf"{argument_pattern}\s*", re.DOTALL)
-    arguments = {}
-    position = 0
-    while position < len(rest):
-        if not (match := argument.match(rest, position)):
-            raise ValueError
-        arguments[match[1]] = match[2]
-        position = match.end()
+    arguments = dict(re.findall(rf"{argument_pattern}\s*|.+", call["rest"].strip(), re.DOTALL))
+    if "" in arguments:  # text that is no argument
+        raise ValueError
     return [Invocation(call["name"], call.start("name"), arguments, typed=False)]
 
 
-def _xml_call(body: str) -> list[Invocation]:
-    """<function=f><parameter=key>value</parameter></function>"""
-    argument = r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>"
-    return _tagged_call(rf"<function={_NAME}>(?P<rest>.*)</function>", argument, body)
-
-
-def _glm_call(body: str) -> list[Invocation]:
-    """f<arg_key>key</arg_key><arg_value>value</arg_value>"""
-    argument = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>"
-    return _tagged_call(rf"{_NAME}(?P<rest>.*)", argument, body)
+# <function=f><parameter=key>value</parameter></function>
+_xml_call = functools.partial(
+    _tagged_call, rf"<function={_NAME}>(?P<rest>.*)</function>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>"
+)
+# f<arg_key>key</arg_key><arg_value>value</arg_value>
+_glm_call = functools.partial(
+    _tagged_call, rf"{_NAME}(?P<rest>.*)", r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>"
+)
 
 
 def _mistral_calls(body: str) -> list[Invocation]:
@@ -109,28 +106,31 @@ def _gemma_call(body: str) -> list[Invocation]:
     call = _whole(rf"call:{_NAME}(?P<rest>\{{.*\}})", body)
     as_json = ""
     for index, part in enumerate(call["rest"].split('<|"|>')):
-        is_text = index % 2
-        as_json += json.dumps(part) if is_text else re.sub(r"(?<![\w-])([\w-]+):", r'"\1":', part)
+        if index % 2:  # between two quotes
+            as_json += json.dumps(part)
+        else:
+            as_json += re.sub(r"(?<![\w-])([\w-]+):", r'"\1":', part)
     return [Invocation(call["name"], call.start("name"), json.loads(as_json))]
 
 
 def _python_calls(body: str) -> list[Invocation]:
     """f(key="text"), a call a line or in a list. It is parsed, never run."""
     found = []
-    lines = body.lstrip().split("\n")
-    indent = len(body) - len(body.lstrip())
+    source = body.lstrip()
+    position = 0
     try:
-        for statement in ast.parse(body.lstrip()).body:
+        for statement in ast.parse(source).body:
             value: Any = getattr(statement, "value", None)
             calls: list[Any] = value.elts if isinstance(value, ast.List) else [value]
             for call in calls:
                 if call.args:
                     raise ValueError
                 arguments = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
-                line_start = sum(len(line) + 1 for line in lines[: call.lineno - 1])
-                column = len(lines[call.lineno - 1].encode()[: call.col_offset].decode())  # ast counts bytes
-                found.append(Invocation(call.func.id, indent + line_start + column, arguments))
-    except (SyntaxError, AttributeError, TypeError, IndexError, MemoryError):
+                written = ast.get_source_segment(source, call) or ""
+                position = body.index(written, position)
+                found.append(Invocation(call.func.id, position, arguments))
+                position += len(written)
+    except (SyntaxError, AttributeError, MemoryError):
         raise ValueError from None
     return found
 
@@ -151,10 +151,5 @@ SYNTAXES = [
     Syntax("Python", "<function_calls>", "</function_calls>", _python_calls),
     Syntax("Python list", r"<\|tool_call_start\|>", "<|tool_call_end|>", _python_calls),
     Syntax("Harmony", _HARMONY_OPENING, "", _harmony_call),
-    Syntax(
-        "bare JSON",
-        r"(?:\A|(?<=</think>))\s*(?:<\|python_tag\|>)?(?=\{\s*\"(?:name|type)\")",
-        "",
-        _json_calls,
-    ),
+    Syntax("bare JSON", _BARE_OPENING, "", _json_calls),
 ]

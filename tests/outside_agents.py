@@ -51,6 +51,14 @@ def asks_no_role(question, base_url, api_key):
         return "Ozma"
 
 
+def overflows_a_specialist(question, base_url, api_key):
+    two_calls(question)
+    try:
+        OpenAI().chat.completions.create(model="reporter", messages=[{"role": "user", "content": "7" * 999}])
+    except BadRequestError as error:
+        return error.code
+
+
 def environment(question, base_url, api_key):
     two_calls(question)
     return json.dumps(dict(os.environ))

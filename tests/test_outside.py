@@ -206,6 +206,11 @@ def test_limits_end_an_episode_as_the_policys_failure():
     )
 
 
+def test_a_frozen_roles_overflow_is_the_usual_error_and_voids_nothing():
+    [episode] = play(outside("overflows_a_specialist"), ["q"], budget={"context": 200, "reply": 6})
+    assert (episode.status, episode.answer) == ("ok", "context_length_exceeded")
+
+
 def test_a_command_reads_its_question_and_prints_its_answer():
     [episode] = play({"name": "outside.py:agent", "command": [sys.executable, str(AGENTS)]}, ["$(oops); é"])
     assert episode.calls[0].messages[0]["content"] == "$(oops); é" and len(episode.trained_calls) == 2
@@ -216,6 +221,8 @@ def test_an_agent_that_cannot_be_loaded_is_the_users_mistake(tmp_path):
     (tmp_path / "agent.py").write_text("import no_such_library")
     with pytest.raises(UserError, match="no_such_library"):
         play({"name": "outside.py:agent", "function": f"{tmp_path}/agent.py:answer"}, ["q"])
+    with pytest.raises(UserError, match="no_such_program"):
+        play({"name": "outside.py:agent", "command": "no_such_program"}, ["q"])
 
 
 def test_when_every_agent_fails_the_run_stops_and_says_why():

@@ -10,10 +10,10 @@ import asyncio
 import contextlib
 import ctypes
 import importlib.util
-import inspect
 import json
 import os
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -30,6 +30,8 @@ PR_SET_CHILD_SUBREAPER = 36
 
 def load_agent(spec: dict[str, list[str]]) -> Agent:
     if "command" in spec:
+        if not shutil.which(spec["command"][0]):
+            raise FileNotFoundError(spec["command"][0])
         return lambda question, *_: run_command(spec["command"], question)
     file, name = spec["function"]
     sys.path.insert(0, os.path.dirname(file))
@@ -47,14 +49,19 @@ def run_command(command: list[str], question: str) -> str:
         return output.read().decode(errors="replace").strip()
 
 
-def play(agent: Agent, question: str, base_url: str, api_key: str, supervisor: socket.socket) -> None:
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def play(agent: Agent, request: str, supervisor: socket.socket) -> None:
+    question, base_url, api_key = json.loads(request)
     os.environ |= {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": api_key}
     try:
         answer = agent(question, base_url, api_key)
-        answer = asyncio.run(answer) if inspect.iscoroutine(answer) else answer
+        answer = asyncio.run(answer) if asyncio.iscoroutine(answer) else answer
         outcome = {"answer": "" if answer is None else str(answer)}
     except BaseException as error:
-        outcome = {"error": f"{type(error).__name__}: {error}"}
+        outcome = {"error": one_line(error)}
     sys.stdout.flush()  # before it is killed
     supervisor.sendall(json.dumps(outcome).encode() + b"\n")
 
@@ -63,8 +70,7 @@ def supervise(agent: Agent, run: socket.socket) -> None:
     if sys.platform == "linux":  # orphans then come to us, even those that left the process group
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     ours, theirs = socket.socketpair()
-    question, base_url, api_key = json.loads(run.makefile().readline())
-    ForkProcess(target=play, args=(agent, question, base_url, api_key, theirs)).start()
+    ForkProcess(target=play, args=(agent, run.makefile().readline(), theirs)).start()
     theirs.close()
     ready, _, _ = select.select([ours, run], [], [])
     outcome = ours.makefile("rb").readline() if ours in ready else b""
@@ -78,12 +84,14 @@ def supervise(agent: Agent, run: socket.socket) -> None:
 
 
 def main() -> None:
-    """Arguments: the agent as JSON, a listening socket, and a socket to the run, which says when it dies."""
-    listener, run = (socket.socket(fileno=int(number)) for number in sys.argv[2:4])
+    """The argument lists the agent, a listening socket, and a socket to the run, which says when it dies."""
+    spec, listener_number, run_number = json.loads(sys.argv[1])
+    listener = socket.socket(fileno=listener_number)
+    run = socket.socket(fileno=run_number)
     try:
-        agent = load_agent(json.loads(sys.argv[1]))
+        agent = load_agent(spec)
     except BaseException as error:
-        return run.sendall(" ".join(f"{type(error).__name__}: {error}".split()).encode() + b"\n")
+        return run.sendall(one_line(error).encode() + b"\n")
     run.sendall(b"ready\n")
     while run not in select.select([listener, run], [], [])[0]:
         with listener.accept()[0] as connection:

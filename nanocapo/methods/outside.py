@@ -22,23 +22,24 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
 from nanocapo.actions import defuse
-from nanocapo.chat import RefusedMessages
 from nanocapo.chat_server import Account, ChatRequest, ChatServer, SearchRequest
 from nanocapo.config import Config, load_stages
 from nanocapo.endpoint import listen
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn_once
 from nanocapo.plugins import find_function
-from nanocapo.records import Action, Env, Message, Passage, Reply
+from nanocapo.records import Env, Passage, Reply
 from nanocapo.rollout import EpisodeEnv, latest_call
 
 TICK = 0.1  # seconds
+# The endpoint's error codes for a limit that the policy has run into, and the episode's status for each.
+LIMITS = {"context_length_exceeded": "length", "out_of_turns": "out_of_turns"}
 
 
 def _found(function: str) -> str:
@@ -74,54 +75,53 @@ async def agent(
 
     # Frameworks catch a tool's errors, so an agent may answer though a part of it never ran.
     limit = None
-    for _, future in account.requests:
-        error = None if future.cancel() else future.exception()  # only an unfinished one can be cancelled
-        if isinstance(error, PolicyFailure):
-            limit = error
-        elif isinstance(error, UserError) and not isinstance(error, RefusedMessages):  # in the run's settings
-            raise ServiceError(f"the agent's request failed: {error}")
     for refusal in account.refusals:
-        if refusal.body["code"] == "model_not_found":  # a role that the settings lack
-            raise ServiceError(f"the agent's request failed: {refusal}")
-        if "answer" in outcome and refusal.status < 500 and not limit:  # an outage has voided it
-            warn_once(f"the agent went on after a request was refused ({refusal}), and is scored")
+        if refusal.code in ("invalid_settings", "model_not_found"):
+            raise ServiceError(f"the agent's request failed: {refusal.message}")
+        if refusal.code in LIMITS:
+            limit = LIMITS[refusal.code]
+        elif "answer" in outcome and refusal.status < 500:  # an outage has voided it
+            warn_once(f"the agent went on after a request was refused ({refusal.message}), and is scored")
     if "answer" in outcome:
-        return relay.conclusions.get(outcome["answer"].strip(), outcome["answer"])
+        answer = outcome["answer"]
+        return relay.conclusions.get(answer.strip(), answer)
     if limit:
-        raise limit
-    cause = "the agent failed: " + " ".join(outcome["error"].replace(key, "[key]").split())[:300]
+        raise PolicyFailure(limit)
+    cause = "the agent failed: " + outcome["error"].replace(key, "[key]")[:300]
     if on_error == "void" or account.refusals or not relay.chats:  # the last two cannot be the policy's doing
         raise ServiceError(cause)
-    kind = outcome["error"].partition(":")[0]
-    warn_once(f"the agent failed ({kind}); such episodes are scored, with status agent_error")
     env.notes["error"] = cause
     raise PolicyFailure("agent_error")
 
 
+@dataclass
 class Relay:
     """Passes one episode's requests on to its env."""
 
-    def __init__(self, env: Env, tags: Sequence[str], max_calls: int) -> None:
-        self.env = env
-        self.tags = tags
-        self.max_calls = max_calls
-        self.chats: list[tuple[str, str, list[Message]]] = []  # role, session, messages
-        self.searches = 0
-        self.conclusions: dict[str, str] = {}  # a reply -> the same without its thought, for use as an answer
-        self.open_actions: list[tuple[str, int | None, Action]] = []  # with their session and call
+    env: Env
+    tags: Sequence[str]
+    max_calls: int
+    chats: int = 0
+    searches: int = 0
+    histories: dict = field(default_factory=dict)  # role -> the session and the messages of each chat
+    conclusions: dict = field(default_factory=dict)  # a reply -> the same without its thought, as an answer
+    open_actions: list = field(default_factory=list)  # each as (session, call, action)
 
     async def chat(self, request: ChatRequest) -> Reply:
-        # The session is that of the latest chat which this one goes on from; else new, as for a sub-agent.
-        role = request.model
-        messages = request.chat
-        own = [(session, earlier) for its_role, session, earlier in self.chats if its_role == role]
-        session = f"{role}-{len(dict(own)) + 1}" if own else role
-        for name, earlier in own:
-            if len(earlier) < len(messages) and messages[: len(earlier)] == earlier:
-                session = name
-        self.chats.append((role, session, messages))
-        if len(self.chats) > self.max_calls:
+        self.chats += 1
+        if self.chats > self.max_calls:
             raise PolicyFailure("out_of_turns")
+
+        # The session is that of the latest chat which this one goes on from; else new, as for a sub-agent.
+        messages = request.chat
+        session = request.model
+        history = self.histories.setdefault(request.model, [])
+        if history:
+            session += f"-{len(dict(history)) + 1}"
+        for name, earlier in history:
+            if messages[:-1][: len(earlier)] == earlier:
+                session = name
+        history.append((session, messages))
 
         self._credit_author(messages[-1]["content"])
         reply = await self.env.chat(messages, session=session, actions=self.tags, **request.options)
@@ -140,10 +140,12 @@ class Relay:
 
     def _credit_author(self, text: str) -> None:
         """A request does not say which call led to it. Take the one that wrote its text in an action."""
-        for session, call, action in reversed(self.open_actions):
-            written = [str(value).strip() for value in (action.text, *action.arguments.values())]
-            if text.strip() in filter(None, written):
-                self.open_actions.remove((session, call, action))
+        text = text.strip()
+        for entry in reversed(self.open_actions):
+            _, call, action = entry
+            written = [str(value).strip() for value in action.arguments.values()]
+            if text and text in [action.text, *written]:
+                self.open_actions.remove(entry)
                 latest_call.set(call)
                 return
 
@@ -177,21 +179,19 @@ async def _run(host: str, arguments: list[str], account: Account, timeout: float
 
 def _key_variables(config: Config) -> frozenset[str]:
     """The environment variables that hold the keys of a stage's roles and retriever."""
-    names = [role.api_key_env for role in config.roles.values() if role.api_key_env]
-    services: list[Any] = [*config.roles.values(), config.retriever]
-    for service in services:
-        names += re.findall(r"\$\{(\w+)\}", f"{service.url} {service.extra_body}")
-    return frozenset(names)
+    names = re.findall(r"\$\{(\w+)\}", f"{config.roles} {config.retriever}")
+    return frozenset(names + [role.api_key_env for role in config.roles.values()])
 
 
 def _environment(url: str, keys: frozenset[str], run: str) -> dict[str, str]:
     """The agent's: ours, but with no key of any stage of the run, and no proxy for the endpoint."""
     with contextlib.suppress(UserError):  # an evaluation need not have a run
-        keys = keys.union(*map(_key_variables, load_stages(Path(run, "config.yaml")).values()))
+        for stage in load_stages(Path(run, "config.yaml")).values():
+            keys |= _key_variables(stage)
     # A client that the agent makes as it is imported must not fall back on a public service.
     variables = {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "not-an-episode-key"}
     for name in ("no_proxy", "NO_PROXY"):
-        hosts = os.environ.get(name) or os.environ.get(name.swapcase(), "")
+        hosts = os.getenv(name) or os.getenv(name.swapcase(), "")
         variables[name] = hosts if hosts == "*" else f"127.0.0.1,{hosts}".rstrip(",")
     for name, value in os.environ.items():
         if name not in keys and not name.startswith("NANOCAPO_KEY_"):
@@ -205,10 +205,11 @@ def _start(function: str | None, command: str | None, keys: frozenset, run: str)
     require("psutil", "serve")
     if bool(function) == bool(command):
         raise UserError("an outside agent needs either harness.function or harness.command; set one")
-    words = shlex.split(command or "")
-    if command and not (words and shutil.which(words[0])):
-        raise UserError(f"there is no program to run in {command!r}; check harness.command")
-    spec = {"function": [str(part) for part in find_function(function)]} if function else {"command": words}
+    if function:
+        file, name = find_function(function)
+        spec = {"function": [str(file), name]}
+    else:
+        spec = {"command": shlex.split(command or "")}
 
     server = ChatServer(listen("127.0.0.1", 0))
     folder = tempfile.mkdtemp(prefix="nanocapo-")
@@ -219,12 +220,12 @@ def _start(function: str | None, command: str | None, keys: frozenset, run: str)
         shared = listener.fileno(), theirs.fileno()
         script = Path(__file__).with_name("agent_host.py")
         subprocess.Popen(
-            [sys.executable, "-P", script, json.dumps(spec), *map(str, shared)],
+            [sys.executable, "-P", script, json.dumps([spec, *shared])],
             stdin=subprocess.DEVNULL,
             pass_fds=shared,
             start_new_session=True,  # Ctrl-C lets the step finish, so it must not reach the agents
             env=_environment(server.url, keys, run),
         )
     if (status := ours.makefile().readline().strip()) != "ready":
-        raise UserError(f"the agent could not be loaded ({status or 'it died'}); check harness.function")
+        raise UserError(f"the agent could not be loaded ({status or 'it died'}); check the harness")
     return server, f"{folder}/agent"
