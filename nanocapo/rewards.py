@@ -1,6 +1,6 @@
 """How right an answer is: four text metrics, a model's verdict, and the rewards made of them.
 
-A reward is `async (task, episode, env) -> {"total": ..., part: ...}`. To write your own, copy `f1`.
+A reward is `async (task, episode, env) -> {"total": ..., part: ...}`. To write your own, copy `judge`.
 """
 
 import json
@@ -10,6 +10,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import regex
@@ -52,7 +53,7 @@ def token_f1(prediction: str, answers: Sequence[str]) -> float:
     for said, gold in _token_pairs(prediction, answers):
         if said != gold and (said in _YES_OR_NO or gold in _YES_OR_NO):  # HotpotQA's rule: no partial credit
             continue
-        best = max(best, 2 * _overlap(said, gold) / (len(said) + len(gold)))
+        best = max(best, 2 * _overlap(said, gold) / len(said + gold))
     return best
 
 
@@ -68,8 +69,12 @@ def span_match(prediction: str, answers: Sequence[str]) -> float:
     """
     pairs = list(_token_pairs(prediction, answers))
     tokens = _DPR_TOKEN.findall(_fold(prediction))
-    pairs += [(tokens, _DPR_TOKEN.findall(_fold(answer))) for answer in answers if normalize(answer)]
-    return float(any(gold and f" {' '.join(gold)} " in f" {' '.join(said)} " for said, gold in pairs))
+    for answer in filter(normalize, answers):
+        pairs.append((tokens, _DPR_TOKEN.findall(_fold(answer))))
+    for said, gold in pairs:
+        if gold and f" {' '.join(gold)} " in f" {' '.join(said)} ":
+            return 1.0
+    return 0.0
 
 
 def holds_answer(task: Task, passages: Sequence[Passage]) -> bool:
@@ -159,19 +164,19 @@ async def verdict(ask: Ask, question: str, answers: Sequence[str], prediction: s
         return False
     messages = [{"role": "system", "content": _INSTRUCTIONS}]
     for case, word in _EXAMPLES:
-        messages += [_case(*case), {"role": "assistant", "content": json.dumps({"verdict": word})}]
+        messages.append(_case(*case))
+        messages.append({"role": "assistant", "content": json.dumps({"verdict": word})})
     messages.append(_case(question, answers, prediction))
 
-    reply = await ask(messages, _SCHEMA)
-    if (passed := read_verdict(reply)) is None:
+    for schema in _SCHEMA, None:
+        reply = await ask(messages, schema)
+        if (passed := read_verdict(reply)) is not None:
+            return passed
         reminder = [{"role": "assistant", "content": reply}, {"role": "user", "content": _REMINDER}]
-        reply = await ask(messages + reminder, None)
-        passed = read_verdict(reply)
-    if passed is None:
-        raise ServiceError(
-            f"the judge gave no readable verdict ({reply[:80]!r}); raise its max_tokens or use another model"
-        )
-    return passed
+        messages = messages + reminder
+    raise ServiceError(
+        f"the judge gave no readable verdict ({reply!r:.80}); raise its max_tokens or use another model"
+    )
 
 
 def _case(question: str, answers: Sequence[str], prediction: str) -> Message:
@@ -183,24 +188,17 @@ def _case(question: str, answers: Sequence[str], prediction: str) -> Message:
 # Rewards. Each logs every text metric, and trains on the one that it is named after.
 
 
-async def em(task: Task, episode: Episode, env: Env) -> dict[str, float]:
-    return _parts(task, episode, total="em")
+async def text_reward(metric: str, task: Task, episode: Episode, env: Env) -> dict[str, float]:
+    parts = {name: score(episode.answer, task.answers) for name, score in METRICS.items()}
+    return parts | {"total": parts[metric]}
 
 
-async def f1(task: Task, episode: Episode, env: Env) -> dict[str, float]:
-    return _parts(task, episode, total="f1")
-
-
-async def recall(task: Task, episode: Episode, env: Env) -> dict[str, float]:
-    return _parts(task, episode, total="recall")
-
-
-async def span(task: Task, episode: Episode, env: Env) -> dict[str, float]:
-    return _parts(task, episode, total="span")
+f1 = partial(text_reward, "f1")
 
 
 async def judge(task: Task, episode: Episode, env: Env) -> dict[str, float]:
-    return _parts(task, episode, total="judge", judge=float(await judged(task, episode.answer, env)))
+    passed = float(await judged(task, episode.answer, env))
+    return await f1(task, episode, env) | {"judge": passed, "total": passed}
 
 
 async def judged(task: Task, answer: str, env: Env) -> bool:
@@ -215,11 +213,6 @@ async def judged(task: Task, answer: str, env: Env) -> bool:
     return await verdict(ask, task.question, task.answers, answer)
 
 
-def _parts(task: Task, episode: Episode, total: str, **parts: float) -> dict[str, float]:
-    parts |= {name: metric(episode.answer, task.answers) for name, metric in METRICS.items()}
-    return parts | {"total": parts[total]}
-
-
 async def evidence(
     task: Task,
     episode: Episode,
@@ -231,35 +224,34 @@ async def evidence(
 ) -> dict[str, float]:
     """A weighted sum of recall, rank and answer scores. What a search adds to it is credited to its call."""
     fetched: list[Passage] = []
-    discounts = [0.0] * len(evidence_ranks(task, []))  # the best so far, for each piece
-    parts = {"evidence_recall": 0.0, "evidence_rank": 0.0}
-    total = 0.0
+    best = evidence_ranks(task, [])  # each piece's best place so far
+    found = discounted = total = 0.0
     for search in episode.searches:
-        complete = parts["evidence_recall"] == 1
+        complete = found == 1
         fetched += search.passages
         ranking = list(search.passages)
         if rank and not complete and len(ranking) < depth:
             ranked_or_skipped = [passage.id for passage in ranking] + search.skipped
             ranking += await env.search(search.query, depth - len(ranking), skip=ranked_or_skipped)
-        for piece, place in enumerate(evidence_ranks(task, ranking)):
-            discounts[piece] = max(discounts[piece], 1 / math.log2(2 + place))
+        best = list(map(min, best, evidence_ranks(task, ranking)))
 
-        parts["evidence_recall"] = share_found(task, fetched)
-        parts["evidence_rank"] = sum(discounts) / len(discounts)
+        found = share_found(task, fetched)
+        discounted = sum(1 / math.log2(2 + place) for place in best) / len(best)
         before = total
-        total = recall * parts["evidence_recall"] + rank * parts["evidence_rank"]
+        total = recall * found + rank * discounted
         call = _policy_call(episode, search)
         if call and not complete:  # with nothing left to find, no search is better than another
             call.process_reward = (call.process_reward or 0.0) + total - before
 
+    parts = {"evidence_recall": found}
+    if rank:  # else no deeper search was made, so it was not measured
+        parts["evidence_rank"] = discounted
     for name, weight in (answer or {}).items():
         if name == "judge":
             parts[name] = float(await judged(task, episode.answer, env))
         else:
             parts[name] = METRICS[name](episode.answer, task.answers)
         total += weight * parts[name]
-    if not rank:
-        del parts["evidence_rank"]  # no deeper search was made, so it was not measured
     return parts | {"total": total}
 
 
@@ -272,24 +264,31 @@ def share_found(task: Task, passages: Sequence[Passage]) -> float:
 def evidence_ranks(task: Task, ranking: Sequence[Passage]) -> list[float]:
     """For each piece of evidence, the place of the first passage that supplies it; inf if none does."""
     if task.supporting_ids:
-        ids = dict.fromkeys(id.removesuffix(".0") for id in task.supporting_ids)  # an export's 7.0 is 7
-        matches = [[p.id.removesuffix(".0") == id for p in ranking] for id in ids]
+        wanted = [id.removesuffix(".0") for id in task.supporting_ids]  # an export's 7.0 is 7
+        offered = [passage.id.removesuffix(".0") for passage in ranking]
     elif task.supporting_titles:
-        pages = dict.fromkeys(map(page_key, task.supporting_titles))
-        matches = [[page_key(p.title) == page for p in ranking] for page in pages]
-    elif any([normalize(answer)] in _YES_OR_NO for answer in task.answers):
-        matches = [[]]  # the word "no" in a passage is no evidence
+        wanted = [page_key(title) for title in task.supporting_titles]
+        offered = [page_key(passage.title) for passage in ranking]
     else:
-        matches = [[holds_answer(task, [p]) for p in ranking]]
-    return [row.index(True) if any(row) else math.inf for row in matches]
+        # The word "no" in a passage is no evidence.
+        if not any([normalize(answer)] in _YES_OR_NO for answer in task.answers):
+            for place, passage in enumerate(ranking):
+                if holds_answer(task, [passage]):
+                    return [place]
+        return [math.inf]
+    return [offered.index(key) if key in offered else math.inf for key in dict.fromkeys(wanted)]
 
 
 def _policy_call(episode: Episode, search: Search) -> Call | None:
     """The call that asked for the search or, if that was a frozen specialist's, the one that delegated."""
     index = search.call
-    while index is not None and not episode.calls[index].trained:
-        index = episode.calls[index].parent
-    return None if index is None else episode.calls[index]
+    while index is not None:
+        call = episode.calls[index]
+        if call.trained:
+            return call
+        index = call.parent
+    return None
 
 
-REWARDS: dict[str, Any] = {f.__name__: f for f in (em, f1, recall, span, judge, evidence)}
+REWARDS: dict[str, Any] = {name: partial(text_reward, name) for name in METRICS}
+REWARDS.update(judge=judge, evidence=evidence)

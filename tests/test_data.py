@@ -96,7 +96,7 @@ def test_the_training_file_itself_can_be_scored(save, capsys):
 def test_mistakes_are_refused(save):
     path = save("a.jsonl", "abcd")
     for config, message in [
-        (Data(train=path, corpus="toy:corpus"), r"mixes the toy world \(toy:corpus\)"),
+        (Data(train=path, corpus="toy:corpus"), "mixes the toy world"),
         (Data(train=path, split={"valid": 0.5, "test": 0.5}), "leaves none of 4"),
         (Data(test=[path, path]), "twice"),
         (Data(train=path + "x"), "does not exist"),

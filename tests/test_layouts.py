@@ -132,7 +132,7 @@ def test_blank_answers_are_left_out_and_counted_unless_they_are_many(save, capsy
     tasks = read_tasks(save(*blanks[:2], *rows), left_out=left_out)
     assert (len(tasks), tasks[0].id, left_out) == (20, "2", ["0", "1"])
     assert "left out 2 questions" in capsys.readouterr().err
-    with pytest.raises(UserError, match=":1 has no answer, like 2 more rows"):
+    with pytest.raises(UserError, match="line 1 has no answer, like 2 more rows"):
         read_tasks(save(*blanks, *rows))
 
 
@@ -196,17 +196,17 @@ def test_unanswerable_questions_are_counted(save, capsys):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"id": 1.0, "question": "b", "answer": "b"}, r":2 repeats the id '1' of .*:1"),
-        ({"id": "", "question": "b", "answer": "b"}, ":2 has an empty id"),
-        ({"question": " ", "answer": "b"}, ":2 has no question;"),
-        ({"question": "b", "answer": 2, "choices": ["x", "y"]}, ":2: answer is 2, past the last choice"),
-        ({"question": "b", "answer": "b", "gold_docs": [{"text": "x"}]}, ":2: supporting_ids has no title"),
-        ({"question": ["b"], "answer": "b"}, ":2: question is a list"),
-        ({"question": "b", "gold": "b"}, ":2 has no answers column .*'gold'.*data.columns.answers"),
+        ({"id": 1.0, "question": "b", "answer": "b"}, "has an empty or repeated id"),
+        ({"id": "", "question": "b", "answer": "b"}, "has an empty or repeated id"),
+        ({"question": " ", "answer": "b"}, "question is blank"),
+        ({"question": "b", "answer": 2, "choices": ["x", "y"]}, "2 is past the last choice"),
+        ({"question": "b", "answer": "b", "gold_docs": [{"text": "x"}]}, "no title column"),
+        ({"question": ["b"], "answer": "b"}, "is not text"),
+        ({"question": "b", "gold": "b"}, "no answers column .*'gold'.*data.columns.answers"),
     ],
 )
 def test_a_bad_row_is_never_dropped(save, row, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError, match=f"line 2.*{message}"):
         read_tasks(save({"id": 1, "question": "a", "answer": "a"}, row), own_ids=True)
 
 
@@ -215,7 +215,7 @@ def test_a_corpus_keeps_every_row_in_order(save, capsys):
     second = save("text\ttitle", "y\tU", name="excel.txt")
     expected = [Passage("9", "T", "x")] * 2 + [Passage("e", "", ""), Passage("3", "U", "y")]
     assert list(read_passages([first, second])) == expected
-    assert "1 passages have no text" in capsys.readouterr().err
+    assert "passages with no text" in capsys.readouterr().err
 
 
 def test_split_contents():
@@ -239,7 +239,7 @@ def test_a_folder_is_chunked_and_skipped_files_are_listed(tmp_path, capsys):
     listed = capsys.readouterr().err
     assert all(name in listed for name in ("c.png", "d.md"))
     (notes / "e.md").write_bytes(b"Zo\xeb")
-    with pytest.raises(UserError, match=r"e\.md:1 is not UTF-8"):
+    with pytest.raises(UserError, match=r"e\.md: line 1 is not UTF-8"):
         list(read_passages(str(notes)))
 
 
@@ -287,24 +287,25 @@ def test_structures_and_flags_printed_into_cells_are_read_as_they_were(tmp_path)
 def test_a_structure_printed_by_numpy_is_refused(tmp_path):
     cell = "{'text': array(['Ann'], dtype=object), 'answer_start': array([4], dtype=int32)}"
     (tmp_path / "q.csv").write_text(f'question,answers\nWho?,"{cell}"\n')
-    with pytest.raises(UserError, match="answers holds a printed structure"):
+    with pytest.raises(UserError, match="is a printed structure"):
         read_tasks(str(tmp_path / "q.csv"))
 
 
 def test_passages_are_not_lost_in_a_folder_of_questions(tmp_path):
     (tmp_path / "hotpot.jsonl").write_text(json.dumps(CARRIERS["hotpotqa"]))
     (tmp_path / "wiki.jsonl").write_text(json.dumps({"title": "Otter", "text": "It swims."}))
-    with pytest.raises(UserError, match=r"wiki\.jsonl:row 1 is a passage among questions"):
+    with pytest.raises(UserError, match=r"wiki\.jsonl: row 1 is unlike the other rows"):
         list(read_passages(str(tmp_path)))
 
 
-def test_a_linked_folder_is_named_once(tmp_path, capsys):
+def test_a_linked_folder_is_refused_inside_a_corpus_but_read_when_listed(tmp_path):
     for name in ("notes", "more"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.md").write_text("It swims.")
     (tmp_path / "notes/team").symlink_to(tmp_path / "more")
-    assert len(list(read_passages(str(tmp_path / "notes")))) == 1
-    assert capsys.readouterr().err.count("team is not followed") == 1
+    with pytest.raises(UserError, match="team is a link to a folder"):
+        list(read_passages(str(tmp_path / "notes")))
+    assert len(list(read_passages(str(tmp_path / "notes/team")))) == 1
 
 
 def test_a_table_saved_as_txt_is_known_by_its_mapped_columns(tmp_path):

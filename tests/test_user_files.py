@@ -37,7 +37,7 @@ QUESTIONS = {
         "output": [{"provenance": PAGE}, {"answer": "Oslo"}, {"answer": "Kristiania"}],
     },
     "curly quotes": "question;answers\nCapital?;[“Oslo”, ‘Kristiania’]",
-    "no quotes": "question;answer\nCapital?;[Oslo, Kristiania]",
+    "no quotes": "question;answers\nCapital?;[Oslo, Kristiania]",
     "a title": "Quiz, spring round\n\nquestion;answers\nCapital?;['Oslo', 'Kristiania']",
     "a second header": "question;answers\nCapital?;['Oslo', 'Kristiania']\nQuestion;Answers",
     "a total": "question;answers\nCapital?;['Oslo', 'Kristiania']\nTotal;1\n;\n",
@@ -59,10 +59,16 @@ def test_a_layout_gives_the_same_question(save, layout):
         ("answers", "[O'Neill, 1,200 men]", ["O'Neill", "1,200 men"]),
         ("answer", "[0, 1]", ["[0, 1]"]),
         ("answer", "[sic]", ["[sic]"]),
+        ("answer", "[a, b]", ["a", "b", "[a, b]"]),
     ],
 )
 def test_a_list_in_a_cell(save, column, cell, answers):
     assert read_tasks(save(f"question;{column}\nQ;{cell}"))[0].answers == answers
+
+
+def test_mapped_columns_tell_the_header_from_a_title(save):
+    [task] = read_tasks(save("Quiz\nFrage;Antwort\nQ;A"), {"question": "Frage", "answers": "Antwort"})
+    assert (task.question, task.answers) == ("Q", ["A"])
 
 
 @pytest.mark.parametrize("ids", [[None, "b"], ["a", "a"]])
@@ -133,7 +139,10 @@ def test_an_outage_chooses_no_mean():
 
 @pytest.mark.parametrize(
     ("start", "unit", "words"),
-    [(b'{"text": "a"}\n{"text": "b"}\n', b"x", ":3 is over 16,777,216"), (b"", b" \n", "blank characters")],
+    [
+        (b'{"text": "a"}\n{"text": "b"}\n', b"x", "line 3 is over 16,777,216"),
+        (b"", b" \n", "blank characters"),
+    ],
 )
 def test_a_small_gzip_that_never_ends_is_refused_early(tmp_path, start, unit, words):
     block = gzip.compress(unit * 2**22)

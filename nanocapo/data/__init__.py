@@ -6,16 +6,17 @@ and whatever the order of the file.
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import mode
 from urllib.parse import parse_qsl
 
 from nanocapo.config import Data, Plug, Retrieval
 from nanocapo.data.layouts import carries_paragraphs, is_prose, read_passages, read_tasks, stem
 from nanocapo.errors import UserError, warn
 from nanocapo.plugins import load_plug
-from nanocapo.records import Passage, Task
+from nanocapo.records import Task
 from nanocapo.storage import digest
 
 Paths = str | list[str] | dict[str, str] | None
@@ -32,16 +33,16 @@ class Splits:
 
 def load_data(config: Data, retriever: Retrieval | None = None, keep_leaked: bool = False) -> Splits:
     """Held-out questions leave `train`. `keep_leaked` is for a run that was begun with them in it."""
-    paths = _question_files(config) + listed(config.corpus)
-    toy = [path for path in paths if path.startswith("toy:")]
-    if toy and len(toy) < len(paths):  # it would search one world for another's answers
+    toy = {path.startswith("toy:") for path in _question_files(config) + listed(config.corpus)}
+    if len(toy) > 1:  # it would search one world for another's answers
         raise UserError(
-            f"data mixes the toy world ({toy[0]}) with other files; set each of data.train, "
+            "data mixes the toy world with other files; set each of data.train, "
             "data.valid, data.test and data.corpus to your own files or to null"
         )
     corpus = corpus_of(config)
-    # A remote retriever is taken to hold only what data.corpus names.
-    searched = listed(config.corpus) if retriever and retriever.kind == "remote" else corpus
+    searched = corpus
+    if retriever and retriever.kind == "remote":  # it is taken to hold only what data.corpus names
+        searched = listed(config.corpus)
 
     def read_sets(paths: Paths) -> Sets:
         sets = {}
@@ -50,32 +51,35 @@ def load_data(config: Data, retriever: Retrieval | None = None, keep_leaked: boo
                 tasks = _made_tasks(path, config, corpus)
             else:
                 tasks = read_tasks(path, config.columns, name, indexed=_is_part_of(path, searched))
-            sets[name] = [replace(task, dataset=name) for task in tasks] if isinstance(paths, dict) else tasks
+            if isinstance(paths, dict):
+                tasks = [replace(task, dataset=name) for task in tasks]
+            sets[name] = tasks
         return sets
 
     train = _joined(read_sets(config.train))
-    # Test first, so that asking for a validation share later does not move it.
-    held_out = {"test": read_sets(config.test), "valid": read_sets(config.valid)}
+    test = read_sets(config.test)
+    valid = read_sets(config.valid)
     total = len(train)
-    for name, sets in held_out.items():
-        if share := getattr(config.split, name):
-            train, sets["held-out"] = _hold_out(train, max(round(share * total), 1), config.seed)
+    # Test first, so that asking for a validation share later does not move it.
+    for sets, share in (test, config.split.test), (valid, config.split.valid):
+        if share:
+            size = max(round(share * total), 1)
+            train, sets["held-out"] = _hold_out(train, size, config.seed)
             if not train:
-                raise UserError(f"data.split.{name} leaves none of {total} questions in data.train; lower it")
-    test, valid = (_joined(sets, config.sample, config.seed) for sets in held_out.values())
+                raise UserError(f"data.split leaves none of {total} questions in data.train; lower it")
 
-    # By the whole sets, so that `train` does not depend on data.sample.
-    unseen = {_wording(task) for sets in held_out.values() for task in _joined(sets)}
+    # Before sampling, so that `train` does not depend on data.sample.
+    unseen = set(map(_wording, _joined(test) + _joined(valid)))
     kept = [task for task in train if _wording(task) not in unseen]
     # To name every training file as a held-out set too is to ask for scores on the training questions.
-    on_purpose = set(listed(config.train)) <= set(listed(config.valid) + listed(config.test))
+    on_purpose = set(listed(config.train)).issubset(listed(config.valid) + listed(config.test))
     if leaked := len(train) - len(kept):
         if keep_leaked or on_purpose:
             warn(f"{leaked} training questions are also in valid or test: their scores are training scores")
         else:
             warn(f"left {leaked} of {len(train)} questions out of train, since they are in valid or test")
             train = kept
-    return Splits(train, valid, test, corpus)
+    return Splits(train, _joined(valid, config), _joined(test, config), corpus)
 
 
 def corpus_of(config: Data) -> list[str]:
@@ -88,7 +92,9 @@ def corpus_of(config: Data) -> list[str]:
 def listed(paths: Paths) -> list[str]:
     if isinstance(paths, str):
         return [paths]
-    return list(paths.values() if isinstance(paths, dict) else paths or [])
+    if isinstance(paths, dict):
+        return list(paths.values())
+    return list(paths or [])
 
 
 def is_function(path: str) -> bool:
@@ -103,8 +109,12 @@ def _question_files(config: Data) -> list[str]:
 
 def _is_part_of(path: str, corpus: list[str]) -> bool:
     """However the paths are spelled."""
-    file, *parts = (Path(name).expanduser().resolve() for name in [path, *corpus])
-    return any(file == part or (file.is_relative_to(part) and not is_prose(part)) for part in parts)
+    file = Path(path).expanduser().resolve()
+    for name in corpus:
+        part = Path(name).expanduser().resolve()
+        if file == part or (file.is_relative_to(part) and not is_prose(part)):
+            return True
+    return False
 
 
 def _by_name(paths: Paths) -> dict[str, str]:
@@ -112,33 +122,32 @@ def _by_name(paths: Paths) -> dict[str, str]:
     if isinstance(paths, dict):
         return paths
     paths = listed(paths)
-    for names in (map(stem, paths), (f"{Path(path).parent.name}/{stem(path)}" for path in paths), paths):
-        if len(named := dict(zip(names, paths))) == len(paths):
+    with_folders = [f"{Path(path).parent.name}/{stem(path)}" for path in paths]
+    for names in map(stem, paths), with_folders, paths:
+        named = dict(zip(names, paths))
+        if len(named) == len(paths):
             return named
-    raise UserError(f"data lists {Counter(paths).most_common(1)[0][0]} twice; remove one")
+    raise UserError(f"data lists {mode(paths)} twice; remove one")
 
 
 def _made_tasks(path: str, config: Data, corpus: list[str]) -> list[Task]:
-    def passages() -> Iterator[Passage]:  # lazy, since a function may need none
-        if not corpus:
-            raise UserError(f"{path} makes questions from passages; set data.corpus")
-        yield from read_passages(corpus, config.columns, config.chunk_words)
-
     name, _, query = path.partition("?")
-    make = load_plug(Plug.model_validate({**dict(parse_qsl(query)), "name": name}), "data", {}, takes=1)
-    rows = ((f"row {number} of {name}", row) for number, row in enumerate(make(passages()), 1))
+    plug = Plug.model_validate(dict(parse_qsl(query), name=name))
+    make = load_plug(plug, "data", {}, takes=1)
+    passages = read_passages(corpus, config.columns, config.chunk_words)  # lazy: a function may need none
+    rows = ((f"{name}: row {number}", row) for number, row in enumerate(make(passages), 1))
     return read_tasks(path, dataset="made", rows=rows)
 
 
-def _joined(sets: Sets, sample: int | None = None, seed: int = 0) -> list[Task]:
-    """Up to `sample` tasks of each set, in order. Sets that share an id get their names as prefixes."""
+def _joined(sets: Sets, sampled_by: Data | None = None) -> list[Task]:
+    """Each set's tasks, or a sample of them, in order. Sets that share an id get their names as prefixes."""
     uses = Counter(task.id for tasks in sets.values() for task in tasks)
     joined = []
     for name, tasks in sets.items():
-        prefix = f"{name}/" if any(uses[task.id] > 1 for task in tasks) else ""
-        if sample:
-            ranked = sorted(tasks, key=lambda task: digest(seed, task.id))
-            drawn = {task.id for task in ranked[:sample]}
+        ids = [task.id for task in tasks]
+        prefix = f"{name}/" if any(uses[id] > 1 for id in ids) else ""
+        if sampled_by and sampled_by.sample:
+            drawn = set(_in_random_order(ids, sampled_by.seed)[: sampled_by.sample])
             tasks = [task for task in tasks if task.id in drawn]
         joined += [replace(task, id=prefix + task.id) for task in tasks]
     return joined
@@ -148,12 +157,16 @@ def _hold_out(tasks: list[Task], size: int, seed: int) -> tuple[list[Task], list
     """The tasks kept, and about `size` held out. Rows that ask the same question stay together."""
     copies = Counter(map(_wording, tasks))
     held = set()
-    for wording in sorted(copies, key=lambda wording: digest(seed, wording)):
+    for wording in _in_random_order(copies, seed):
         if size > 0:
             held.add(wording)
             size -= copies[wording]
     kept = [task for task in tasks if _wording(task) not in held]
     return kept, [task for task in tasks if _wording(task) in held]
+
+
+def _in_random_order(keys: Iterable[str], seed: int) -> list[str]:
+    return sorted(keys, key=lambda key: digest(seed, key))
 
 
 def _wording(task: Task) -> str:

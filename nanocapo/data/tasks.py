@@ -75,7 +75,8 @@ def grouped(step: int, env: TaskEnv, min_size: PositiveInt = 1) -> list[Task]:
         for task in env.tasks:
             evidence = tuple(task.supporting_ids or task.supporting_titles or [task.id])
             env.cache.setdefault(evidence, []).append(task)
-    if not (groups := [group for group in env.cache.values() if len(group) >= min_size]):
+    groups = [group for group in env.cache.values() if len(group) >= min_size]
+    if not groups:
         raise UserError(f"no {min_size} questions share their evidence; lower tasks.min_size")
 
     def order(epoch: int) -> list[Task]:

@@ -8,7 +8,7 @@ import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -64,6 +64,8 @@ def make_world(
     seed: int = 0, hops: int = 3, size: int = 100, min_hops: int = 1
 ) -> tuple[list[Row], dict[str, list[Row]]]:
     """Passages, and questions by split. A held-out split has `size` entities a kind, and a question each."""
+    if not (1 <= min_hops <= hops <= 3 and 5 <= size <= 1000):
+        raise ValueError("hops are from 1 to 3, and size is from 5 to 1000")
     rng = random.Random(seed)
     # Distinct words with endings that a stemmer leaves alone, so that a name finds its own article.
     endings = ("k", "th", "x", "sh", "v", "z", "nd", "rn")
@@ -85,7 +87,9 @@ def make_world(
 
 
 def _entities(rng: random.Random, names: Iterator[str], count: int) -> list[Entity]:
-    kinds = {kind: [Entity(next(names), kind) for _ in range(count)] for kind in [*INTRODUCTIONS, "river"]}
+    kinds = {}
+    for kind in *INTRODUCTIONS, "river":
+        kinds[kind] = [Entity(name, kind) for name in islice(names, count)]
     kinds["year"] = [Entity(str(rng.randrange(1700, 2000)), "year") for _ in range(count)]
     for relation in RELATIONS:
         for entity in kinds[relation.subject]:
@@ -96,54 +100,63 @@ def _entities(rng: random.Random, names: Iterator[str], count: int) -> list[Enti
 def _passage(rng: random.Random, entity: Entity) -> Row:
     facts = [rng.choice(relation.facts).format(target.name) for relation, target in entity.links.items()]
     rng.shuffle(facts)
+    introduction = rng.choice(INTRODUCTIONS[entity.kind])
     pronoun = "who" if entity.kind == "person" else "that"
-    text = f"{entity.name} is {rng.choice(INTRODUCTIONS[entity.kind])} {pronoun} {' and '.join(facts)}."
-    return {"id": entity.name, "title": entity.name, "text": text}
+    return _article(entity.name, f"{introduction} {pronoun} {' and '.join(facts)}")
 
 
 def _distractor(rng: random.Random, name: str, entities: list[Entity]) -> Row:
     """It mentions real entities and the words of our questions, and answers none of them."""
     first, second = rng.sample(entities, 2)
     plot = rng.choice(["a mayor born by a river", "the founder of a company", "a town that opened its gates"])
-    text = f"{name} is a play about {plot}, {first.name} and {second.name}."
-    return {"id": name, "title": name, "text": text}
+    return _article(name, f"a play about {plot}, {first.name} and {second.name}")
+
+
+def _article(name: str, description: str) -> Row:
+    return {"id": name, "title": name, "text": f"{name} is {description}."}
 
 
 def _questions(rng: random.Random, entities: list[Entity], split: str, lengths: range) -> list[Row]:
-    rows = []
-    for number, start in enumerate(rng.sample(entities, len(entities))):
-        hops = lengths[number % len(lengths)]
-        chain = [start]
-        phrase = start.name
+    rows: list[Row] = []
+    for entity, hops in zip(rng.sample(entities, len(entities)), cycle(lengths)):
+        chain = [entity.name]
+        phrase = entity.name
         for _ in range(hops - 1):
-            onward = [r for r, target in chain[-1].links.items() if r.descriptions and target not in chain]
-            if onward:
+            if onward := [relation for relation in _unvisited(entity, chain) if relation.descriptions]:
                 relation = rng.choice(onward)
                 phrase = rng.choice(relation.descriptions).format(phrase)
-                chain.append(chain[-1].links[relation])
-        relation, answer = rng.choice([link for link in chain[-1].links.items() if link[1] not in chain])
-        evidence = [entity.name for entity in chain]
-        question = rng.choice(relation.questions).format(phrase)
-        row: Row = {"id": f"{split}-{number}", "dataset": f"toy-{len(chain)}hop", "question": question}
-        row |= {"golden_answers": [answer.name], "supporting_ids": evidence, "supporting_titles": evidence}
+                entity = entity.links[relation]
+                chain.append(entity.name)
+        relation = rng.choice(_unvisited(entity, chain))
+        row = {
+            "id": f"{split}-{len(rows)}",
+            "dataset": f"toy-{len(chain)}hop",
+            "question": rng.choice(relation.questions).format(phrase),
+            "golden_answers": [entity.links[relation].name],
+            "supporting_ids": chain,
+            "supporting_titles": chain,
+        }
         rows.append(row)
     return rows
+
+
+def _unvisited(entity: Entity, chain: list[str]) -> list[Relation]:
+    return [relation for relation, target in entity.links.items() if target.name not in chain]
 
 
 def toy_file(path: str) -> Path:
     """The JSONL file for a `toy:` path."""
     part, _, query = path.removeprefix("toy:").partition("?")
-    options = {key: int(value) if value.isdecimal() else -1 for key, value in parse_qsl(query, True)}
-    limits = {"seed": range(2**31), "hops": range(1, 4), "size": range(5, 1001)}
-    limits["min_hops"] = range(1, options.get("hops", 3) + 1)
-    allowed = all(value in limits.get(key, ()) for key, value in options.items())
-    if part not in (*SPLITS, "corpus") or not allowed:
+    try:
+        options = {key: int(value) for key, value in parse_qsl(query, keep_blank_values=True)}
+        passages, questions = make_world(**options)
+        rows = passages if part == "corpus" else questions[part]
+    except (KeyError, TypeError, ValueError):
         raise UserError(
             f"{path} is not a toy path; write toy:train, toy:valid, toy:test or toy:corpus, "
             "perhaps with ?seed=0&min_hops=1&hops=3&size=100 (hops 1 to 3, size 5 to 1000)"
-        )
-    passages, questions = make_world(**options)
-    text = "".join(json.dumps(row) + "\n" for row in questions.get(part, passages))
+        ) from None
+    text = "".join(json.dumps(row) + "\n" for row in rows)
     file = cache_folder() / "toy" / digest(text) / f"toy-{part}.jsonl"
     if not file.exists():
         write_text(file, text)
