@@ -19,7 +19,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 from tqdm import tqdm
@@ -35,7 +35,7 @@ from nanocapo.harness import conversation, search
 from nanocapo.methods.spans import MASK, find_spans, usable_spans
 from nanocapo.records import Call, Env, Episode, Passage, Task
 from nanocapo.rewards import exact_match, judged, normalize, token_recall
-from nanocapo.storage import append_rows, digest, lock_folder, parse_record, seed_of
+from nanocapo.storage import Record, append_rows, digest, lock_folder, parse_record, seed_of
 
 Target = Literal["spans", "paragraph"]
 Surprise = Callable[[Passage, list[str], list[str]], list[float]]  # (passage, masked, candidates) -> NLL
@@ -87,31 +87,33 @@ async def reward(
     slack: PositiveFloat = 2.0,
 ) -> dict[str, float]:
     """(format + answer) / 2. On a downstream question, the answer is one span with several gold forms."""
+    said = [episode.answer]
+    gold = [task.answers]
     masks = task.extra.get("masks", [])
     if task.answers == ["; ".join(masks)]:  # the i-th part of the reply answers the i-th mask
         said = episode.answer.split(";") + [""] * len(masks)  # a mask with no part is answered with nothing
-        pairs = [(part, [mask]) for part, mask in zip(said, masks)]
-    else:
-        pairs = [(episode.answer, task.answers)]
-    parts = {
-        "format": float(episode.status == "ok" and bool(episode.answer.strip())),
-        "recall": fmean(token_recall(*pair) for pair in pairs),
-        "spans": fmean(exact_match(*pair) for pair in pairs),
-    }
-    if answer == "judge":
-        parts["answer"] = float(await judged(task, episode.answer, env))
-    else:
-        penalty = length_penalty(episode.answer, task.answers, slack) if answer == "penalized" else 0.0
-        parts["answer"] = parts["recall"] - penalty
-    return parts | {"total": (parts["format"] + parts["answer"]) / 2}
+        gold = task.answer_parts
+    recall = fmean(map(token_recall, said, gold))
+    exact = fmean(map(exact_match, said, gold))
+
+    score = recall
+    if answer == "penalized":
+        score -= length_penalty(episode.answer, task.answers, slack)
+    elif answer == "judge":
+        score = float(await judged(task, episode.answer, env))
+    form = float(episode.status == "ok" and episode.answer.strip() != "")
+    return {"format": form, "recall": recall, "spans": exact, "answer": score, "total": (form + score) / 2}
 
 
 def length_penalty(answer: str, gold: Sequence[str], slack: float = 2.0) -> float:
     """0.2 x clamp(log2(answer length / (slack x gold length)), 0, 4), in words: no free guesses."""
-    # Guesses may be joined by commas or slashes alone. The comma of 1,000 joins none.
-    spaced = [re.sub(r"(?<!\d),|,(?!\d{3}\b)|[/|;]", " ", text) for text in (answer, *gold)]
-    length, *gold_lengths = [len(normalize(text).split()) for text in spaced]
-    ratio = length / (slack * max(1, *gold_lengths))
+
+    def words(text: str) -> int:
+        # Guesses may be joined by commas or slashes alone. The comma of 1,000 joins none.
+        spaced = re.sub(r"(?<!\d),|,(?!\d{3}\b)|[/|;]", " ", text)
+        return len(normalize(spaced).split())
+
+    ratio = words(answer) / (slack * max(1, *map(words, gold)))
     return 0.2 * min(math.log2(max(ratio, 1.0)), 4.0)
 
 
@@ -126,7 +128,7 @@ def make_task(
     surprise: Surprise | None = None,
     hide_source: bool = False,
     target: Target = "spans",
-) -> dict[str, Any] | None:
+) -> Record | None:
     """Mask 1 to `max_masks` spans: at random, or greedily by perplexity. None if it has no span."""
     if not (spans := usable_spans(passage, candidates)):
         return None
@@ -145,9 +147,14 @@ def make_task(
     text = passage.text
     for span in masks:  # each occurs once
         text = text.replace(span, MASK)
-    row: dict[str, Any] = {"id": f"{passage.id}-{digest(masks)[:8]}"}
-    row["question"] = f"Title: {passage.title}\n{text}"
-    row |= {"masks": masks, "k": count, "passage_id": passage.id, "dataset": f"ramp-k{count}"}
+    row: Record = {
+        "id": f"{passage.id}-{digest(masks)[:8]}",
+        "question": f"Title: {passage.title}\n{text}",
+        "masks": masks,
+        "k": count,
+        "passage_id": passage.id,
+        "dataset": f"ramp-k{count}",
+    }
     if target == "paragraph":
         row["answers"] = [passage.text]
     if hide_source:
@@ -162,10 +169,10 @@ def from_corpus(
     max_masks: PositiveInt = 4,
     hide_source: bool = False,
     target: Target = "spans",
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Record]:
     """Rule-based tasks, made as a run starts: `data.train: ramp.py:from_corpus?limit=1000` takes a sample."""
     # Reservoir sampling: a heap of (random key, position, task) keeps the `limit` highest keys.
-    sample: list[tuple[int, int, dict[str, Any]]] = []
+    sample: list[tuple[int, int, Record]] = []
     for position, passage in enumerate(passages):
         key = seed_of(seed, passage.id)
         is_full = len(sample) == limit
@@ -174,7 +181,11 @@ def from_corpus(
         if row := make_task(passage, find_spans(passage), seed, max_masks, None, hide_source, target):
             add = heapq.heapreplace if is_full else heapq.heappush
             add(sample, (key, position, row))
-    return (row for _, _, row in sorted(sample, key=lambda entry: entry[1]))
+    sample.sort(key=lambda entry: entry[1])
+    return (row for _, _, row in sample)
+
+
+# The command, which can also take spans from an LLM and choose among them by perplexity.
 
 
 async def extract(passages: Iterable[Passage], role: Role) -> list[list[str]]:
@@ -214,7 +225,8 @@ def model_surprise(name: str) -> Surprise:
         for span in candidates:
             messages = conversation(CLOZE_PROMPT, f"{passage.title}\n{text.replace(span, MASK)}")
             prompt = scorer.chat.prompt_ids(messages)
-            calls.append(Call("", "", None, [], prompt_ids=prompt, sampled_ids=scorer.chat.encode(span)))
+            reply = scorer.chat.encode(span)
+            calls.append(Call("", "", None, [], prompt_ids=prompt, sampled_ids=reply))
         nll = [0.0] * len(calls)
         for pack in pack_calls(calls, config.memory, scorer.engine):
             logprobs, _ = token_logprobs(scorer.model, pack, scorer.engine)
@@ -238,7 +250,7 @@ def shuffled(read: Callable[[], Iterable[Passage]], seed: int, chunk: int = 250_
         last_key = drawn[-1][0]
 
 
-def last_row(path: Path) -> dict[str, Any]:
+def last_row(path: Path) -> Record:
     """The last complete row of a file that may be too large to hold; empty if it has none yet."""
     if not path.exists():
         return {}
@@ -259,7 +271,9 @@ def write_tasks(args: argparse.Namespace) -> int:
     last = last_row(args.out)
     # With a limit, passages come in a random order, so that the tasks are a sample. A file keeps its order.
     is_sample = last.get("recipe") != digest(*options) if last else bool(args.limit)
-    recipe = digest(*options, "shuffled") if is_sample else digest(*options)
+    if is_sample:
+        options.append("shuffled")
+    recipe = digest(*options)
     passages = enumerate(shuffled(read, args.seed) if is_sample else read())
     if last:
         found = last.get("recipe") == recipe and next(islice(passages, last["position"], None), None)
@@ -280,7 +294,8 @@ def write_tasks(args: argparse.Namespace) -> int:
                 )
                 if row:
                     count += 1
-                    append_rows(args.out, [row | {"number": count, "position": position, "recipe": recipe}])
+                    row.update(number=count, position=position, recipe=recipe)
+                    append_rows(args.out, [row])
                     progress.update()
     return count
 
@@ -300,7 +315,7 @@ def main() -> None:
     parser.add_argument("--hide-source", action="store_true", help="search never finds a task's own passage")
     parser.add_argument("--target", choices=list(ANSWER_FORMS), default="spans", help="what an answer holds")
     args = parser.parse_args()
-    if min(args.max_masks, args.chunk_words) < 1 or (args.limit is not None and args.limit < 1):
+    if args.limit == 0 or min(args.max_masks, args.chunk_words, args.limit or 1) < 1:
         raise UserError("--chunk-words, --limit and --max-masks must be 1 or more")
     if bool(args.llm_url) != bool(args.llm_model):
         raise UserError("finding spans with an LLM needs both --llm-url and --llm-model")

@@ -2,13 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from nanocapo.data.layouts import carries_paragraphs, read_passages, read_tasks, stem
-from nanocapo.errors import UserError, warn
+from nanocapo.errors import UserError
 from nanocapo.records import Task
 from nanocapo.storage import digest, file_hash, read_json, replacing, write_json
 
@@ -17,57 +15,52 @@ MAX_TEST = 400
 TEST_SHARE = 0.2
 
 
-def data_files(source: str, folder: Path) -> dict[str, Path]:
-    """`train`, `test` and `corpus`: those of a folder that has them, or made from `source` here."""
-    if ready := _ready_made(Path(source)):
+def data_overrides(source: str, folder: Path) -> list[str]:
+    """The settings that name the three files: those of a folder that has them, or made from `source` here."""
+    if ready := _overrides(Path(source)):
         return ready
+    # A download may be deleted once it has been split.
+    content = file_hash(Path(source)) if Path(source).is_file() else None
     if not folder.exists():
-        _prepare(source, folder)
-        return _ready_made(folder)
+        with replacing(folder) as partial:
+            _prepare(source, partial)
+            write_json(partial / "source.json", {"source": source, "hash": content})
     earlier = read_json(folder / "source.json")
-    if earlier["source"] != source:
-        raise UserError(f"{folder} was made from {earlier['source']}; choose another OUT for {source}")
-    present = _local_hash(source)  # the download may have been deleted since
-    if present and earlier.get("hash") not in (None, present):
-        raise UserError(f"{source} has changed since {folder} was made from it; choose another OUT")
-    return _ready_made(folder)
+    has_changed = content and earlier.get("hash") not in (None, content)
+    if earlier["source"] != source or has_changed:
+        raise UserError(f"{folder} was made from another file, or it has changed since; choose another OUT")
+    return _overrides(folder)
 
 
-def _local_hash(source: str) -> str | None:
-    return file_hash(Path(source)) if Path(source).is_file() else None
-
-
-def _ready_made(folder: Path) -> dict[str, Path]:
-    files = {}
+def _overrides(folder: Path) -> list[str]:
+    overrides = []
     for part in ("train", "test", "corpus"):
         candidates = sorted(folder.glob(f"{part}.jsonl*"))  # the plain file, then compressed ones
-        if not (found := [file for file in candidates if stem(file.name) == part]):
-            return {}
-        files[part] = found[0]
-    return files
+        found = [str(file) for file in candidates if stem(file.name) == part]
+        if not found:
+            return []
+        overrides.append(f"data.{part}={json.dumps(found[0])}")
+    return overrides
 
 
 def _prepare(source: str, folder: Path) -> None:
     if not carries_paragraphs(source):
-        raise UserError(
-            f"{source} has no paragraphs to search; give a HotpotQA, 2WikiMultihopQA or MuSiQue file"
-        )
+        raise UserError(f"{source} has no paragraphs to search; give a HotpotQA, 2Wiki or MuSiQue file")
     tasks = read_tasks(source)
-    usable = [task for task in tasks if len(task.supporting_ids) >= max(len(set(task.supporting_titles)), 1)]
-    if len(usable) < len(tasks):
-        warn(
-            f"left out {len(tasks) - len(usable)} questions that do not carry all their supporting paragraphs"
-        )
+    usable = []
+    for task in tasks:
+        pages = set(task.supporting_titles)
+        if len(task.supporting_ids) >= max(len(pages), 1):
+            usable.append(task)
+    print(f"{len(usable)} of {len(tasks)} questions carry all their supporting paragraphs")
     train, test = split(usable)
     if not train or not test:
-        raise UserError(
-            f"{source} has too few questions with evidence of their own to split; give a larger file"
-        )
-    with replacing(folder) as partial:
-        _write(partial / "train.jsonl", map(_row, train))
-        _write(partial / "test.jsonl", map(_row, test))
-        _write(partial / "corpus.jsonl", map(asdict, read_passages(source)))
-        write_json(partial / "source.json", {"source": source, "hash": _local_hash(source)})
+        raise UserError(f"{source} has too few questions with evidence of their own; give a larger file")
+    for part, records in {"train": train, "test": test, "corpus": read_passages(source)}.items():
+        with open(folder / f"{part}.jsonl", "w") as file:
+            for row in map(asdict, records):
+                row.pop("extra", None)
+                print(json.dumps(row), file=file)
 
 
 def split(tasks: list[Task]) -> tuple[list[Task], list[Task]]:
@@ -106,13 +99,3 @@ def _clusters(tasks: list[Task]) -> list[list[Task]]:
         if cluster:
             clusters.append(cluster)
     return clusters
-
-
-def _row(task: Task) -> dict[str, Any]:
-    return {name: value for name, value in asdict(task).items() if name != "extra"}
-
-
-def _write(file: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with file.open("w", encoding="utf-8") as stream:
-        for row in rows:
-            stream.write(json.dumps(row) + "\n")

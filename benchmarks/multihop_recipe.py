@@ -18,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from matplotlib.figure import Figure
 from multihop_baselines import ONE_SHOT, RULE, score_baselines
-from multihop_data import data_files
-from multihop_reader import Reader, read_all
+from multihop_data import data_overrides
+from multihop_reader import Reader, reader_prompt
 
 from nanocapo import cpu, train
 from nanocapo.config import Config, load_stages
@@ -27,11 +27,12 @@ from nanocapo.data import load_data
 from nanocapo.errors import UserError, printable, run_command
 from nanocapo.eval import prediction_row
 from nanocapo.records import Task, read_episodes
-from nanocapo.run.scores import compare, format_score, score_predictions
+from nanocapo.run.report import logged_curves
+from nanocapo.run.scores import Summary, Table, compare, format_score, score_predictions
 from nanocapo.storage import read_json, read_rows, write_text
 
 MAX_PASSES = 4  # over the training questions: a small file gets a shorter run
-FEW_QUESTIONS = 100  # a test set below this size proves nothing
+RECALL = "retrieval_recall"
 
 
 def shortened(overrides: list[str], questions: int) -> list[str]:
@@ -49,21 +50,26 @@ def shared_config(overrides: list[str]) -> Config:
     stages = load_stages("multihop", overrides)
     for section in ("data", "retriever", "harness"):
         if getattr(stages["warm"], section) != getattr(stages["rl"], section):
-            raise UserError(
-                f"the stages differ in {section}, so their scores would not compare; set it for both"
-            )
+            raise UserError(f"the stages differ in {section}, so they would not compare; set it for both")
     return stages["warm"]
 
 
 def check_same_index(evaluations: dict[str, Path]) -> None:
     """A trained arm is scored once, and the baselines on every run."""
-    searched = {
-        name: read_json(path / "summary.json")["setup"]["retriever"] for name, path in evaluations.items()
-    }
-    for name, retriever in searched.items():
-        if retriever not in (None, searched[ONE_SHOT]):
-            again = f"delete {evaluations[name]} to score it again, or choose another OUT"
-            raise UserError(f"the corpus has changed since '{name}' was scored; {again}")
+    searched = {}
+    for name, path in evaluations.items():
+        searched[name] = read_json(path / "summary.json")["setup"]["retriever"]
+        if searched[name] not in (None, searched[ONE_SHOT]):
+            raise UserError(
+                f"the corpus has changed since {path} was scored; delete that, or use another OUT"
+            )
+
+
+def train_seed(config: str, overrides: list[str], out: Path, seed: int) -> Path:
+    run = out / f"seed-{seed}"
+    own = [f"seed={seed}", f"out={json.dumps(str(run))}"]
+    train.main(["--config", config, *overrides, *own, "--resume"])
+    return run
 
 
 def read_and_score(evaluation: Path, tasks: list[Task], reader: Reader) -> Path:
@@ -72,68 +78,74 @@ def read_and_score(evaluation: Path, tasks: list[Task], reader: Reader) -> Path:
     if len(by_id) < len(tasks):
         raise UserError(f"a service failed on some questions in {evaluation}; run this again")
     episodes = [by_id[task.id] for task in tasks]
-    answers = read_all(episodes, reader)
-    rows = []
-    passages = []
-    for task, episode, answer in zip(tasks, episodes, answers):
-        rows.append(prediction_row(task, episode) | {"prediction": answer})
-        passages.append(len(episode.passages))
-    score_predictions(tasks, rows, evaluation / "read", setup={"passages": fmean(passages)})
+    answers = reader.answer(list(map(reader_prompt, episodes)))
+    for episode, answer in zip(episodes, answers):
+        episode.answer = answer
+    rows = list(map(prediction_row, tasks, episodes))
+    passages = fmean(len(episode.passages) for episode in episodes)
+    score_predictions(tasks, rows, evaluation / "read", setup={"passages": passages})
     return evaluation / "read"
 
 
-def scores_table(arms: dict[str, Path]) -> list[str]:
-    scored = {name: read_json(folder / "summary.json") for name, folder in arms.items()}
-    datasets = list(scored[ONE_SHOT]["datasets"])
-    rows = [["", "recall", *datasets, "reader's F1", "passages", "searches", "tokens"]]
-    for name, summary in scored.items():
-        recalls = [summary["datasets"][dataset]["retrieval_recall"] for dataset in datasets]
-        scores = [f"{score:.3f}" for score in (summary["retrieval_recall"], *recalls, summary["f1"])]
-        costs = [
-            f"{summary['setup']['passages']:.2f}",
-            f"{summary['searches']:.2f}",
-            f"{summary['tokens']:.0f}",
-        ]
-        rows.append([name, *scores, *costs])
-    return markdown(rows)
+def scores_table(summaries: dict[str, Summary]) -> Table:
+    datasets = summaries[ONE_SHOT]["datasets"]
+    table = [["", "recall", *datasets, "reader's F1", "searches", "tokens", "passages"]]
+    for name, summary in summaries.items():
+        row = [name]
+        for part in (summary, *summary["datasets"].values()):
+            row.append(format_score(RECALL, part[RECALL]))
+        for measure in ("f1", "searches", "tokens"):
+            row.append(format_score(measure, summary[measure]))
+        table.append([*row, f"{summary['setup']['passages']:.2f}"])
+    return table
 
 
-def gains_table(arms: dict[str, Path], seeds: list[int]) -> list[str]:
-    rows = [["gain of RL, with its paired 95% interval", "recall", "reader's F1"]]
+def gain(measure: str, ours: list[Path], theirs: list[Path]) -> str:
+    """With its paired 95% interval, over questions and over the seeds of each side."""
+    result = compare(ours, theirs, same_seeds=True)["measures"][measure]
+    return format_score(measure, result["difference"], result["interval"], "+")
+
+
+def gains_table(arms: dict[str, Path], seeds: list[int]) -> Table:
+    table = [["gain of RL, with its paired 95% interval", "recall", "reader's F1"]]
     for seed in seeds:
+        trained = arms[f"RL, seed {seed}"]
         for baseline in (ONE_SHOT, RULE, f"warm start, seed {seed}"):
-            measures = compare([arms[f"RL, seed {seed}"]], [arms[baseline]])["measures"]
-            cells = []
-            for name in ("retrieval_recall", "f1"):
-                gain = measures[name]
-                cells.append(format_score(name, gain["difference"], gain["interval"], "+"))
-            rows.append([f"seed {seed}, over the {baseline.partition(',')[0]}", *cells])
-    return markdown(rows)
+            gains = [gain(measure, [trained], [arms[baseline]]) for measure in (RECALL, "f1")]
+            table.append([f"seed {seed}, over the {baseline}", *gains])
+    return table
 
 
-def markdown(rows: list[list[str]]) -> list[str]:
-    rule = ["---"] * len(rows[0])
-    return [f"| {' | '.join(cells)} |" for cells in (rows[0], rule, *rows[1:])]
+def write_tables(out: Path, caption: str, *tables: Table) -> None:
+    text = caption + "\n"
+    for header, *rows in tables:
+        text += "\n"
+        for cells in (header, ["---"] * len(header), *rows):
+            text += f"| {' | '.join(cells)} |\n"
+    write_text(out / "table.md", printable(text))
+    print(printable(text))
 
 
-def plot(out: Path, arms: dict[str, Path], seeds: list[int]) -> None:
+def plot(out: Path, runs: list[Path], arms: dict[str, list[Path]], measure: str) -> None:
+    """The training reward of each run, and each arm's test score by seed."""
     figure = Figure(figsize=(9, 3), layout="constrained")
     left, right = figure.subplots(1, 2)
-    for seed in seeds:
-        rows = read_rows(out / f"seed-{seed}/metrics.jsonl")
-        rewards = [row["reward"] for row in rows if row["stage"] == "rl" and "reward" in row]
+    for run in runs:
+        curves = logged_curves(read_rows(run / "metrics.jsonl"), "rl")
+        rewards = list(curves["reward"].values())
         window = max(len(rewards) // 8, 1)
         ends = range(window, len(rewards) + 1)
-        left.plot(ends, [fmean(rewards[end - window : end]) for end in ends], label=f"seed {seed}")
-    left.set(xlabel="RL step", ylabel="sampled recall, running mean", title="training questions")
+        means = [fmean(rewards[end - window : end]) for end in ends]
+        left.plot(ends, means, label=run.name)
+    left.set(xlabel="RL step", ylabel="reward, running mean", title="training questions")
     left.legend(frameon=False)
 
-    for row, folder in enumerate(arms.values()):
-        summary = read_json(folder / "summary.json")
-        interval = summary["intervals"]["retrieval_recall"]
-        right.plot(interval, [row, row], "-", [summary["retrieval_recall"]], [row], "o", color="C0")
-    right.set(yticks=range(len(arms)), yticklabels=list(arms), title="test questions")
-    right.set(xlabel="greedy recall, with its 95% interval")
+    for name, folders in arms.items():
+        for folder in folders:
+            summary = read_json(folder / "summary.json")
+            right.plot(summary["intervals"][measure], [name, name], color="C0", alpha=0.6)
+            right.plot(summary[measure], name, "o", color="C0")
+    right.set(xlabel=f"{measure}, with its 95% interval", title="test questions")
     right.invert_yaxis()
     figure.savefig(out / "curve.png", dpi=110)
 
@@ -147,42 +159,34 @@ def main() -> None:
     parser.add_argument("--reader", default="google/flan-t5-base", help="an encoder-decoder model")
     args = parser.parse_intermixed_args()
 
-    files = data_files(args.data, args.out / "data")
-    overrides = [f"data.{part}={json.dumps(str(file))}" for part, file in files.items()] + args.overrides
+    overrides = data_overrides(args.data, args.out / "data") + args.overrides
     config = shared_config(overrides)
     data = load_data(config.data)
     if not all(task.supporting_ids or task.supporting_titles for task in data.test):
-        raise UserError(
-            f"{files['test']} does not name each question's supporting passages; recall needs them"
-        )
+        raise UserError(f"{args.data} does not name each test question's supporting passages")
     overrides += shortened(overrides, len(data.train))
 
+    runs = []
     trained = {}
     for seed in args.seeds:
-        run = args.out / f"seed-{seed}"
-        train.main(
-            ["--config=multihop", *overrides, f"seed={seed}", f"out={json.dumps(str(run))}", "--resume"]
-        )
+        run = train_seed("multihop", overrides, args.out, seed)
+        runs.append(run)
         trained[f"warm start, seed {seed}"] = run / "warm/eval"
         trained[f"RL, seed {seed}"] = run / "rl/eval"
     cpu.release_memory()
-    baselines, rules = score_baselines(config, data, args.out / "baselines")
-    check_same_index(baselines | trained)
-    reader = Reader(args.reader, args.out / "answers.jsonl", config)
-    arms = {}
-    for name, evaluation in (baselines | trained).items():
+    arms, plan = score_baselines(config, data, args.out / "baselines")
+    arms |= trained
+    check_same_index(arms)
+    print(f"{args.reader} is answering from each arm's passages")
+    reader = Reader(args.reader, config)
+    summaries = {}
+    for name, evaluation in arms.items():
         arms[name] = read_and_score(evaluation, data.test, reader)
+        summaries[name] = read_json(arms[name] / "summary.json")
 
-    lines = [
-        f"{len(data.test)} test questions. The best rule: {', then '.join(rules)}. The reader: {args.reader}."
-    ]
-    lines += ["", *scores_table(arms), "", *gains_table(arms, args.seeds)]
-    if len(data.test) < FEW_QUESTIONS:
-        lines += ["", "So few questions prove nothing: this run only shows that the recipe works end to end."]
-    table = printable("\n".join(lines))
-    write_text(args.out / "table.md", table + "\n")
-    plot(args.out, arms, args.seeds)
-    print(f"\n{table}")
+    caption = f"{len(data.test)} test questions. Best rule: {', then '.join(plan)}. Reader: {args.reader}."
+    write_tables(args.out, caption, scores_table(summaries), gains_table(arms, args.seeds))
+    plot(args.out, runs, {name: [folder] for name, folder in arms.items()}, RECALL)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 """How much a retriever finds, and how BM25 scales.
 
-    python benchmarks/retrieval.py recall --corpus C --questions Q [--encoder intfloat/e5-small-v2]
-    python benchmarks/retrieval.py scale --corpus C --questions Q [--times 1 3 10]
-
-Each prints a Markdown table.
+python benchmarks/retrieval.py recall --corpus C --questions Q [--encoder intfloat/e5-small-v2]
+python benchmarks/retrieval.py scale --corpus C --questions Q [--times 1 3 10]
 """
 
 import argparse
@@ -20,14 +18,12 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from nanocapo.config import Data, Retrieval
 from nanocapo.data.layouts import read_passages, read_tasks
 from nanocapo.errors import UserError, run_command
-from nanocapo.records import Passage
 from nanocapo.retriever import open_retriever
 
 DEPTHS = (1, 5, 20)
@@ -40,80 +36,76 @@ def recall(corpus: str, questions: str, encoder: str | None) -> None:
     if not tasks:
         raise UserError(f"no question in {questions} has supporting_ids; name a file that has them")
     settings = Retrieval(kind="dense", encoder=encoder) if encoder else Retrieval()
-    results = open_retriever(settings, Data(corpus=corpus)).search([t.question for t in tasks], max(DEPTHS))
-    gold = [set(task.supporting_ids) for task in tasks]
-    shares = [
-        mean(len(ids & {hit.id for hit in hits[:k]}) / len(ids) for ids, hits in zip(gold, results))
-        for k in DEPTHS
-    ]
-    _header("retriever", "questions", *(f"recall at {k}" for k in DEPTHS))
-    _row(encoder or "BM25", len(tasks), *(f"{share:.3f}" for share in shares))
+    retriever = open_retriever(settings, Data(corpus=corpus))
+    results = retriever.search([task.question for task in tasks], max(DEPTHS))
+    print(f"{encoder or 'BM25'}, {len(tasks)} questions")
+    for k in DEPTHS:
+        shares = []
+        for task, hits in zip(tasks, results):
+            found = {hit.id for hit in hits[:k]}
+            shares.append(mean(id in found for id in set(task.supporting_ids)))
+        print(f"recall at {k}: {mean(shares):.3f}")
 
 
 def scale(corpus: str, questions: str, times: list[int]) -> None:
-    queries = [task.question for task in read_tasks(questions)][:1000]
-    _header("passages", "words", "indexing (s)", "its peak (MB)", "opening (s)", "queries/s", "peak (MB)")
+    queries = [task.question for task in read_tasks(questions)[:1000]]
     for copies in times:
         with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder) / "corpus.jsonl"
-            size, words = _in_fresh_process(_enlarge, corpus, copies, file)
-            setup = Retrieval(index=f"{folder}/index"), Data(corpus=str(file))
-            indexing, _, indexing_peak = _in_fresh_process(_measure, *setup, [])
-            opening, rate, peak = _in_fresh_process(_measure, *setup, queries)
-        _row(f"{size:,}", f"{words:,}", f"{indexing:.1f}", indexing_peak, f"{opening:.2f}", rate, peak)
+            _in_fresh_process(_enlarge, corpus, copies, folder)
+            _in_fresh_process(_measure, folder, [])
+            _in_fresh_process(_measure, folder, queries)
 
 
-def _enlarge(corpus: str, copies: int, file: Path) -> tuple[int, int]:
-    """Write a larger corpus, and return its numbers of passages and of distinct words.
+def _enlarge(corpus: str, copies: int, folder: str) -> None:
+    """Write a larger corpus.
 
     Each further copy respells half of the rare words. As in real text, the vocabulary then grows while
     the common words, which are what a query pays for, stay as common.
     """
     passages = list(read_passages(corpus))
-    counts = Counter(word for p in passages for word in WORD.findall(f"{p.title} {p.text}".lower()))
+    counts: Counter[str] = Counter()
+    for passage in passages:
+        counts.update(WORD.findall(f"{passage.title} {passage.text}".lower()))
     rare = [word for word, count in counts.items() if count <= 5]
     words = len(counts)
-    with file.open("w") as out:
-        for copy in range(copies):
-            chosen = [word for word in rare if copy and zlib.adler32(f"{copy}{word}".encode()) % 2]
-            spellings = {word: f"{word}x{copy}" for word in chosen}
-            words += len(spellings)
-            out.writelines(_respelt(passage, copy, spellings) for passage in passages)
-    return copies * len(passages), words
+    spellings: dict[str, str] = {}
 
-
-def _respelt(passage: Passage, copy: int, spellings: dict[str, str]) -> str:
     def respell(text: str) -> str:
         return WORD.sub(lambda word: spellings.get(word[0].lower(), word[0]), text)
 
-    row = {"id": f"{copy}-{passage.id}", "title": respell(passage.title), "text": respell(passage.text)}
-    return json.dumps(row) + "\n"
+    with open(f"{folder}/corpus.jsonl", "w") as file:
+        for copy in range(copies):
+            spellings.clear()
+            for word in rare:
+                if copy and zlib.adler32(f"{copy}{word}".encode()) % 2:
+                    spellings[word] = f"{word}x{copy}"
+            words += len(spellings)
+            for p in passages:
+                row = {"id": f"{copy}-{p.id}", "title": respell(p.title), "text": respell(p.text)}
+                print(json.dumps(row), file=file)
+    print(f"{copies * len(passages):,} passages, {words:,} distinct words")
 
 
-def _measure(settings: Retrieval, data: Data, queries: list[str]) -> tuple[float, int, int]:
-    """Seconds to build or open the index, single queries a second, and peak memory in MB."""
+def _measure(folder: str, queries: list[str]) -> None:
+    """The first call builds the index, and the next opens it."""
     start = time.perf_counter()
-    retriever = open_retriever(settings, data)
+    retriever = open_retriever(Retrieval(index=f"{folder}/index"), Data(corpus=f"{folder}/corpus.jsonl"))
     opened = time.perf_counter()
     for query in queries:
         retriever.search([query], 5)
-    rate = len(queries) / (time.perf_counter() - opened) if queries else 0
+    if queries:
+        rate = len(queries) / (time.perf_counter() - opened)
+        print(f"  opening: {opened - start:.2f} s, then {rate:.0f} queries a second")
+    else:
+        print(f"  indexing: {opened - start:.1f} s")
     unit = 1 if sys.platform == "darwin" else 1024
-    return opened - start, round(rate), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit // 10**6
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    print(f"    peak: {peak // 10**6} MB")
 
 
-def _in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def _in_fresh_process(function: Callable[..., None], *arguments: object) -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def _header(*names: str) -> None:
-    _row(*names)
-    print("|---" * len(names) + "|")
-
-
-def _row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+        pool.submit(function, *arguments).result()
 
 
 def main() -> None:

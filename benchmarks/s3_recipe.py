@@ -9,53 +9,53 @@ It serves an encoder-decoder generator itself. With --no-serve, the endpoint in 
 """
 
 import argparse
-import json
 import sys
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 from urllib.parse import urlsplit
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from matplotlib.figure import Figure
-from multihop_data import data_files
+from multihop_baselines import with_harness
+from multihop_data import data_overrides
 from multihop_reader import Reader, serve_reader
-from multihop_recipe import markdown
+from multihop_recipe import RECALL, gain, plot, train_seed, write_tables
 
-from nanocapo import s3, train
-from nanocapo.config import Config, Plug, load_settings, load_stages
+from nanocapo import s3
+from nanocapo.config import Config, load_settings, load_stages
 from nanocapo.data import load_data
 from nanocapo.data.layouts import read_passages
-from nanocapo.errors import UserError, printable, run_command
+from nanocapo.errors import UserError, run_command
 from nanocapo.eval import evaluate
 from nanocapo.records import Env, Task
-from nanocapo.run.scores import compare, format_score
+from nanocapo.run.scores import Table, is_scored
 from nanocapo.runtime import Runtime
-from nanocapo.storage import read_json, read_rows, write_text
+from nanocapo.storage import read_json
 
-Arms = dict[str, dict[int, Path]]  # evaluation folders, by arm and seed
-Row = dict[str, Any]  # one step's metrics
-RAG, WARM, PPO, GOLD = "naive RAG", "warm start", "PPO", "the gold passages"
+RAG = "naive RAG"
+WARM = "warm start"
+GOLD = "the gold passages"
+FOLDERS = {RAG: "s3/rag", WARM: "s3/warm", "PPO": "rl/eval", GOLD: "s3/gold"}  # each arm's, in a run
 METRIC = "span"  # GenAcc, without a judge
 
 
-def score_run(run: Path, tasks: list[Task], corpus: Path) -> dict[str, Path]:
-    """Every arm, with the generator and the budgets that PPO had."""
+def score_run(run: Path, tasks: list[Task], corpus: str) -> None:
+    """The other arms, with the generator and the budgets that PPO had."""
     config = load_settings(run / "rl/model")
-    rag_k = (config.tasks.model_extra or {}).get("rag_k", 3)
-    rag = config.model_copy(update={"harness": Plug(name="rag", k=rag_k, role="generator")})
+    rag_k = getattr(config.tasks, "rag_k", 3)
     warm = config.model_copy(update={"model": str(run / "warm/model")})
-    evaluate(Runtime(rag), tasks, run / "s3/rag")
-    evaluate(Runtime(warm), tasks, run / "s3/warm")
-    evaluate(with_gold_passages(config, tasks, corpus), tasks, run / "s3/gold")
-    return {RAG: run / "s3/rag", WARM: run / "s3/warm", PPO: run / "rl/eval", GOLD: run / "s3/gold"}
+    evaluate(with_harness(config, name="rag", k=rag_k, role="generator"), tasks, run / FOLDERS[RAG])
+    evaluate(Runtime(warm), tasks, run / FOLDERS[WARM])
+    evaluate(with_gold_passages(config, tasks, corpus), tasks, run / FOLDERS[GOLD])
+    for folder in FOLDERS.values():
+        if not is_scored(run / folder):
+            raise UserError(f"the generator failed on some questions in {run / folder}; run this again")
 
 
-def with_gold_passages(config: Config, tasks: list[Task], corpus: Path) -> Runtime:
+def with_gold_passages(config: Config, tasks: list[Task], corpus: str) -> Runtime:
     """The generator's ceiling: what a perfect searcher would earn."""
     wanted = {id for task in tasks for id in task.supporting_ids}
-    by_id = {passage.id: passage for passage in read_passages(str(corpus)) if passage.id in wanted}
+    by_id = {passage.id: passage for passage in read_passages(corpus) if passage.id in wanted}
     if len(by_id) < len(wanted):
         raise UserError(f"{corpus} lacks {len(wanted) - len(by_id)} of the test's supporting passages")
     gold = {task.question: [by_id[id] for id in task.supporting_ids] for task in tasks}
@@ -68,82 +68,16 @@ def with_gold_passages(config: Config, tasks: list[Task], corpus: Path) -> Runti
     return runtime
 
 
-def score_of(evaluation: Path, measure: str) -> float:
-    summary = read_json(evaluation / "summary.json")
-    if any(summary["unscored"].values()):
-        raise UserError(f"the generator failed on some questions in {evaluation}; run this again")
-    return summary[measure]
-
-
-def scores_table(arms: Arms) -> list[str]:
-    rows = [["arm", "GenAcc, by seed", "passage recall", "against RAG", "against the warm start"]]
-    for name, seeds in arms.items():
-        accuracies = ", ".join(f"{score_of(folder, METRIC):.3f}" for folder in seeds.values())
-        recall = fmean(score_of(folder, "retrieval_recall") for folder in seeds.values())
-        over_rag = difference(seeds, arms[RAG]) if name != RAG else ""
-        over_warm = difference(seeds, arms[WARM]) if name == PPO else ""
-        rows.append([name, accuracies, "" if name == GOLD else f"{recall:.3f}", over_rag, over_warm])
-    return markdown(rows)
-
-
-def difference(ours: dict[int, Path], theirs: dict[int, Path]) -> str:
-    """With its 95% interval over seeds and questions, as in a sweep."""
-    gain = compare(list(ours.values()), list(theirs.values()), same_seeds=True)["measures"][METRIC]
-    return format_score(METRIC, gain["difference"], gain["interval"], "+")
-
-
-def ppo_steps(run: Path) -> list[Row]:
-    rows = read_rows(run / "metrics.jsonl")
-    return [row for row in rows if row["stage"] == "rl" and "nonzero_rewards" in row]
-
-
-def signal_table(runs: dict[int, Path]) -> list[str]:
-    rows = []
-    for seed, run in runs.items():
-        cells = _signal(ppo_steps(run))
-        if not rows:
-            rows.append(["seed", *cells])
-        rows.append([str(seed), *cells.values()])
-    return markdown(rows)
-
-
-def _signal(steps: list[Row]) -> dict[str, str]:
-    """What PPO had to learn from, as means over its steps. A step with no reward follows the critic alone."""
-    rewarded = [step for step in steps if step["nonzero_rewards"]]
-    unrewarded = [step for step in steps if not step["nonzero_rewards"]]
-    return {
-        "rewards that are not 0": mean_of(steps, "nonzero_rewards"),
-        # With no reward, returns hardly vary, and a share of their variance means nothing.
-        "explained variance": mean_of(rewarded, "explained_variance"),
-        "steps with no reward": f"{len(unrewarded)} of {len(steps)}",
-        "their gradient norm": mean_of(unrewarded, "grad_norm"),
-        "that of other steps": mean_of(rewarded, "grad_norm"),
-    }
-
-
-def mean_of(steps: list[Row], metric: str) -> str:
-    values = [step[metric] for step in steps if metric in step]
-    return f"{fmean(values):.2f}" if values else "-"
-
-
-def plot(file: Path, runs: dict[int, Path], arms: Arms) -> None:
-    figure = Figure(figsize=(9, 3), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    for seed, run in runs.items():
-        gains = [step["reward"] for step in ppo_steps(run)]
-        window = max(len(gains) // 4, 1)
-        ends = range(window, len(gains) + 1)
-        left.plot(ends, [fmean(gains[end - window : end]) for end in ends], label=f"seed {seed}")
-    left.set(xlabel="PPO step", ylabel="Gain Beyond RAG, running mean", title="RAG's misses, in training")
-    left.legend(frameon=False)
-
-    for row, seeds in enumerate(arms.values()):
-        accuracies = [score_of(folder, METRIC) for folder in seeds.values()]
-        right.plot(accuracies, [row] * len(seeds), "o", color="C0", alpha=0.6)
-    right.set(yticks=range(len(arms)), yticklabels=list(arms), title="test questions")
-    right.set(xlabel="GenAcc, a dot a seed")
-    right.invert_yaxis()
-    figure.savefig(file, dpi=110)
+def scores_table(arms: dict[str, list[Path]]) -> Table:
+    table = [["arm", "GenAcc, by seed", "passage recall", "against RAG", "against the warm start"]]
+    for name, folders in arms.items():
+        summaries = [read_json(folder / "summary.json") for folder in folders]
+        accuracies = ", ".join(f"{summary[METRIC]:.3f}" for summary in summaries)
+        recall = fmean(summary[RECALL] for summary in summaries)
+        over_rag = gain(METRIC, folders, arms[RAG]) if name != RAG else ""
+        over_warm = gain(METRIC, folders, arms[WARM]) if name == "PPO" else ""
+        table.append([name, accuracies, "" if name == GOLD else f"{recall:.3f}", over_rag, over_warm])
+    return table
 
 
 def main() -> None:
@@ -156,34 +90,29 @@ def main() -> None:
     parser.add_argument("--no-serve", action="store_true", help="the generator's endpoint is your own")
     args = parser.parse_intermixed_args()
 
-    files = data_files(args.data, args.out / "data")
-    overrides = [f"data.{part}={json.dumps(str(file))}" for part, file in files.items()] + args.overrides
+    overrides = data_overrides(args.data, args.out / "data") + args.overrides
     stages = load_stages(args.config, overrides)
     if list(stages) != ["warm", "rl"]:
         raise UserError(f"{args.config} needs the stages warm and rl, and no others")
-    tasks = load_data(stages["rl"].data, stages["rl"].retriever).test
+    config = stages["rl"]
+    tasks = load_data(config.data, config.retriever).test
     if not all(task.supporting_ids for task in tasks):
-        raise UserError(
-            f"{files['test']} does not give each question's supporting_ids; the ceiling needs them"
-        )
-    generator = stages["rl"].roles["generator"]
+        raise UserError(f"{args.data} does not give each test question's supporting_ids")
+    generator = config.roles["generator"]
     if generator.url and generator.model and not args.no_serve:
-        reader = Reader(generator.model, args.out / "answers.jsonl", stages["rl"])
-        serve_reader(reader, urlsplit(generator.url).port or 80)
+        port = urlsplit(generator.url).port or 80
+        serve_reader(Reader(generator.model, config), port)
 
-    runs = {seed: args.out / f"seed-{seed}" for seed in args.seeds}
-    arms: Arms = {name: {} for name in (RAG, WARM, PPO, GOLD)}
-    for seed, run in runs.items():
-        own = [f"seed={seed}", f"out={json.dumps(str(run))}"]
-        train.main([f"--config={args.config}", *overrides, *own, "--resume"])
-        for name, evaluation in score_run(run, tasks, files["corpus"]).items():
-            arms[name][seed] = evaluation
-
-    lines = [f"{len(tasks)} test questions.", "", *scores_table(arms), "", *signal_table(runs)]
-    table = printable("\n".join(lines))
-    write_text(args.out / "table.md", table + "\n")
-    plot(args.out / "curve.png", runs, arms)
-    print(f"\n{table}")
+    runs = []
+    for seed in args.seeds:
+        run = train_seed(args.config, overrides, args.out, seed)
+        score_run(run, tasks, str(config.data.corpus))
+        runs.append(run)
+    arms = {}
+    for name, folder in FOLDERS.items():
+        arms[name] = [run / folder for run in runs]
+    write_tables(args.out, f"{len(tasks)} test questions.", scores_table(arms))
+    plot(args.out, runs, arms, METRIC)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,8 +26,9 @@ from nanocapo.harness import conversation
 from nanocapo.plugins import load_plug
 from nanocapo.records import Env, Episode, Passage, Task, Turn, read_episodes, write_episodes
 from nanocapo.rewards import span_match
-from nanocapo.rollout import Teacher, rollout
+from nanocapo.rollout import TaskDraw, Teacher, rollout
 from nanocapo.runtime import Runtime
+from nanocapo.search.terms import page_name
 from nanocapo.storage import file_hash, read_json, remove, write_json
 
 PART = 512  # questions tried between saves: a large teacher's work should outlast a kill
@@ -59,15 +61,16 @@ async def scripted(
     """
     tools = turn.tool_parameters
     if turn.role in ("reporter", "researcher"):
+        latest = turn.messages[-1]["content"]
         if "search" in tools and len(turn.messages) == 2:
-            return tool_call("search", query=turn.messages[1]["content"].removeprefix("Task: "))
-        return _report(task, turn.messages[-1]["content"])
+            return tool_call("search", query=latest.removeprefix("Task: "))
+        return _report(task, latest)
 
-    delegates = "delegate" in tools
     answer = task.answers[0]
     # A tag would join the word beside it, and hide an answer that ends a passage.
     prompt = [re.sub(r"</?\w+>", " ", message["content"]) for message in turn.messages[1:]]
     unfounded = not guess and not _holds_answer(task, prompt)
+    delegates = "delegate" in tools
     if not delegates and "search" not in turn.actions:  # a reader
         if unfounded:
             raise PolicyFailure("no_evidence")
@@ -76,9 +79,9 @@ async def scripted(
     seen = episode.passages
     missing = missing_evidence(task, seen)
     in_passages = _holds_answer(task, [passage.text for passage in seen])
-    if seen and missing and random.Random(task.id).random() < stop_early:
-        _, title = missing[0]
-        answer = title or "unknown"
+    gives_up = random.Random(task.id).random() < stop_early
+    if seen and missing and gives_up:
+        answer = missing[0] or "unknown"
     elif query := await next_query(task, seen, env, queries, k):
         if delegates:
             return tool_call("delegate", agent="researcher", task=query)
@@ -93,39 +96,42 @@ def _holds_answer(task: Task, texts: Sequence[str]) -> bool:
     return all(any(span_match(text, forms) for text in texts) for forms in task.answer_parts)
 
 
-def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[tuple[str, str]]:
-    """(id, title) of the gold passages not among `seen`. A file may give ids, titles or both."""
+def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[str]:
+    """The titles ("" if unknown) of the gold passages not among `seen`. A file gives ids, titles or both."""
     ids = task.supporting_ids
     titles = task.supporting_titles
-    if not ids and not titles:
-        raise UserError(
-            f"question {task.id} has no gold evidence for the scripted teacher; "
-            "set demonstrations.teacher to model, or to null to sample the policy"
-        )
-    if not ids:
-        pages = {page_key(passage.title) for passage in seen}
-        return [("", title) for title in titles if page_key(title) not in pages]
-    pairs = zip(ids, titles if len(titles) == len(ids) else [""] * len(ids))
-    return [(id, title) for id, title in pairs if all(p.id != id for p in seen)]
+    if ids:
+        if len(titles) != len(ids):
+            titles = [""] * len(ids)
+        found = {passage.id for passage in seen}
+        return [title for id, title in zip(ids, titles) if id not in found]
+    if titles:
+        found = {page_key(passage.title) for passage in seen}
+        return [title for title in titles if page_key(title) not in found]
+    raise UserError(
+        f"question {task.id} has no gold evidence for the scripted teacher; "
+        "set demonstrations.teacher to model, or to null to sample the policy"
+    )
 
 
-async def next_query(
-    task: Task, seen: Sequence[Passage], env: Env, kinds: Sequence[str], k: int
-) -> str | None:
+def adds_evidence(task: Task, seen: list[Passage], new: list[Passage]) -> bool:
+    return missing_evidence(task, seen + new) != missing_evidence(task, seen)
+
+
+async def next_query(task: Task, seen: list[Passage], env: Env, kinds: Sequence[str], k: int) -> str | None:
     """The first query, of the given kinds, whose top `k` holds some missing evidence."""
     if not (missing := missing_evidence(task, seen)):
         return None
     known = " ".join([task.question, *(passage.text for passage in seen)])
-    # A page called "Mercury (planet)" is mentioned as "Mercury".
-    names = [title.partition(" (")[0] if title.endswith(")") else title for _, title in missing]
-    options = {
-        "question": [task.question],
-        "title": [name for name in names if name and span_match(known, [name])],
-    }
+    options = {"question": [task.question], "title": []}
+    for title in missing:
+        name = page_name(title) if title.endswith(")") else title
+        if name and span_match(known, [name]):
+            options["title"].append(name)
     for kind in kinds:
         for query in options[kind]:
             hits = await env.search(query, k)
-            if missing_evidence(task, [*seen, *hits]) != missing:
+            if adds_evidence(task, seen, hits):
                 return query
     return None
 
@@ -135,7 +141,8 @@ def _report(task: Task, sources: str) -> str:
     evidence, *_ = re.split(r"\nTask: |\n\nQuestion: ", sources)
     sentences = re.split(r"(?<=[.!?])\s+|\n+", evidence)
     wanted = [*task.answers, *task.supporting_titles[1:]]
-    return " ".join([s for s in sentences if span_match(s, wanted)][:2]) or "The sources do not say."
+    telling = [sentence for sentence in sentences if span_match(sentence, wanted)]
+    return " ".join(telling[:2]) or "The sources do not say."
 
 
 async def model(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "teacher") -> str:
@@ -155,21 +162,26 @@ async def team(task: Task, episode: Episode, turn: Turn, env: Env, role: str = "
         raise UserError("the team teacher writes for the search harness; set harness=search")
 
     async def ask(name: str, prompt: str, text: str) -> list[str]:
-        reply = await env.chat(conversation(prompt, text), role=name if name in env.roles else role)
-        return [line.strip() for line in reply.conclusion.splitlines() if line.strip()] or [""]
+        server = name if name in env.roles else role
+        reply = await env.chat(conversation(prompt, text), role=server)
+        lines = map(str.strip, reply.conclusion.splitlines())
+        return list(filter(None, lines)) or [""]
 
     # It starts with the agent's instruction, which says what the task is and what form the answer takes.
     transcript = "\n\n".join(message["content"] for message in turn.messages)
-    first = len(turn.messages) == 2
-    specialist = ("planner", PLANNER_PROMPT) if first else ("observer", OBSERVER_PROMPT)
-    *thought, last_line = await ask(*specialist, transcript)
+    is_first = len(turn.messages) == 2
+    if is_first:
+        *thought, last_line = await ask("planner", PLANNER_PROMPT, transcript)
+    else:
+        *thought, last_line = await ask("observer", OBSERVER_PROMPT, transcript)
     think = f"<think>{defuse(' '.join(thought))}</think>" if thought else ""
     is_query, text = _decision(last_line)
-    if not first and not is_query:
+    if not (is_first or is_query):
         return f"{think}<answer>{defuse(text)}</answer>"
-    rewrites = [unlisted(line) for line in await ask("rewriter", REWRITER_PROMPT, text)]
-    queries = "\n".join(dict.fromkeys([text, *rewrites[:3]])).strip()
-    return f"{think}<search>{defuse(queries)}</search>"
+    rewrites = await ask("rewriter", REWRITER_PROMPT, text)
+    queries = dict.fromkeys([text, *map(unlisted, rewrites[:3])])
+    lines = "\n".join(queries).strip()
+    return f"{think}<search>{defuse(lines)}</search>"
 
 
 def _decision(line: str) -> tuple[bool, str]:
@@ -179,7 +191,8 @@ def _decision(line: str) -> tuple[bool, str]:
             return action.name == "search", action.text
     label, colon, rest = line.partition(":")
     for clause in reversed(label.lower().split(",")):  # as in "Given the search results, the answer is: x"
-        if colon and (kind := re.search(r"\b(answer|search|query)\b", clause)):
+        kind = re.search(r"\b(answer|search|query)\b", clause)
+        if colon and kind:
             return kind[1] != "answer", rest.strip('*" ')
     return False, line.strip('*" ')
 
@@ -198,7 +211,7 @@ class Demonstrations:
     """
 
     runtime: Runtime
-    draw: Callable[[int, int], list[Task]]  # (step, attempt) -> tasks
+    draw: TaskDraw
     folder: Path  # the stage's
     scratch: Path  # for the finished parts of an unfinished round
     rounds: list[list[Episode]] = field(default_factory=list)
@@ -206,18 +219,21 @@ class Demonstrations:
     def batch(self, step: int) -> list[Episode]:
         config = self.runtime.config
         rounds = config.demonstrations.rounds
-        round_of = {s: (s - 1) * rounds // config.steps for s in range(1, config.steps + 1)}
-        current = round_of[step]
-        for number in range(current + 1):
-            steps = [s for s in round_of if round_of[s] == number]
-            if number == len(self.rounds):
-                self.rounds.append(self.load_round(number, steps))
+        schedule: list[list[int]] = [[] for _ in range(rounds)]  # each round's steps
+        for index in range(config.steps):
+            schedule[index * rounds // config.steps].append(index + 1)
+        for current, steps in enumerate(schedule):
+            if current == len(self.rounds):
+                self.rounds.append(self.load_round(current, steps))
+            if step in steps:
+                break
         pool = self.kept(current + 1)
 
         def order(epoch: int) -> list[Episode]:
             if epoch == 0 and current == 0:  # as the tasks were drawn, which keeps a curriculum
                 return pool
-            return random.Random(f"{config.seed} {current} {epoch}").sample(pool, len(pool))
+            rng = random.Random(f"{config.seed} {current} {epoch}")
+            return rng.sample(pool, len(pool))
 
         # If the pool holds more than one pass needs, batches are spread over it, so as to reach its end.
         covered = max(config.batch_size * len(steps), len(pool))
@@ -225,55 +241,43 @@ class Demonstrations:
         return epoch_slice(order, len(pool), first, config.batch_size)
 
     def kept(self, rounds: int) -> list[Episode]:
-        return [episode for episodes in self.rounds[:rounds] for episode in episodes]
+        return list(chain(*self.rounds[:rounds]))
 
     def load_round(self, number: int, steps: list[int]) -> list[Episode]:
         """The round's good episodes: as an earlier start saved them, or made and saved now."""
         config = self.runtime.config
         settings = config.demonstrations
-        path = self.folder / "episodes" / f"demonstrations-{number + 1}.jsonl"
-        if broadcast_from_main(path.exists):
-            broadcast_from_main(lambda: self.check_unchanged(path))
-            return read_episodes(path)
-        file = settings.file if number == 0 else None
-        episodes = recorded(file, self.runtime) if file else self.play(number, steps)
-        kept = [episode for episode in episodes if is_good(episode, settings.min_reward)]
+        path = self.folder / f"episodes/demonstrations-{number + 1}.jsonl"
+        if not broadcast_from_main(path.exists):
+            if number == 0 and settings.file:
+                episodes = recorded(settings.file, self.runtime)
+            else:
+                episodes = self.play(number, steps)
+            kept = good_episodes(episodes, settings.min_reward)
+            problem = cannot_teach(kept, config) if number == 0 else None
 
-        problem = None
-        is_scripted = not file and settings.teacher and settings.teacher.name == "scripted"
-        is_outside = config.harness.name.endswith("outside.py:agent")
-        if not kept:
-            problem = (
-                f"none of {len(episodes)} demonstrations finished with enough reward; "
-                "use a better teacher, raise demonstrations.samples or lower demonstrations.min_reward"
-            )
-        elif is_scripted and is_outside and not any(episode.searches for episode in kept):
-            problem = (
-                "the scripted teacher does not know how this agent searches, and would teach it to guess; "
-                "set demonstrations.teacher to model, or to your own as in examples/agents_sdk_teacher.py"
-            )
-        if problem and number == 0:
-            broadcast_from_main(lambda: remove(self.scratch / "drafts"))
-            raise UserError(problem)
+            def save() -> None:
+                print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
+                if not problem:
+                    write_episodes(path, kept)
+                remove(
+                    self.scratch / "drafts"
+                )  # after a problem too, so that the next start asks the teacher again
 
-        for episode in kept:
-            for call in episode.calls:
-                call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
-        summary = f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations"
-        broadcast_from_main(lambda: print(summary))
-        broadcast_from_main(lambda: write_episodes(path, kept))
+            broadcast_from_main(save)
+            if problem:
+                raise UserError(problem)
         broadcast_from_main(lambda: self.check_unchanged(path))
-        broadcast_from_main(lambda: remove(self.scratch / "drafts"))
-        return kept
+        return read_episodes(path)
 
     def check_unchanged(self, path: Path) -> None:
         """Batches are places in the pool, so a round that was cut or remade would resume to other weights."""
         record = self.folder / f"{path.stem}.json"
+        present = {"sha256": file_hash(path)}
         if not record.exists():
-            write_json(record, {"sha256": file_hash(path)})
-        elif read_json(record)["sha256"] != file_hash(path):
-            again = f"--from-stage {self.folder.name}"
-            raise UserError(f"{path} is not as it was first written; restore it, or start again with {again}")
+            write_json(record, present)
+        elif read_json(record) != present:
+            raise UserError(f"{path} is not as it was first written; restore it, or pass --from-stage")
 
     def play(self, number: int, steps: list[int]) -> list[Episode]:
         """The task source's draws for these steps. For more it is asked again; fewer are spread out."""
@@ -291,7 +295,7 @@ class Demonstrations:
         samples = config.demonstrations.samples
         episodes = []
         for start in range(0, len(tasks), PART):
-            draft = self.scratch / "drafts" / f"{number}-{start}-of-{len(tasks)}.jsonl"
+            draft = self.scratch / f"drafts/{number}-{start}-of-{len(tasks)}.jsonl"
             part = tasks[start : start + PART]
             played = read_episodes(draft) if broadcast_from_main(draft.exists) else []
             if len(played) != len(part) * samples:
@@ -310,21 +314,47 @@ def recorded(file: str, runtime: Runtime) -> list[Episode]:
     if capo.mode == "off":
         return episodes
     routes = set(range(len(capo.routes)))
-    for call in [call for episode in episodes for call in episode.trained_calls]:
-        if runtime.relabel:
-            reply = ReplyText(runtime.policy.chat)
-            for token in call.sampled_ids:
-                reply.push(token)
-            call.routes = list(map(int, runtime.relabel(reply.text, reply.spans, call.routes)))
-            if len(call.routes) != len(call.sampled_ids) or not set(call.routes) <= routes:
-                raise UserError("capo.labels must give each token the number of one of capo.routes")
-        if not set(call.routes) <= routes:  # those tokens would get no gradient
-            raise UserError(f"{file} has more routes than {capo.routes}; name them in capo.routes")
+    for episode in episodes:
+        for call in episode.trained_calls:
+            if runtime.relabel:
+                reply = ReplyText(runtime.policy.chat)
+                for token in call.sampled_ids:
+                    reply.push(token)
+                labels = runtime.relabel(reply.text, reply.spans, call.routes)
+                call.routes = list(map(int, labels))
+            if len(call.routes) != len(call.sampled_ids) or not routes.issuperset(call.routes):
+                raise UserError(f"a token of {file} has no route in capo.routes; check those and capo.labels")
     return episodes
 
 
-def is_good(episode: Episode, min_reward: float | None) -> bool:
-    if episode.status != "ok" or not episode.trained_calls:
-        return False
-    malformed = any(MALFORMED in call.actions for call in episode.trained_calls)  # SFT would teach that too
-    return min_reward is None or (not malformed and (episode.reward or 0.0) >= min_reward)
+def good_episodes(episodes: list[Episode], min_reward: float | None) -> list[Episode]:
+    kept = []
+    for episode in episodes:
+        calls = episode.trained_calls
+        if episode.status != "ok" or not calls:
+            continue
+        malformed = any(MALFORMED in call.actions for call in calls)  # SFT would teach that too
+        reward = episode.reward or 0.0
+        if min_reward is None or (reward >= min_reward and not malformed):
+            kept.append(episode)
+        for call in episode.calls:
+            call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
+    return kept
+
+
+def cannot_teach(kept: list[Episode], config: Config) -> str | None:
+    """Why the first round is of no use; None if it will do."""
+    if not kept:
+        return (
+            "none of the demonstrations finished with enough reward; "
+            "use a better teacher, raise demonstrations.samples or lower demonstrations.min_reward"
+        )
+    settings = config.demonstrations
+    is_scripted = not settings.file and settings.teacher and settings.teacher.name == "scripted"
+    is_outside = config.harness.name.endswith("outside.py:agent")
+    if is_scripted and is_outside and not any(episode.searches for episode in kept):
+        return (
+            "the scripted teacher does not know how this agent searches, and would teach it to guess; "
+            "set demonstrations.teacher to model, or to your own as in examples/agents_sdk_teacher.py"
+        )
+    return None

@@ -13,7 +13,6 @@ import multihop_recipe
 import pytest
 import transformers
 from common import FixedRetriever, call_main, make_config, metrics, play_script, run_script, tokenizer
-from s3_recipe import signal_table
 
 from nanocapo.config import load_stages
 from nanocapo.data.tasks import TaskEnv
@@ -22,7 +21,7 @@ from nanocapo.methods import multihop
 from nanocapo.records import Passage, Task, read_episodes
 from nanocapo.rollout import rollout
 from nanocapo.runtime import Runtime
-from nanocapo.storage import append_rows, write_json
+from nanocapo.storage import write_json
 
 FILM = Passage("f", "Grey Harbour", "Grey Harbour is a film by Ines Varga, shot in Tollin.")
 PAGES = [FILM, *(Passage(str(n), f"Page {n}", "Text.") for n in range(5))]
@@ -248,7 +247,7 @@ def test_no_test_question_shares_evidence_with_a_training_one():
 def test_a_file_with_no_paragraphs_is_refused(tmp_path):
     (tmp_path / "q.csv").write_text("question,answer\nWho?,Ozma\n")
     with pytest.raises(UserError, match="has no paragraphs"):
-        multihop_data.data_files(str(tmp_path / "q.csv"), tmp_path / "data")
+        multihop_data.data_overrides(str(tmp_path / "q.csv"), tmp_path / "data")
     assert not (tmp_path / "data").exists()
 
 
@@ -271,13 +270,13 @@ def write_questions_and_reader(tmp_path):
 def test_prepared_files_are_not_taken_for_those_of_a_changed_source(tmp_path):
     write_questions_and_reader(tmp_path)
     source = tmp_path / "hotpot.json"
-    files = multihop_data.data_files(str(source), tmp_path / "data")
-    files["corpus"].rename(tmp_path / "data/corpus.jsonl.gz")
+    multihop_data.data_overrides(str(source), tmp_path / "data")
+    (tmp_path / "data/corpus.jsonl").rename(tmp_path / "data/corpus.jsonl.gz")
     (tmp_path / "data/corpus.jsonl.bak").touch()
-    assert multihop_data.data_files(str(source), tmp_path / "data")["corpus"].suffix == ".gz"
+    assert multihop_data.data_overrides(str(source), tmp_path / "data")[-1].endswith('corpus.jsonl.gz"')
     source.write_text(json.dumps(json.loads(source.read_text())[:4]))
     with pytest.raises(UserError, match="has changed since"):
-        multihop_data.data_files(str(source), tmp_path / "data")
+        multihop_data.data_overrides(str(source), tmp_path / "data")
 
 
 def test_arms_that_searched_different_corpora_are_not_compared(tmp_path):
@@ -285,12 +284,12 @@ def test_arms_that_searched_different_corpora_are_not_compared(tmp_path):
     for folder in arms.values():
         setup = {"retriever": {"corpus": folder.name}}
         write_json(folder / "summary.json", {"setup": setup})
-    with pytest.raises(UserError, match="the corpus has changed since 'RL' was scored"):
+    with pytest.raises(UserError, match=r"the corpus has changed since .*old was scored"):
         multihop_recipe.check_same_index(arms)
 
 
 def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(multihop, "RULES", {name: multihop.RULES[name] for name in ("asked", "read")})
+    monkeypatch.setattr(multihop_baselines, "RULES", ("asked", "read"))
     write_questions_and_reader(tmp_path)
     out = tmp_path / "out"
     arguments = [tmp_path / "hotpot.json", "model=tiny", "group_size=2", "budget.reply=40"]
@@ -298,7 +297,7 @@ def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path, monkey
     call_main(multihop_recipe, *arguments)
     said = capsys.readouterr().out
     table, before = (out / "table.md").read_text(), metrics(out / "seed-0")
-    assert table in said and "So few questions prove nothing" in table
+    assert table in said and (out / "curve.png").exists()
     assert table.count("| 2.00 |") >= 4 and "| best fixed rule | 1.000 |" in table
     call_main(multihop_recipe, *arguments)
     assert table in capsys.readouterr().out
@@ -329,16 +328,6 @@ def test_the_s3_command_serves_its_generator_and_gives_it_each_arms_passages(tmp
     name = episode.task_id
     assert titles == [f"{name} Bay", f"Ann {name}son"]
     assert "value_loss" in metrics(out / "seed-0")[-1]
-
-
-def test_steps_with_no_reward_do_not_swamp_the_critics_explained_variance(tmp_path):
-    steps = [
-        {"stage": "rl", "nonzero_rewards": 0.4, "explained_variance": 0.1, "grad_norm": 1.0},
-        {"stage": "rl", "nonzero_rewards": 0.0, "explained_variance": -180.0, "grad_norm": 5.0},
-        {"stage": "rl", "nonzero_rewards": 0.2, "explained_variance": 0.3, "grad_norm": 2.0},
-    ]
-    append_rows(tmp_path / "metrics.jsonl", steps)
-    assert signal_table({7: tmp_path})[-1] == "| 7 | 0.20 | 0.20 | 1 of 3 | 5.00 | 1.50 |"
 
 
 def test_the_ramp_and_s3_configs_keep_the_short_recipes_stages():

@@ -1,11 +1,21 @@
 """s3's harness, reward and task source."""
 
 import asyncio
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from common import TASK, FixedRetriever, make_config, metrics, play_script, same_weights, train
+from common import (
+    TASK,
+    FixedRetriever,
+    make_config,
+    metrics,
+    play_script,
+    same_weights,
+    save_random_model,
+    train,
+)
 from servers import openai_mock
 
 from nanocapo import s3
@@ -49,6 +59,31 @@ def test_a_failed_generator_or_a_missing_baseline_is_never_scored():
     assert (episode.status, episode.reward) == ("void", None)
     with pytest.raises(UserError, match="no naive-RAG baseline"):
         play([DONE], baseline=None)
+
+
+def test_a_generator_whose_prompt_overflows_gives_no_answer(tmp_path):
+    def search(query):  # results that fit the searcher's prompt, and overflow the generator's
+        return [Passage("1", "", "Ozma governs Oz. " * 20)]
+
+    generator = save_random_model(tmp_path)
+    shape = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"max_position_embeddings": 64}))
+    with openai_mock('{"verdict": "correct"}') as judge:
+        roles = {"generator": {"model": generator}, "judge": {"url": judge.url, "model": "m"}}
+        config = make_config(harness="s3.py:searcher", reward="s3.py:gain", roles=roles)
+        task = replace(TASK, extra={s3.BASELINE: 1.0})
+        episode = play_script(config, [DONE], task, retriever=FixedRetriever(search))
+    assert (episode.calls[-1].role, episode.calls[-1].finish) == ("generator", "length")
+    assert (episode.status, episode.answer, episode.reward) == ("length", "", -1)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("promt: x", "promt: Extra"), ("results: none", "results has no .passages")]
+)
+def test_a_mistake_in_a_wording_is_named(line, cause, tmp_path):
+    (tmp_path / "wording.yml").write_text(line)
+    with pytest.raises(UserError, match=cause):
+        play([DONE], wording=str(tmp_path / "wording.yml"))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +173,7 @@ def test_an_outage_costs_the_pool_no_question(tmp_path, monkeypatch):
     assert set(pool) == set("abc")
     down = ServiceError("down")
     assert misses(tmp_path / "brief", monkeypatch, a=[down], d=[down, "Ozma"]) == (pool, list("aabcdd"))
-    with pytest.raises(ServiceError, match="1 questions have no naive-RAG baseline, such as a"):
+    with pytest.raises(ServiceError, match=r"1 questions have no naive-RAG baseline .down."):
         misses(tmp_path / "long", monkeypatch, a=[down] * 9, d=["Ozma"])
     assert misses(tmp_path / "long", monkeypatch) == (pool, ["a"])
     assert misses(tmp_path / "long", monkeypatch) == (pool, [])

@@ -269,7 +269,7 @@ def test_a_cut_round_is_refused_and_a_deleted_one_must_come_out_the_same(inside_
 def test_a_recording_with_a_route_that_the_stage_lacks_is_refused(tmp_path):
     episode = play_script(make_config(harness="direct"), [TASK.answers[0]])
     episode.calls[0].routes[0] = 2
-    with pytest.raises(UserError, match="has more routes than"):
+    with pytest.raises(UserError, match=r"has no route in capo.routes"):
         from_file([episode], tmp_path, capo={"mode": "random"})
 
 

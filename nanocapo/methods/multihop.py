@@ -7,9 +7,10 @@ choices can raise its recall. To change what the policy sees or can do, start at
 
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -18,7 +19,6 @@ from nanocapo.actions import defuse, parse_actions
 from nanocapo.config import Share
 from nanocapo.data.layouts import page_key
 from nanocapo.data.tasks import TaskEnv
-from nanocapo.errors import UserError
 from nanocapo.harness import conversation
 from nanocapo.methods.spans import find_names
 from nanocapo.records import Env, Episode, Message, Passage, Reply, Task, Turn
@@ -32,19 +32,10 @@ VIEW = 60  # words of the first passage
 QUERY_WORDS = 6
 PENALTY = -0.1  # the process reward of too long a query, or of no action, which is played as <more>
 
-# A rule picks the names to search for, from those in the question and those in each passage; none is <more>.
-RULES: dict[str, Callable[[list[str], list[list[str]]], list[str]]] = {
-    "more": lambda asked, read: [],
-    "asked": lambda asked, read: asked[:1],
-    "read": lambda asked, read: full_names(read[0])[:1],
-    "all_read": lambda asked, read: read[0],
-    "asked_or_read": lambda asked, read: full_names(asked + read[0])[:1],
-    "asked_or_all_read": lambda asked, read: full_names(asked)[:1] or full_names(read[0]),
-    "latest": lambda asked, read: full_names(read[-1])[:1],
-    "all_latest": lambda asked, read: read[-1],
-    "asked_or_latest": lambda asked, read: full_names(asked + read[-1])[:1],
-    "asked_or_all_latest": lambda asked, read: full_names(asked)[:1] or full_names(read[-1]),
-}
+Rule = Literal[  # see `pick`
+    "more", "asked", "read", "all_read", "asked_or_read", "asked_or_all_read",
+    "latest", "all_latest", "asked_or_latest", "asked_or_all_latest",
+]  # fmt: skip
 
 
 async def searcher(
@@ -55,7 +46,7 @@ async def searcher(
     view: PositiveInt = VIEW,
     later_view: NonNegativeInt = 0,
     head_start: bool = True,
-    rules: Sequence[str] = (),
+    rules: Sequence[Rule] = (),
 ) -> str:
     """The policy sees each passage's title, `view` words of the first and `later_view` of the others.
 
@@ -67,7 +58,8 @@ async def searcher(
     messages = first_prompt(question, passages, view)
     for turn in range(turns):
         if rules:
-            text = follow_rule(rules[turn % len(rules)], question, messages, passages)
+            asked, read = new_names(question, messages, passages)
+            text = search_for(pick(rules[turn % len(rules)], asked, read))
             reply = Reply(text, actions=parse_actions(text, tags=TAGS))
         else:
             reply = await env.chat(messages, role="searcher", actions=TAGS, stop=STOP)
@@ -79,11 +71,7 @@ async def searcher(
             written = actions[0].text.split()
             if len(written) > QUERY_WORDS:  # the rest is cut; if that were free, replies would grow
                 reply.process_reward = PENALTY
-            # The words of the question that no title accounts for yet, then [[a name]], whose page is first.
-            covered = title_words(passages)
-            open_words = [word for word in re.findall(r"\w+", question.lower()) if word not in covered]
-            name = " ".join(written[:QUERY_WORDS])
-            query = " ".join([*open_words, f"[[{name}]]"])
+            query = full_query(" ".join(written[:QUERY_WORDS]), question, passages)
 
         fetched = [passage.id for passage in passages]
         hits = await env.search(query, 1, skip=fetched)
@@ -106,8 +94,18 @@ async def one_shot(question: str, env: Env, turns: PositiveInt = 2, head_start: 
     return ""
 
 
+def full_query(name: str, question: str, passages: Sequence[Passage]) -> str:
+    """The words of the question that no title accounts for yet, then [[a name]], whose page comes first."""
+    covered = title_words(passages)
+    words = re.findall(r"\w+", question.lower())
+    open_words = [word for word in words if word not in covered]
+    return " ".join([*open_words, f"[[{name}]]"])
+
+
 def first_prompt(question: str, passages: Sequence[Passage], view: int) -> list[Message]:
-    return conversation(PROMPT, f"{opening(passages[0], view)}\n\n{question}" if passages else question)
+    if passages:
+        question = f"{opening(passages[0], view)}\n\n{question}"
+    return conversation(PROMPT, question)
 
 
 def opening(passage: Passage, view: int) -> str:
@@ -122,10 +120,22 @@ def title_words(passages: Sequence[Passage]) -> set[str]:
 # Rules and teachers. They read the policy's own prompt, and see no label or answer.
 
 
-def follow_rule(rule: str, question: str, messages: Sequence[Message], passages: Sequence[Passage]) -> str:
-    if rule not in RULES:
-        raise UserError(f"there is no rule {rule!r}; choose from {', '.join(RULES)}")
-    return search_for(RULES[rule](*new_names(question, messages, passages)))
+def pick(rule: Rule, asked: list[str], read: list[list[str]]) -> list[str]:
+    """The names to search for, from those in the question and in each passage. None at all is <more>."""
+    seen = read[-1] if rule.endswith("latest") else read[0]
+    match rule:
+        case "more":
+            return []
+        case "asked":
+            return asked[:1]
+        case "read" | "latest":
+            return full_names(seen)[:1]
+        case "all_read" | "all_latest":
+            return seen
+        case "asked_or_read" | "asked_or_latest":
+            return full_names(asked + seen)[:1]
+        case "asked_or_all_read" | "asked_or_all_latest":
+            return full_names(asked)[:1] or full_names(seen)
 
 
 async def teacher(
@@ -133,7 +143,7 @@ async def teacher(
     episode: Episode,
     turn: Turn,
     env: Env,
-    rules: Sequence[str] = ("asked_or_read",),
+    rules: Sequence[Rule] = ("asked_or_read",),
     explore: Share = 0.5,
 ) -> str:
     """Follow the rules; but on a share `explore` of turns, try any one name, so that RL can sample each."""
@@ -143,7 +153,8 @@ async def teacher(
     if names and rng.random() < explore:
         return search_for([rng.choice(names)])
     earlier_turns = len(episode.calls) - 1  # the last call is this one
-    return follow_rule(rules[earlier_turns % len(rules)], task.question, turn.messages, episode.passages)
+    rule = rules[earlier_turns % len(rules)]
+    return search_for(pick(rule, asked, read))
 
 
 async def link_teacher(
@@ -157,17 +168,20 @@ async def link_teacher(
     rng = random.Random(env.seed)
     if more and rng.random() < more:
         return search_for([])
-    in_view = "\n".join([task.question, *shown_texts(task.question, turn.messages, episode.passages)])
+    question = task.question
+    texts = shown_texts(question, turn.messages, episode.passages)
     fetched = [content_words(page_name(passage.title)) for passage in episode.passages]
     replies = contents(turn.messages, "assistant")
-    links = [link for link in await find_links(in_view, env) if content_words(link) not in fetched]
-    links = [link for link in links if search_for([link]) not in replies]
+    links = []
+    for link in await find_links("\n".join([question, *texts]), env):
+        if content_words(link) not in fetched and search_for([link]) not in replies:
+            links.append(link)
 
-    asked, read = new_names(task.question, turn.messages, episode.passages)
+    asked, read = new_names(question, turn.messages, episode.passages)
     candidates = links or list(dict.fromkeys(chain(asked, *read)))
     if candidates and rng.random() < explore:
         return search_for([rng.choice(candidates)])
-    return search_for(full_names(links)[:1] or RULES["asked_or_read"](asked, read))
+    return search_for(full_names(links)[:1] or pick("asked_or_read", asked, read))
 
 
 async def find_links(text: str, env: Env) -> list[str]:
@@ -177,7 +191,7 @@ async def find_links(text: str, env: Env) -> list[str]:
         for hit in await env.search(f"[[{name}]]", 5):
             page = page_name(hit.title)
             if content_words(page):
-                mentions += re.finditer(rf"(?<!\w){re.escape(page)}(?!\w)", text, re.IGNORECASE)
+                mentions += re.finditer(rf"(?i)(?<!\w){re.escape(page)}(?!\w)", text)
 
     links = []
     end = 0
@@ -195,11 +209,14 @@ def new_names(
     said = " ".join(contents(messages, "assistant"))
     found = title_words(passages)
     known = found | content_words(question)
-    asked = [name for name in find_names(question) if name not in said and not content_words(name) <= found]
+    asked = []
+    for name in find_names(question):
+        if name not in said and content_words(name) - found:
+            asked.append(name)
     read = []
     for text in shown_texts(question, messages, passages):
         untried = [name for name in find_names(text) if name not in said]
-        read.append([name for name in untried if content_words(name).isdisjoint(known)])
+        read.append([name for name in untried if not content_words(name) & known])
     return asked, read
 
 
@@ -258,13 +275,16 @@ def bridged_misses(
 
 def bridged_pool(env: TaskEnv, view: int) -> list[Task]:
     async def named_evidence(task: Task, env: Env) -> frozenset[str]:
-        hits = await env.search(task.question, 1)
-        visible = " ".join([task.question, *(opening(hit, view) for hit in hits)])
-        lacking = set(map(page_key, task.supporting_titles)) - {page_key(hit.title) for hit in hits}
+        visible = task.question
+        lacking = set(map(page_key, task.supporting_titles))
+        for hit in await env.search(task.question, 1):
+            visible += " " + opening(hit, view)
+            lacking.discard(page_key(hit.title))
         return frozenset(title for title in lacking if span_match(visible, [page_name(title)]))
 
     if "bridged" not in env.cache:
         evidence = env.map(named_evidence, env.tasks)
-        one_each = {titles: task for titles, task in zip(evidence, env.tasks) if titles}
+        one_each = dict(zip(evidence, env.tasks))
+        one_each.pop(frozenset(), None)
         env.cache["bridged"] = list(one_each.values()) or env.tasks  # a file may have no supporting titles
     return env.cache["bridged"]

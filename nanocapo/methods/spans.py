@@ -52,6 +52,7 @@ _NAME = re.compile(
     rf"(?<![\w'’-]){_NAME_WORD}(?: (?:(?:{_LINKS.replace(' ', '|')}|&) ){{0,2}}{_NAME_WORD})*+"
     r"(?: \d{1,3}(?![\w%-]|[.,]\d| [A-Z]))?"  # Apollo 11
 )
+_POSSESSIVE = re.compile("['’]s$")
 _QUOTED = re.compile(r"""(?<![^\s(])(?:"|“|``) ?([^"“”`]{2,200}?)[,.]? ?(?:"|”|'')(?!\w)""")
 _BRACKETED = re.compile(r"\((?:[^()]|\([^()]*+\))*+\)|\[[^\[\]]*+\]")
 
@@ -64,7 +65,9 @@ def find_spans(passage: Passage) -> list[str]:
     found = [match.span(1) for match in _QUOTED.finditer(text) if _is_title(match[1])]
     # Each rule blanks what it has dealt with, so that no later rule takes a piece of it.
     rest = _QUOTED.sub(_blank, text)
-    found += [match.span() for match in _DATE.finditer(rest) if len(_words(match[0])[-1]) == 4]
+    for date in _DATE.finditer(rest):
+        if len(_words(date[0])[-1]) == 4:  # it ends in a year
+            found.append(date.span())
     rest = _DATE.sub(_blank, rest)
     rest = _BRACKETED.sub(_blank, rest)  # pronunciations, translations and converted units
     found += _names(rest)
@@ -77,41 +80,43 @@ def find_names(text: str) -> list[str]:
     """Every run of capitalised words, in order. This would sooner cut a name badly than miss it."""
     names = []
     for match in _NAME.finditer(text):
-        words = list(dropwhile(lambda word: word.lower() in _SENTENCE_OPENERS, match[0].split()))
-        if words:
-            names.append(re.sub("['’]s$", "", " ".join(words)))
+        words = dropwhile(lambda word: word.lower() in _SENTENCE_OPENERS, match[0].split())
+        if name := " ".join(words):
+            names.append(_POSSESSIVE.sub("", name))
     return list(dict.fromkeys(names))
 
 
 def usable_spans(passage: Passage, candidates: Iterable[str]) -> list[str]:
     """The candidates that can be masked, in passage order. Of two that overlap, the earlier stays."""
-    if MASK in f"{passage.title} {passage.text}".lower():
+    text = passage.text
+    shown = f"Title: {passage.title}\n{text}"
+    if MASK in shown.lower():
         return []
-    shown = f"Title: {passage.title}\n{passage.text} {MASK}"  # all that a task could show
-    words = _words(shown)
+    words = _words(f"{shown} {MASK}")  # all that a task could show
     letters = "".join(words)
     stems = Counter(word[:STEM] for word in words)
     capitals = "".join(filter(str.isupper, shown))
-    acronyms = set(re.findall(r"\b[A-Z]{2,}\b", shown.replace(".", "")))
+    acronyms = re.findall(r"\b[A-Z]{2,}\b", shown.replace(".", ""))
 
-    def is_hidden(span: str) -> bool:
+    spans = []
+    distinct = dict.fromkeys(map(str.strip, candidates))
+    for span in islice(distinct, MAX_CANDIDATES):
+        if len(span) > MAX_SPAN_CHARACTERS or re.search("[;\n]", span):
+            continue
         whole = "".join(_words(span))  # so that "U.S." gives away "US", and "Indian" gives away "India"
-        if not _occurs_once(whole, letters) or "mask" in whole:
-            return False
+        if letters.find(whole) != letters.rfind(whole) or "mask" in whole:
+            continue
         # "Royal Air Force" and "RAF" give each other away.
         initials = "".join(filter(str.isupper, span))
         abbreviated = capitals.count(initials) > 1 if span.isupper() else initials in acronyms
-        return not abbreviated and _has_words_of_its_own(span, stems)
-
-    spans = []
-    for span in islice(dict.fromkeys(map(str.strip, candidates)), MAX_CANDIDATES):
-        fits = len(span) <= MAX_SPAN_CHARACTERS and ";" not in span and "\n" not in span
-        if fits and _stands_alone(span, passage.text) and is_hidden(span):
+        if not abbreviated and _stands_alone(span, text) and _has_words_of_its_own(span, stems):
             spans.append(span)
+
     kept = []
     end = 0
-    for span in sorted(spans, key=lambda span: (passage.text.find(span), -len(span))):
-        start = passage.text.find(span)
+    spans.sort(key=len, reverse=True)  # of two that start together, the longer stays
+    for span in sorted(spans, key=text.find):
+        start = text.find(span)
         if start >= end:
             kept.append(span)
             end = start + len(span)
@@ -122,14 +127,15 @@ def _is_prose(text: str) -> bool:
     words = text.split()
     lower_case = sum(word[0].islower() for word in words)
     has_sentence = "." in text or len(words) >= 30
-    return len(words) >= 5 and lower_case >= 0.3 * len(words) and has_sentence and "refer to:" not in text
+    is_list = lower_case < 0.3 * len(words) or "refer to:" in text
+    return len(words) >= 5 and has_sentence and not is_list
 
 
 def _is_title(quoted: str) -> bool:
     """As opposed to quoted speech."""
     words = quoted.split()
-    telling = [word for word in words if word not in FUNCTION_WORDS]
-    return quoted[0].isupper() and len(words) <= 8 and not any(word[0].islower() for word in telling)
+    has_lower_case = any(word[0].islower() for word in set(words) - FUNCTION_WORDS)
+    return quoted[0].isupper() and len(words) <= 8 and not has_lower_case
 
 
 def _names(text: str) -> Iterator[tuple[int, int]]:
@@ -138,32 +144,35 @@ def _names(text: str) -> Iterator[tuple[int, int]]:
     skipped = set()
     for left, right in pairwise(matches):
         gap = text[left.end() : right.start()]
-        one_name = re.search(" (of|for) ", left[0]) or right[0].split()[-1].lower() in _GENERIC_WORDS
+        last_word = right[0].split()[-1].lower()
+        one_name = re.search(" (of|for) ", left[0]) or last_word in _GENERIC_WORDS
+        is_joined = one_name and gap in (" and ", " and the ")  # Department of Health and Human Services
         is_place = text.endswith((" in ", " at ", " near "), 0, left.start())
-        if gap in (": ", " - ", "/", " -- ") or (gap in (" and ", " and the ") and one_name):
-            skipped |= {left.start(), right.start()}  # Department of Health | and | Human Services
+        if is_joined or gap in (": ", " - ", "/", " -- "):
+            skipped |= {left, right}
         elif gap == ", " and (is_place or " " not in right[0]):
-            skipped.add(right.start())  # "Detroit, [mask]" needs no search
+            skipped.add(right)  # "Detroit, [mask]" needs no search
     for match in matches:
-        words = re.sub("['’]s$", "", match[0]).split(" ")
-        end = match.start() + len(" ".join(words))
-        before = text[max(match.start() - 12, 0) : match.start()]
+        name = _POSSESSIVE.sub("", match[0])
+        start = match.start()
+        end = start + len(name)
+        before = text[max(start - 12, 0) : start]
         after = text[end : end + 20]
-        opens_sentence = not before.strip() or re.search(r"""[.!?:\n]["”')]*\s*$""", before)
-        if opens_sentence:
-            words = _without_opener(words, after)
-        name = " ".join(words)
-        if match.start() not in skipped and _is_name(name, before, after):
+        if re.search(r"""(^|[.!?:\n]["”')]*)\s*$""", before):
+            name = " ".join(_without_opener(name.split(), after))
+        if match not in skipped and _is_name(name, before, after):
             yield end - len(name), end
 
 
 def _without_opener(words: list[str], after: str) -> list[str]:
     """Any word has a capital at the start of a sentence, so there a name needs more evidence."""
-    if words[0].lower() in FUNCTION_WORDS:
-        return list(dropwhile(lambda word: not word[0].isupper(), words[1:]))
+    first, *rest = words
+    from_capital = list(dropwhile(lambda word: not word[0].isupper(), rest))
+    if first.lower() in FUNCTION_WORDS:
+        return from_capital
     before_verb = re.match(r" (is|was|has|had|became|built|led|made|taught|won|wrote|\w+ed)\b", after)
-    is_subject = before_verb and not words[0].endswith(("ing", "ed", "ly"))
-    return words if is_subject and len(words) > 1 and words[1][0].isupper() else []
+    is_subject = before_verb and not first.endswith(("ing", "ed", "ly"))
+    return words if is_subject and rest and rest == from_capital else []
 
 
 def _is_name(name: str, before: str, after: str) -> bool:
@@ -172,43 +181,40 @@ def _is_name(name: str, before: str, after: str) -> bool:
         return False
     if before.endswith(("~ ", "- ", "& ")) or re.match(r" ?[-&]| \d|[!?] [a-z]", after):
         return False  # the name goes on past what was matched
-    if any(word.lower() in FUNCTION_WORDS for word in re.findall(r"\. ([A-Z]\w*)(?: |$)", name)):
-        return False  # a sentence ended inside it: "in the U.S. The film"
+    for word in re.findall(r"\. ([A-Z]\w*)(?: |$)", name):
+        if word.lower() in FUNCTION_WORDS:
+            return False  # a sentence ended inside it: "in the U.S. The film"
     if " " in name:
         return True
     # A lone capitalised word after an article or before a noun is mostly an adjective: "a Danish poet".
     next_word = re.match(r" (\w+)", after)
     before_noun = next_word and next_word[1] not in FUNCTION_WORDS
-    return not before_noun and not re.search(r"\b(an?|the) $", before, re.IGNORECASE)
+    return not before_noun and not re.search(r"(?i)\b(an?|the) $", before)
 
 
 def _has_words_of_its_own(span: str, stems: Counter[str]) -> bool:
     """Some word of the span stands nowhere else, and no telling one does: "Dask" gives away "Orrin Dask"."""
-    inside = Counter(word[:STEM] for word in _words(span))
-    words = set(_words(span)) - FUNCTION_WORDS
-    repeated = {word for word in words if stems[word[:STEM]] > inside[word[:STEM]]}
+    words = _words(span)
+    inside = Counter(word[:STEM] for word in words)
     lower_case = _words(" ".join(filter(str.islower, span.split())))
-    days_and_initials = {word for word in repeated if len(word) <= (2 if word.isdigit() else 1)}
-    telling = repeated.difference(days_and_initials, _GENERIC_WORDS, lower_case)
-    return repeated != words and not telling
+    has_own = False
+    for word in set(words) - FUNCTION_WORDS:
+        stem = word[:STEM]
+        is_day_or_initial = len(word) <= (2 if word.isdigit() else 1)
+        if stems[stem] <= inside[stem]:
+            has_own = True
+        elif not (is_day_or_initial or word in _GENERIC_WORDS or word in lower_case):
+            return False
+    return has_own
 
 
 def _stands_alone(span: str, text: str) -> bool:
-    """Whether the span occurs exactly once, and splits no word or number."""
-    if not _occurs_once(span, text):
-        return False
-    start = text.index(span)
-    end = start + len(span)
-    before = text[max(start - 2, 0) : start]
-    after = text[end : end + 2]
-    splits_word = re.search(rf"{_LETTERS}\Z", before) or re.match(_LETTERS, after)
-    splits_head = span[0].isdigit() and re.fullmatch(r"\d[.,]", before)
-    splits_tail = span[-1].isdigit() and re.fullmatch(r"[.,]\d", after)
-    return not (splits_word or splits_head or splits_tail)
-
-
-def _occurs_once(part: str, whole: str) -> bool:
-    return bool(part) and 0 <= whole.find(part) == whole.rfind(part)
+    """Whether the span is in the text, and splits no word or number."""
+    before, found, after = text.partition(span)
+    splits_word = re.match(_LETTERS, before[-1:]) or re.match(_LETTERS, after)
+    splits_head = span[0].isdigit() and re.match(r"\d[.,]", before[-2:])
+    splits_tail = span[-1].isdigit() and re.match(r"[.,]\d", after)
+    return bool(found) and not (splits_word or splits_head or splits_tail)
 
 
 def _words(text: str) -> list[str]:
@@ -223,7 +229,9 @@ def _plain(letter: str) -> str:
     name = unicodedata.name(letter, "")
     if base := re.fullmatch(r"LATIN SMALL (?:LETTER|LIGATURE) (?:DOTLESS )?(\w\w?)(?: WITH .*)?", name):
         return base[1].lower()
-    return "" if unicodedata.combining(letter) else {"ð": "d", "þ": "th", "ə": "a"}.get(letter, letter)
+    if unicodedata.combining(letter):
+        return ""
+    return {"ð": "d", "þ": "th", "ə": "a"}.get(letter, letter)
 
 
 def _blank(match: re.Match[str]) -> str:
