@@ -10,11 +10,9 @@ What needs torch is imported on use, so that scoring a file starts at once.
 """
 
 import argparse
-import math
-import os
+import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -35,17 +33,16 @@ from nanocapo.config import (
     stage_folder,
     stage_named,
 )
-from nanocapo.data import load_data
+from nanocapo.data import corpus_of, load_data
 from nanocapo.data.files import column_name, read_table
 from nanocapo.data.layouts import read_tasks
 from nanocapo.errors import ServiceError, UserError, run_command, warn
-from nanocapo.plugins import as_trained
+from nanocapo.plugins import as_trained, plug_files
 from nanocapo.records import Episode, Task, read_episodes, write_episodes
 from nanocapo.rewards import exact_match, holds_answer, share_found
 from nanocapo.run import scores
 from nanocapo.run.scores import Row, Summary
 from nanocapo.storage import (
-    append_rows,
     digest,
     file_stamps,
     lock_folder,
@@ -84,29 +81,28 @@ def evaluate(
     rows = distributed.broadcast_from_main(
         lambda: begin(folder, config, tasks, temperature, resume) if folder else {}
     )
-    todo = [task for task in tasks if task.id not in rows or rows[task.id]["status"] == "void"]
-    runtime.outages.retried = {task.id for task in todo if task.id in rows}
+    done = {id for id in rows if rows[id]["status"] != "void"}
+    todo = [task for task in tasks if task.id not in done]
+    runtime.outages.retried = set(rows)
 
     size = config.memory.episodes * distributed.world_size()
-    hidden = None if distributed.is_main() else True
-    for start in tqdm(range(0, len(todo), size), desc="eval", unit="batch", leave=False, disable=hidden):
+    starts = range(0, len(todo), size)
+    for start in tqdm(starts, desc="eval", leave=False, disable=not distributed.is_main() or None):
         batch = todo[start : start + size]
         episodes = rollout(runtime, batch, key=("eval", batch[0].id), greedy=greedy, score=False)
-        new_rows = list(map(prediction_row, batch, episodes))
-        rows |= {row["id"]: row for row in new_rows}
+        for task, episode in zip(batch, episodes):
+            rows[task.id] = prediction_row(task, episode)
         if folder:
             name = digest([task.id for task in batch])
             write_episodes(folder / "episodes" / f"batch-{name}.jsonl", episodes)
-            append_rows(folder / "predictions.jsonl", new_rows)
+            write_rows(folder / "predictions.jsonl", rows.values())
 
     def score() -> Summary:
         predictions = list(rows.values())
-        if folder:  # a void question that was tried again has two rows by now
-            write_rows(folder / "predictions.jsonl", predictions)
         setup = config.model_dump(mode="json", include={"harness", "budget"})
-        setup |= {"temperature": temperature, "evidence_rules": scores.EVIDENCE_RULES}
         searched = any(row["searches"] for row in predictions)
-        setup["retriever"] = runtime.retriever.identity if searched else None
+        retriever = runtime.retriever.identity if searched else None
+        setup.update(retriever=retriever, temperature=temperature, evidence_rules=scores.EVIDENCE_RULES)
         judge = config.roles["judge"] if config.eval.judge else None
         return scores.score_predictions(tasks, predictions, folder, judge, setup)
 
@@ -131,38 +127,30 @@ def begin(
 ) -> dict[str, Row]:
     """The predictions to keep, by id: none, unless this same evaluation was interrupted in `out`."""
     file = out / "generation.json"
-    if not file.exists() and ((out / "predictions.jsonl").exists() or (out / "episodes").exists()):
+    earlier = read_json(file) if file.exists() else None
+    if not earlier and any((out / name).exists() for name in ("predictions.jsonl", "episodes")):
         raise UserError(f"{out} holds predictions or episodes from elsewhere; choose another --out")
-    # Any write to a file that the settings name (weights, a template, the corpus, code) makes it another.
     record = config.model_dump(mode="json", include=GENERATION, exclude={"roles": {"judge"}})
-    stamps = file_stamps(set(named_files(record, config.out)))
     record["temperature"] = temperature
-    record["inputs"] = digest(tasks, stamps) if resume else None
-
-    if resume and file.exists() and read_json(file) == record and not scores.is_scored(out):
-        rows = {row["id"]: row for row in read_rows(out / "predictions.jsonl")}
-        print(f"going on with the {len(rows)} predictions in {out}; remove that folder to start afresh")
-        return rows
+    if resume:
+        record["inputs"] = digest(tasks, file_stamps(input_files(config)))
+        if earlier == record and not scores.is_scored(out):
+            print(f"finishing the evaluation in {out}; remove that folder to start afresh")
+            return {row["id"]: row for row in read_rows(out / "predictions.jsonl")}
     scores.set_aside(out, FILES)
     write_json(file, record)
     return {}
 
 
-def named_files(setting: Any, run: str) -> Iterator[Path]:
-    """The files behind a setting: a path, a folder, stage:NAME, file.py:function or a word of a command."""
-    if isinstance(setting, dict):
-        setting = [value for key, value in setting.items() if key != "index"]  # it is built on first use
-    if isinstance(setting, list):
-        for value in setting:
-            yield from named_files(value, run)
-    elif isinstance(setting, str):
-        stage = stage_named(setting)
-        path = os.path.join(run, stage, "model") if stage else os.path.expanduser(setting)
-        if os.path.isdir(path):
-            yield from filter(Path.is_file, Path(path).rglob("*"))
-        for name in (path, path.rpartition(":")[0], *path.split()):
-            if os.path.isfile(name):  # unlike Path's, it takes a prompt that is too long for a name
-                yield Path(name)
+def input_files(config: Config) -> list[Path]:
+    """Those of the plug-ins, the models and the corpus. Once one is written to, it is another evaluation."""
+    files = list(itertools.chain(*plug_files(config).values()))
+    names = [config.model, config.retriever.encoder, config.retriever.reranker, *corpus_of(config.data)]
+    names += [role.model for role in config.roles.values() if not role.url]
+    for name in filter(None, names):
+        path = Path(name).expanduser()
+        files += [path, *path.rglob("*")]
+    return [file for file in files if file.is_file()]
 
 
 def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
@@ -176,6 +164,10 @@ def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
     return {f"valid/{name}": summary[name] for name in names if summary.get(name) is not None}
 
 
+def has_test(config: Config) -> bool:
+    return bool(config.data.test or config.data.split.test)
+
+
 def score_stage(folder: Path, config: Config) -> None:
     """Score a trained stage on `data.test`, once, from its saved model as a user would load it."""
     from nanocapo import cpu, distributed
@@ -184,12 +176,14 @@ def score_stage(folder: Path, config: Config) -> None:
     from nanocapo.runtime import Runtime
 
     cpu.release_memory()
-    is_scored = distributed.broadcast_from_main(lambda: scores.is_scored(folder / "eval"))
-    if not is_scored and (config.data.test or config.data.split.test):
+    out = folder / "eval"
+    is_scored = distributed.broadcast_from_main(lambda: scores.is_scored(out))
+    if has_test(config) and not is_scored:
         present = {key: getattr(config, key) for key in MAY_CHANGE}
         saved = load_settings(folder / "model").model_copy(update=present)
-        with lock_folder(folder / "eval") if distributed.is_main() else nullcontext():
-            evaluate(Runtime(saved), held_out_questions(config, folder), folder / "eval", resume=True)
+        tasks = held_out_questions(config, folder)
+        with lock_folder(out) if distributed.is_main() else nullcontext():
+            evaluate(Runtime(saved), tasks, out, resume=True)
         cpu.release_memory()
     distributed.broadcast_from_main(lambda: write_report(folder.parent))
 
@@ -197,37 +191,42 @@ def score_stage(folder: Path, config: Config) -> None:
 def held_out_questions(config: Config, stage: Path) -> list[Task]:
     """The test questions. Under `data.split`, those that the stage held out, even if the file has changed."""
     data = load_data(config.data, config.retriever)
-    if not (config.data.split.test and (stage / "questions.json").exists()):
+    file = stage / "questions.json"
+    if not (config.data.split.test and file.exists()):
         return data.test
-    stored = read_json(stage / "questions.json")
+    stored = read_json(file)
     same_train = stored.get("train_hash") == digest(sorted(task.question for task in data.train))
-    if same_train or stored["test"] == [task.id for task in data.test]:
+    same_test = stored["test"] == [task.id for task in data.test]
+    if same_train or same_test:
         return data.test
 
-    whole = load_data(config.data.model_copy(update={"split": Split(), "sample": None}), config.retriever)
-    by_id = {task.id: task for task in whole.train + whole.test}
-    by_text = {task.question: task for task in whole.train + whole.test}
+    unsplit = config.data.model_copy(update={"split": Split(), "sample": None})
+    data = load_data(unsplit, config.retriever)
+    by_id = {task.id: task for task in data.train + data.test}
+    by_text = {task.question: task for task in data.train + data.test}
     # An id may be a row's number, which an edit moves. So a question's text decides, where that was kept.
     texts = {row["id"]: row["question"] for row in read_rows(stage / "eval/scores.jsonl")}
-    files = [] if texts else stage.parent.glob("*/episodes/*.jsonl")
-    trained = {episode.question for file in files for episode in read_episodes(file)}
+    trained = set()
+    if not texts:
+        for file in stage.parent.glob("*/episodes/*.jsonl"):
+            trained |= {episode.question for episode in read_episodes(file)}
     tasks = []
     for id in stored["test"]:
         task = by_text.get(texts[id]) if id in texts else by_id.get(id.removeprefix("held-out/"))
-        if task is None or task.question in trained:
+        if not task or task.question in trained:
             raise UserError(f"question {id!r}, which {stage} held out, has moved or gone; restore its file")
         tasks.append(replace(task, id=id))
-    print(f"data.split now divides otherwise, so these are the {len(tasks)} questions that {stage} held out")
     return tasks
 
 
 def latest_weights(stage: Path) -> Path | None:
     """A stage's trained model or, if the stage was stopped, its latest checkpoint."""
+    model = stage / "model"
     checkpoint = max(stage.glob("checkpoints/step-*"), default=None)
     step = int(checkpoint.name.removeprefix("step-")) if checkpoint else 0
     # A finished stage may have been given more steps since.
-    if (stage / "model").exists() and load_settings(stage / "model").steps >= step:
-        return stage / "model"
+    if model.exists() and load_settings(model).steps >= step:
+        return model
     return checkpoint
 
 
@@ -238,12 +237,13 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
     A trained model runs with the roles, harness and budgets that it was trained with; overrides still win.
     """
     stages = load_stages(file, overrides)
-    name = stage or next(reversed(stages))
+    name = stage or list(stages)[-1]
     if name not in stages:
         raise UserError(f"there is no stage {name}; choose from {', '.join(stages)}")
     config = stages[name]
-    folder = Path(config.out) / name
-    named = [override.removeprefix("model=") for override in overrides if override.startswith("model=")]
+    run = Path(config.out)
+    folder = run / name
+    named = [text.removeprefix("model=") for text in overrides if text.startswith("model=")]
     before = stage_named(config.model)
     if named:
         config.model = named[-1]
@@ -251,30 +251,30 @@ def resolve(file: str, overrides: Sequence[str], stage: str | None) -> tuple[Con
         config.model = str(weights)
         if weights.name != "model":
             print(f"stage {name} is unfinished, so this scores its latest checkpoint, {weights.name}")
-    elif before and not stage and any(Path(config.out).glob("*/checkpoints/step-*")):
+    elif before and not stage and any(run.glob("*/checkpoints/step-*")):
         print(f"stage {name} has saved no weights, so this scores stage {before}")
         return resolve(file, [*overrides, f"stages.{name}=null"], None)
     elif before or (folder / "episodes").exists():
         raise UserError(f"{folder} has no model or checkpoint; train it, or name a model with model=NAME")
 
     earlier = stage_named(config.model)
-    model = Path(config.out, earlier, "model") if earlier else Path(config.model)
-    plain = [override.removeprefix(f"stages.{name}.") for override in overrides]
-    plain = [override for override in plain if not override.startswith(("stages.", "model="))]
+    model = run / earlier / "model" if earlier else Path(config.model)
     if not is_trained_model(model):
         return config, folder
+    plain = [text.removeprefix(f"stages.{name}.") for text in overrides]
+    plain = [text for text in plain if not text.startswith(("stages.", "model="))]
     saved = load_settings(model, plain)
     if saved.data.split.test and saved.data.train == config.data.train:
         folder = stage_folder(model)  # it knows which of these questions the model has not seen
-
     for key in ("harness", "budget", "template"):
         if getattr(saved, key) != getattr(config, key):
             warn(f"using the {key} that was saved with {model}; for the config's, pass {key}=...")
     saved = as_trained(saved, overrides)
     if "judge" in config.roles:
         saved.roles["judge"] = config.roles["judge"]
-    update = {key: getattr(saved, key) for key in ("model", "out", "harness", "budget", "template", "roles")}
-    return config.model_copy(update=update), folder
+    for key in ("model", "out", "harness", "budget", "template", "roles"):
+        setattr(config, key, getattr(saved, key))
+    return config, folder
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -307,49 +307,54 @@ def generate(args: argparse.Namespace) -> None:
 def read_predictions(path: str, tasks: Sequence[Task], left_out: Sequence[str] = ()) -> list[Row]:
     """Rows of id and prediction; or SQuAD's one object {id: text}, or HotpotQA's {"answer": {id: text}}."""
     stored = [row for _, row in read_table(path, verbatim=True)]
-    rows = [{column_name(name): value for name, value in row.items()} for row in stored]
-    if len(rows) == 1 and not {"id", "prediction"} & rows[0].keys():
-        by_id = rows[0]["answer"] if isinstance(rows[0].get("answer"), dict) else stored[0]
+    rows = []
+    for row in stored:
+        rows.append({column_name(name): row[name] for name in row})
+    if len(rows) == 1 and not {"id", "prediction"} & set(rows[0]):
+        by_id = rows[0].get("answer")
+        if not isinstance(by_id, dict):
+            by_id = stored[0]
         rows = [{"id": id, "prediction": text} for id, text in by_id.items()]
 
     answers = {task.id: task.answers for task in tasks}
+    kept = {}
     for number, row in enumerate(rows, 1):
         where = f"{path}: prediction {number}"
+        id = as_text(row.get("id"))
         status = as_text(row.get("status")).strip().lower() or "ok"
-        if row.get("id") is None or ("prediction" not in row and status != "void"):
+        if not id or ("prediction" not in row and status != "void"):
             raise UserError(f"{where} has the columns {list(row)[:10]}; give it an id and a prediction")
         if isinstance(row.get("prediction"), list | dict):
-            raise UserError(f"{where} is a {type(row['prediction']).__name__}; give one text")
-        row.update(id=as_text(row["id"]), prediction=as_text(row.get("prediction")), status=status)
+            raise UserError(f"{where} is a list or an object; give one text")
+        if id in left_out and id not in answers:
+            continue
+        if id in kept or id not in answers:
+            kind = "a duplicate" if id in kept else "an unknown"
+            raise UserError(f"{where} has {kind} id ({id!r}); give one for each question")
+        said = as_text(row.get("prediction"))
         # A spreadsheet writes 8443 as 8443.0 in a column that has a gap.
-        whole = re.fullmatch(r"\s*(-?\d+)\.0+\s*", row["prediction"])
-        if whole and not exact_match(row["prediction"], answers.get(row["id"], [])):
-            row["prediction"] = whole[1]
+        whole = re.fullmatch(r"\s*(-?\d+)\.0+\s*", said)
+        if whole and not exact_match(said, answers[id]):
+            said = whole[1]
         for name in row.keys() & scores.DIAGNOSTICS:
+            value = row[name]
             try:
-                row[name] = NUMBER.validate_python(row[name]) if as_text(row[name]) else None
+                row[name] = NUMBER.validate_python(value) if as_text(value) else None
             except ValidationError:
-                raise UserError(f"{where} has {name} {row[name]!r}; give a number or null") from None
-
-    rows = [row for row in rows if row["id"] in answers or row["id"] not in left_out]
-    given = Counter(row["id"] for row in rows)
-    mistakes = {
-        "have a duplicate id ({}); keep one of each": [id for id in given if given[id] > 1],
-        "have an unknown id ({}); check the questions": [id for id in given if id not in answers],
-        'are missing ({}); add them, as "" if unanswered': [id for id in answers if id not in given],
-    }
-    for mistake, ids in mistakes.items():
-        if ids:
-            examples = ", ".join(map(repr, ids[:3]))
-            raise UserError(f"{len(ids)} predictions {mistake.format(examples)}")
-    return rows
+                raise UserError(f"{where} has {name} {value!r}; give a number or null") from None
+        kept[id] = row | {"id": id, "prediction": said, "status": status}
+    if missing := [id for id in answers if id not in kept]:
+        raise UserError(f'{len(missing)} predictions are missing ({missing[0]!r}); write "" for no answer')
+    return list(kept.values())
 
 
 def as_text(value: Any) -> str:
     """Spreadsheets and data frames turn the id or answer 7 into 7.0, and a gap into NaN."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if value is None or value != value:
         return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value)
 
 
 def score_file(args: argparse.Namespace) -> None:
@@ -368,15 +373,16 @@ def score_file(args: argparse.Namespace) -> None:
     tasks = read_tasks(args.questions, columns, own_ids=True, left_out=left_out)
     predictions = read_predictions(args.predictions, tasks, left_out)
     with lock_folder(args.out):
-        print_summary(scores.score_predictions(tasks, predictions, args.out, judge), args.out)
+        summary = scores.score_predictions(tasks, predictions, args.out, judge)
+    print_summary(summary, args.out)
 
 
 def print_summary(summary: Summary, out: Path) -> None:
-    print(scores.format_table(scores.score_table({out.name: summary})), f"saved in {out}", sep="\n")
-    if summary["em"] is None or (summary["judged_by"] and summary["judge"] is None):
-        raise ServiceError(
-            "a service failed on most questions, so there is no mean; fix it and run this again"
-        )
+    table = scores.score_table({out.name: summary})
+    print(scores.format_table(table))
+    print(f"saved in {out}")
+    if summary["em"] is None or summary.get("judge", 0) is None:
+        raise ServiceError("a service failed on most questions; fix it and run this again")
 
 
 def main() -> None:
@@ -403,12 +409,9 @@ def main() -> None:
         raise UserError("--judge-url goes with --predictions; with --config, set roles.judge and eval.judge")
     if bool(args.compare) != bool(args.against):
         raise UserError("a comparison has two sides; write --compare DIR... --against DIR...")
-    if args.out and any(
-        [*args.out.glob(f"model/{SAVED_SETTINGS}"), *args.out.glob(f"*/model/{SAVED_SETTINGS}")]
-    ):
-        raise UserError(
-            f"{args.out} is a run or a stage, whose scores these would hide; choose another --out"
-        )
+    for pattern in (f"model/{SAVED_SETTINGS}", f"*/model/{SAVED_SETTINGS}"):
+        if args.out and any(args.out.glob(pattern)):
+            raise UserError(f"{args.out} is a run or a stage, whose scores these would hide; choose another")
 
     if args.config:
         generate(args)

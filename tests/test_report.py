@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 
 from nanocapo.records import ACTION, ARGS, Call, Episode, Passage, Search, Task, write_episodes
-from nanocapo.run.report import chart, sweep_charts, write_report
+from nanocapo.run.report import plot, write_report
 from nanocapo.run.scores import score_predictions
 from nanocapo.storage import write_json, write_rows
 
@@ -97,20 +97,18 @@ def test_charts_are_drawn_for_what_was_logged(tmp_path):
 
 
 def test_a_chart_spans_its_box_and_a_long_curve_is_thinned():
-    drawn = chart("t", {"up": {1: 2.0, 2: 3.0, 5: 6.0}, "dot": {3: 4.0}})
+    drawn = plot({"up": [(1, 2.0), (2, 3.0), (5, 6.0)], "dot": [(3, 4.0)]})
     assert (drawn["x"], drawn["y"]) == ([1, 5], [6, 4, 2])
     assert [line["points"] for line in drawn["lines"]] == [
         ["0.0,100.0", "25.0,75.0", "100.0,0.0"],
         ["50.0,50.0"],
     ]
-    [line] = chart("t", {"flat": dict.fromkeys(range(10_000), 0.0)})["lines"]
+    [line] = plot({"flat": [(step, 0.0) for step in range(10_000)]})["lines"]
     assert len(line["points"]) == 100 and line["points"][0].endswith(",100.0")
 
 
 def test_a_sweeps_chart_has_each_arms_mean_of_seeds():
-    [drawn] = sweep_charts(
-        {"a": [{"mine": {1: 1.0}}, {"mine": {1: 2.0}}], "b": [{"mine": {1: 5.0}}], "c": []}
-    )
+    drawn = plot({"a": [(1, 1.0), (1, 2.0)], "b": [(1, 5.0)]})
     assert [(line["label"], line["last"]) for line in drawn["lines"]] == [("a", 1.5), ("b", 5)]
 
 
@@ -119,9 +117,9 @@ def test_stages_stand_in_the_order_that_they_ran(tmp_path):
     (tmp_path / "just_begun/episodes").mkdir(parents=True)
     score_predictions([Task("1", "?", ["a b"])], [{"id": "1", "prediction": "b c d"}], tmp_path / "warm/eval")
     page = report(tmp_path)
-    titles = ["Test scores", "Stage warm", "Stage second", "Stage just_begun"]
+    titles = ["Stage warm", "Stage second", "Stage just_begun"]
     assert list(map(words, page.find("h2"))) == titles
-    assert [cell.text[:5] for cell in page.find("td")[:4]] == ["warm", "1", "0.000", "0.500"]
+    assert [cell.text[:5] for cell in page.find("td")[:4]] == ["test ", "1", "0.000", "0.500"]
 
 
 def test_a_share_that_a_step_did_not_log_is_zero(tmp_path):
@@ -136,8 +134,8 @@ def test_a_share_that_a_step_did_not_log_is_zero(tmp_path):
 @pytest.mark.parametrize(
     ("routing", "legend"),
     [
-        ({"units": {"args": [[3], [1, 2, 3]], "action": [[], [0, 1]]}}, "action 1 args 2 args and action 1"),
-        ({"units": {"args": [[0]], "action": [[1]], "why": [[2, 3]]}}, "action 1 args 1 why 2"),
+        ({"units": {"args": [[3], [1, 2, 3]], "action": [[], [0, 1]]}}, "args 2 action 1 shared 1"),
+        ({"units": {"args": [[0]], "action": [[1]], "why": [[2, 3]]}}, "args 1 action 1 why 2 shared 0"),
         ({"units": None, "weights": {"action": [1.2, 0.8], "args": [0.99, 1.01]}}, "action 0.8 args 1.01"),
     ],
 )
@@ -147,14 +145,13 @@ def test_capos_partition_is_charted_by_layer(routing, legend, tmp_path):
     assert list(legends(report(tmp_path)).values()) == [legend]
 
 
-@pytest.mark.parametrize("last_parent", [0, 3])
-def test_a_session_lies_deeper_than_the_one_that_opened_it(tmp_path, last_parent):
+def test_sub_agents_are_indented(tmp_path):
     calls = [
         call("central", None, "delegate"),
         call("one", 0, "search"),
         call("two", 0, "other report"),
         call("one", 1, "report"),
-        call("central", last_parent, "finish"),
+        call("central", 0, "finish"),
     ]
     write_episodes(tmp_path / "rl/episodes/step-000001.jsonl", [Episode("t", "q", calls=calls)])
     margins = [drawn.attributes["style"].split()[1] for drawn in report(tmp_path).find("call")]
@@ -167,7 +164,7 @@ def test_tokens_are_coloured_by_route_beside_their_advantage(tmp_path):
     write_episodes(tmp_path / "rl/episodes/step-000001.jsonl", [Episode("t", "q", calls=[trained])])
     (drawn,) = report(tmp_path).find("call")
     spans = [(span.attributes["class"], span.text) for span in drawn.find("pre")[0].find("span")]
-    assert spans == [("args", "<"), ("action", "search"), ("args", "> x")]
+    assert spans == [("args", "<"), ("action", "sea"), ("action", "rch"), ("args", ">"), ("args", " x")]
     assert [chip.text for chip in drawn.find("chip")] == ["advantage -0.75", "process reward +0.50"]
 
 

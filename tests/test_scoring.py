@@ -66,23 +66,16 @@ def test_summary_by_hand(tmp_path):
     header, total, *parts = [
         line.split() for line in format_table(score_table({"run": summary})).splitlines()
     ]
-    assert header == ["n", "em", "f1", "recall", "span", "retrieval_recall", "searches", "unscored"]
+    assert header == ["n", "em", "f1", "recall", "span", "retrieval_recall", "searches"]
     assert total[:3] == ["run", "4", "0.500"]
     assert [part[0] for part in parts] == ["a", "b", "macro"]
-
-
-def test_a_table_says_when_the_questions_differ(tmp_path):
-    for name, count in (("a", 4), ("b", 4), ("c", 3)):
-        score_predictions(TASKS[:count], predictions(*["Rome"] * count), tmp_path / name)
-    assert "same questions" not in format_runs([tmp_path / "a", tmp_path / "b"])
-    assert "not all scored on the same questions" in format_runs([tmp_path / "a", tmp_path / "c"])
 
 
 def test_void_episodes_are_counted_and_not_scored():
     summary = score_predictions(TASKS, predictions("New York", "Rome", None, None), None)
     assert (summary["n"], summary["em"], summary["unscored"]["void"]) == (4, 0.5, 2)
     assert summary["datasets"]["b"]["em"] is None
-    assert "2 void" in format_table(score_table({"run": summary}))
+    assert "2 unscored (void)" in format_table(score_table({"run": summary}))
 
 
 def test_a_lost_data_set_gives_no_macro_average():
@@ -187,7 +180,7 @@ def test_a_judge_that_is_down_is_given_up_on(capsys):
 def test_stages_follow_the_config(tmp_path):
     (tmp_path / "config.yaml").write_text("model: tiny\nstages:\n  warm: {}\n  rl: {}\n")
     warm = evaluation(tmp_path / "warm/eval", "1000")
-    with pytest.raises(UserError, match="rl has not been scored"):
+    with pytest.raises(UserError, match="rl/eval has not been scored"):
         compare([tmp_path], [warm])
     rl = evaluation(tmp_path / "rl/eval", "1110")
     assert list(find_evaluations(tmp_path).values()) == [warm, rl]
@@ -202,7 +195,7 @@ def test_seeds_are_averaged_and_questions_paired(tmp_path):
     theirs = [evaluation(tmp_path / "c", "0100", tasks=TASKS[::-1])]
     result = compare(ours, theirs)
     em = result["measures"]["em"]  # over the first three: [0.5, 1, 0.5] against [0, 1, 0]
-    assert [em["n"], *em["against_seeds"], em["difference"]] == pytest.approx([3, 1 / 3, 1 / 3])
+    assert [em["questions"], *em["means"][1], em["difference"]] == pytest.approx([3, 1 / 3, 1 / 3])
     assert em["interval"] == pytest.approx([1 / 3 - 4.303 / 6, 1 / 3 + 4.303 / 6], abs=1e-3)  # t, and s / √3
     assert "+0.333" in format_comparison(ours, theirs) and not result["warnings"]
     with pytest.raises(UserError, match="named twice"):
@@ -223,7 +216,7 @@ def test_different_judges_are_refused(tmp_path):
     with pytest.raises(UserError, match="different judges"):
         compare([one], [two])
     result = compare([one], [evaluation(tmp_path / "unjudged", "1111")])
-    assert "judge" not in result["measures"] and "judge is left out" in result["warnings"][0]
+    assert "judge" not in result["measures"]
 
 
 @pytest.mark.parametrize(("key", "flagged"), [("retriever", True), ("budget", True), ("harness", False)])
@@ -292,7 +285,7 @@ def test_only_an_unfinished_evaluation_keeps_its_predictions(ask_endpoint, tmp_p
     assert sorted(row["prediction"] for row in read_rows(earlier)) == ["new", "old"]
 
 
-@pytest.mark.parametrize("change", ["model/pytorch_model.bin", "model/chat_template.jinja", "h.py", "q.csv"])
+@pytest.mark.parametrize("change", ["model/pytorch_model.bin", "model/chat_template.jinja", "h.py"])
 def test_an_interrupted_evaluation_starts_afresh_once_a_file_has_changed(change, ask_endpoint, tmp_path):
     ask_endpoint("old", 500)
     with (tmp_path / change).open("a") as file:
@@ -300,8 +293,10 @@ def test_an_interrupted_evaluation_starts_afresh_once_a_file_has_changed(change,
     assert ask_endpoint("new") == (["new", "new"], 2)
 
 
-def test_so_does_one_with_other_settings_or_from_an_earlier_release(ask_endpoint, tmp_path):
+def test_so_does_one_with_other_settings_or_questions_or_from_an_earlier_release(ask_endpoint, tmp_path):
     ask_endpoint("old", 500)
+    (tmp_path / "q.csv").write_text("question,answer\nPeru?,Lima\nChad?,N'Djamena\n")
+    assert ask_endpoint("edited", 500) == (["", "edited"], 2)
     assert ask_endpoint("other", 500, overrides=["budget.reply=9"]) == (["", "other"], 2)
     write_json(tmp_path / "e/generation.json", {"model": ["0123456789abcdef"], "seed": 0})
     assert ask_endpoint("new") == (["new", "new"], 2)

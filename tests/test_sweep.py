@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 from common import HOME
 
-from nanocapo import sweep, train
+from nanocapo import plugins, sweep, train
 from nanocapo.config import load_stages
 from nanocapo.errors import UserError
 from nanocapo.records import Task
@@ -23,7 +24,7 @@ from nanocapo.storage import read_json
 
 
 def arms(*vary, config=("smoke",), overrides=()):
-    return sweep.list_arms(argparse.Namespace(config=config, vary=vary, overrides=list(overrides), seeds=2))
+    return sweep.list_arms(argparse.Namespace(config=config, vary=[*vary], overrides=[*overrides], seeds=2))
 
 
 def test_a_grid_has_every_combination_and_values_may_hold_commas():
@@ -51,9 +52,8 @@ def test_an_override_reaches_every_arm():
         (["optim.lr=1e-5,fast"], "optim.lr"),
         (["optim.lr"], "write --vary KEY=A,B"),
         (["optim.lr=1,,2"], "write --vary KEY=A,B"),
-        (["optim.lr=1,1"], "given twice"),
         (["optim.lr=1e-5,0.00001"], "the same settings"),
-        (["optim.lr=1,2", "optim.lr=3,4"], "set twice"),
+        (["optim.lr=1,2", "optim.lr=3,4"], "the same settings"),
         (["seed=1,2"], "use --seeds"),
         (["reward=f1,no_such_reward"], "no_such_reward"),
         (["stages.rl.model=tiny,./missing"], "stage rl: cannot load model"),
@@ -182,28 +182,27 @@ def test_a_summary_worked_by_hand(tmp_path):
     assert first["scores"]["em"] == {"mean": 3 / 8, "seeds": {"0": 1 / 4, "1": 2 / 4}}
     assert first["against_stage_before"]["em"]["difference"] == 1 / 4
     expected = over_seeds_and_questions(np.array([[0.0, 1, 1, 1], [0, 0, 1, 0]]))
-    assert second["against_first"]["em"] == expected | {"seeds": [0, 1], "questions": 4}
+    expected |= {"seeds": [0, 1], "questions": 4, "means": [[1, 0.75], [0.25, 0.5]]}
+    assert second["against_first"]["em"] == expected
 
 
-def summary_of_scored(planned, folder, metric="em"):
+def summary_of_scored(planned, folder):
     for jobs in planned.values():
         for job in jobs:
             for stage, config in job.stages.items():
                 task = Task("0", f"A question of {config.data.test}?", ["yes"])
                 answers = [{"id": "0", "prediction": "yes" if stage == "rl" else "no"}]
                 score_predictions([task], answers, job.folder / stage / "eval")
-    sweep.write_results(planned, metric, folder)
+    sweep.write_results(planned, "em", folder)
     return read_json(folder / "summary.json")
 
 
-def test_a_sweep_says_which_seeds_it_compared_and_that_its_metric_is_missing(tmp_path, capsys):
+def test_only_the_seeds_that_both_arms_finished_are_compared(tmp_path, capsys):
     _, planned = sweep.plan(arms("stages.rl.steps=1,2"), 3, tmp_path)
     first, second = planned.values()
     first[0].error = second[1].error = "it died"
-    summary_of_scored(planned, tmp_path, "judge")
-    printed = capsys.readouterr().out
-    assert "against first: only the seeds [2]" in printed
-    assert "no arm has judge; pass --metric with one of em, f1" in printed
+    assert summary_of_scored(planned, tmp_path)["arms"][1]["against_first"]["em"]["seeds"] == [2]
+    assert "seed 1 failed: it died" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("part", "compared"), [("train", True), ("test", False)])
@@ -246,25 +245,54 @@ def test_a_plug_in_that_was_edited_since_is_refused(command, unbroken):
     original = file.read_text()
     try:
         file.write_text(original.replace("len(", "-len("))
-        with pytest.raises(UserError, match=r"reward\.py has changed since"):
+        with pytest.raises(UserError, match=r"reward\.py is no longer the same"):
             sweep_here(*command, "--seeds=3", f"--out={unbroken}")
     finally:
         file.write_text(original)
     assert not list(unbroken.glob("*/seed-2"))
 
 
-@pytest.mark.parametrize("setting", ["stages.rl.harness={}:h", "data.test={}"])
-def test_an_edit_during_a_sweep_stops_it(setting, tmp_path, monkeypatch):
-    file = tmp_path / ("my plug.py" if "harness" in setting else "test.csv")
-    file.write_text("")
-    (tmp_path / "train.py").write_text(f"import time\nopen({str(file)!r}, 'w').write('#')\ntime.sleep(60)")
-    monkeypatch.setattr(sweep, "HOME", tmp_path)
-    monkeypatch.setattr(sweep.signal, "signal", lambda *_: None)
-    jobs, _ = sweep.plan(arms("optim.lr=1,2", overrides=[setting.format(file), "device=cpu"]), 1, tmp_path)
-    with pytest.raises(UserError, match="was edited during the sweep"):
-        sweep.run_jobs(jobs, tmp_path)
-    assert not jobs[1].log.exists()
-    sweep.refuse_other_files(jobs[0])  # it saved nothing, so the file may still be mended
+@pytest.fixture
+def small_sweep(tmp_path):
+    """Two arms of one step, whose reward first runs a line of the test's."""
+    (tmp_path / "q.csv").write_text("question,answer\nWho?,Ozma\n")
+    (tmp_path / "c.yaml").write_text(
+        f"{{model: tiny, harness: direct, budget: {{reply: 2}}, steps: 1, batch_size: 1, group_size: 2,"
+        f" reward: '{tmp_path}/r.py:r', data: {{train: {tmp_path}/q.csv, test: {tmp_path}/q.csv}}}}"
+    )
+
+    def run(line):
+        (tmp_path / "r.py").write_text(f"async def r(task, episode, env):\n    {line}\n    return 1\n")
+        arguments = [f"--config={tmp_path}/c.yaml", "--vary=optim.lr=0.1,0.2", "--seeds=1"]
+        sweep_here("sweep.py", *arguments, f"--out={tmp_path}/out")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("file", "added", "cause"),
+    [("r.py", "# edited", "is no longer the same"), ("q.csv", "Why?,So", "different training questions")],
+)
+def test_an_edit_during_a_sweep_stops_it(file, added, cause, small_sweep, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        small_sweep(f"with open('{tmp_path / file}', 'a') as file: print({added!r}, file=file)")
+    assert not (tmp_path / "out/summary.json").exists()
+
+
+def test_a_run_that_kept_two_versions_of_a_plug_in_is_refused(command, unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "out")
+    other = next(out.glob("*/seed-1/rl/plugins")) / "0123456789abcdef"  # as a resume by hand leaves it
+    other.mkdir()
+    (other / "reward.py").write_text("# edited")
+    with pytest.raises(UserError, match="is no longer the same"):
+        sweep_here(*command, f"--out={out}")
+
+
+def test_a_plug_in_that_failed_before_any_step_may_be_mended(small_sweep, tmp_path):
+    with pytest.raises(UserError, match="some runs failed"):
+        small_sweep("return float('nan')")
+    plugins._import.cache_clear()
+    small_sweep("pass")
 
 
 def test_a_memory_setting_trains_nothing_again(command, unbroken, capsys):
@@ -280,7 +308,7 @@ def test_a_run_that_an_outage_cut_short_gives_no_difference(tmp_path):
         score_predictions(tasks, rows, job.folder / "rl/eval")
     sweep.write_results(planned, "em", tmp_path)
     _, cut = read_json(tmp_path / "summary.json")["arms"]
-    assert not cut["against_first"] and "left 3 questions of seed 0 unscored" in cut["notes"][1]
+    assert not cut["against_first"] and "questions of seed 0 unscored" in cut["notes"][0]
 
 
 def test_a_failed_arm_is_reported_and_the_others_go_on(tmp_path, capsys):
@@ -299,7 +327,7 @@ def test_a_failed_arm_is_reported_and_the_others_go_on(tmp_path, capsys):
     with pytest.raises(UserError, match="some runs failed"):
         sweep_here("sweep.py", *arguments, f"reward={tmp_path}/r.py:r", "data.sample=2", f"--out={tmp_path}")
     broken, working = json.loads((tmp_path / "summary.json").read_text())["arms"]
-    assert broken["failed"]["0"] == "<b>broken" and "failed: <b>broken" in capsys.readouterr().out
+    assert broken["failed"]["0"] == "error: <b>broken" and "<b>broken" in capsys.readouterr().out
     assert working["scores"]["em"]["mean"] == 0 and not working["against_first"]
     assert "&lt;b&gt;broken" in (tmp_path / "report.html").read_text()
 
@@ -308,4 +336,4 @@ def test_compare_warns_of_seeds_that_are_not(unbroken):
     slow, fast = (sorted(unbroken.glob(f"*={lr}-*/seed-?")) for lr in ("1e-4", "1e-2"))
     assert not compare(slow, fast)["warnings"]
     [warning] = compare([slow[0], fast[1]], [fast[0]])["warnings"]
-    assert warning.endswith("differ in stages.rl.optim")
+    assert "their configs differ" in warning

@@ -5,9 +5,8 @@ The page needs no network. Its layout is in report.html.jinja, which escapes eve
 
 import math
 from collections import Counter, defaultdict
-from itertools import groupby
+from itertools import chain
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -21,153 +20,139 @@ from nanocapo.storage import read_json, read_rows, write_text
 MAX_POINTS = 100  # of a curve; past that, each is a mean of neighbouring steps
 MAX_GROUPS = 2  # shown from one file of episodes
 MAX_EPISODES = 4  # of one group
+MAX_TOKENS = 2000  # of one reply
 
-Curve = dict[int, float]  # by step
-Chart = dict[str, Any]
+Curve = list[tuple[int, float]]  # (step, value); a step comes once for each seed
+Charts = dict[str, dict[str, Curve]]  # by title, then by label
 
 
 def write_report(run: Path) -> None:
     """Write `run`/report.html from what the folder holds now."""
     rows = read_rows(run / "metrics.jsonl")
-    names = [row["stage"] for row in rows] + sorted(path.parent.name for path in run.glob("*/episodes"))
-    summaries = {}
-    sections = []
-    for name in dict.fromkeys(names):
-        folder = run / name
-        curves = logged_curves(rows, name)
-        charts: dict[str, dict[str, Curve]] = defaultdict(dict)  # `reward/f1` is drawn with `reward`
-        for key, curve in curves.items():
-            title, _, label = key.partition("/")
-            charts[title][label or title] = curve
-        section: dict[str, Any] = {"title": f"Stage {name}", "notes": [], "files": {}}
-        if curves.get("tokens_trie") and (flat := sum(curves.get("tokens_flat", {}).values())):
-            saved = 1 - sum(curves["tokens_trie"].values()) / flat
-            section["notes"].append(f"The trie saved {saved:.0%} of tokens.")
-        try:
-            if (folder / "eval/summary.json").exists():
-                summaries[name], _ = read_evaluation(folder / "eval")
-            if (folder / "routing.json").exists():
-                charts |= routing_curves(read_json(folder / "routing.json"))
-            files = sorted(folder.glob("episodes/*.jsonl"))
-            for file in dict.fromkeys(files[:1] + files[-1:]):
-                section["files"][file.stem] = sample_groups(read_episodes(file))
-        except UserError as error:  # a damaged record belongs on the page; it is no reason to stop training
-            section["notes"].append(str(error))
-        sections.append(section | {"charts": [chart(*item) for item in charts.items()]})
-    if summaries:
-        sections.insert(0, {"title": "Test scores", "tables": [score_table(summaries)]})
+    names = [row["stage"] for row in rows]
+    names += sorted(path.parent.name for path in run.glob("*/episodes"))
+    sections = [stage_section(run / name, rows) for name in dict.fromkeys(names)]
     write_page(run, sections)
 
 
+def stage_section(stage: Path, rows: list[Row]) -> dict[str, Any]:
+    curves = logged_curves(rows, stage.name)
+    charts: Charts = defaultdict(dict)
+    for key, curve in curves.items():
+        title, _, label = key.partition("/")  # `reward/f1` is drawn with `reward`
+        charts[title][label or title] = curve
+    notes = []
+    tables = []
+    episodes = {}
+    if flat := sum(tokens for _, tokens in curves.get("tokens_flat", [])):
+        trie = sum(tokens for _, tokens in curves.get("tokens_trie", []))
+        notes.append(f"The trie saved {1 - trie / flat:.0%} of tokens.")
+    try:
+        if (stage / "eval/summary.json").exists():
+            summary, _ = read_evaluation(stage / "eval")
+            tables.append(score_table({"test questions": summary}))
+        if (stage / "routing.json").exists():
+            charts |= routing_chart(read_json(stage / "routing.json"))
+        files = sorted(stage.glob("episodes/*.jsonl"))
+        for file in files[:1] + files[1:][-1:]:
+            episodes[file.stem] = sample_groups(read_episodes(file))
+    except UserError as error:  # a damaged record belongs on the page; it is no reason to stop training
+        notes.append(str(error))
+    title = f"Stage {stage.name}"
+    return {"title": title, "notes": notes, "tables": tables, "charts": charts, "files": episodes}
+
+
 def write_page(folder: Path, sections: list[dict[str, Any]]) -> None:
-    """A section has a title, and any of: notes, tables, links, charts, and files of episodes."""
+    """A section has a title, and any of: notes, tables, charts, and files of episodes."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    templates.filters.update(number=number, nested=nested, by_route=by_route)
-    page = templates.get_template("report.html.jinja").render(name=folder.resolve().name, sections=sections)
+    templates.filters.update(number=number, plot=plot, by_route=by_route)
+    template = templates.get_template("report.html.jinja")
+    page = template.render(name=folder.resolve().name, sections=sections)
     write_text(folder / "report.html", page)
 
 
 def logged_curves(rows: list[Row], stage: str) -> dict[str, Curve]:
     """Every metric that a stage logged, at the steps where it was finite. The rewards come first."""
-    curves: dict[str, Curve] = defaultdict(dict)
-    for row in rows:
-        if row["stage"] != stage:
-            continue
-        for key, value in row.items():
-            if key != "step" and isinstance(value, int | float) and math.isfinite(value):
-                curves[key][row["step"]] = value
-    for kind in ("action/", "status/"):  # shares: one that a step did not log did not happen
-        shares = [curve for key, curve in curves.items() if key.startswith(kind)]
-        for step in set().union(*shares):
-            for curve in shares:
-                curve.setdefault(step, 0.0)
-    order = sorted(curves, key=lambda key: (not key.startswith("reward"), key))
-    return {key: curves[key] for key in order}
+    rows = [row for row in rows if row["stage"] == stage]
+    keys = set(chain(*rows)) - {"step"}
+    curves = defaultdict(list)
+    for key in sorted(keys, key=lambda key: (not key.startswith("reward"), key)):
+        is_share = key.startswith(("action/", "status/"))  # one that a step did not log did not happen
+        for row in rows:
+            value = row.get(key, 0.0 if is_share else None)
+            if isinstance(value, int | float) and math.isfinite(value):
+                curves[key].append((row["step"], value))
+    return curves
 
 
-def routing_curves(routing: dict[str, Any]) -> dict[str, dict[str, Curve]]:
-    """CAPO's W as a chart over layers: each route's weight, or how many MLP units each set of routes has."""
-    if not routing.get("units"):
-        weights = {route: dict(enumerate(layers)) for route, layers in routing["weights"].items()}
-        return {"CAPO: weight by layer": weights}
-    layers = list(zip(*routing["units"].values()))  # [layer][route][unit]
-    counts: dict[str, Curve] = defaultdict(lambda: dict.fromkeys(range(len(layers)), 0))
-    for layer, by_route in enumerate(layers):
-        owners = defaultdict(list)
-        for route, units in zip(routing["units"], by_route):
-            for unit in units:
-                owners[unit].append(route)
-        for routes, count in Counter(map(" and ".join, owners.values())).items():
-            counts[routes][layer] = count
-    return {"CAPO: units by layer": dict(sorted(counts.items()))}
+def routing_chart(routing: dict[str, Any]) -> Charts:
+    """CAPO's W over layers: each route's weight, or how many MLP units it has to itself."""
+    curves: dict[str, Curve] = defaultdict(list)
+    units = routing.get("units")  # [route][layer][unit]
+    if not units:
+        for route, weights in routing["weights"].items():
+            curves[route] = list(enumerate(weights))
+        return {"CAPO: weight by layer": curves}
+    for layer, chosen in enumerate(zip(*units.values())):
+        routes_with = Counter(chain(*chosen))
+        for route, own in zip(units, chosen):
+            alone = sum(routes_with[unit] == 1 for unit in own)
+            curves[route].append((layer, alone))
+        shared = sum(count > 1 for count in routes_with.values())
+        curves["shared"].append((layer, shared))
+    return {"CAPO: units by layer": curves}
 
 
-def chart(title: str, curves: dict[str, Curve]) -> Chart:
+def plot(curves: dict[str, Curve]) -> dict[str, Any]:
     """What the template needs to draw curves as SVG: their points, in a box 100 wide and 100 high."""
+    first, _ = min(chain(*curves.values()))
+    last, _ = max(chain(*curves.values()))
+    width = (last - first) // MAX_POINTS + 1
     lines = {}  # [points, 2] each
     for label, curve in curves.items():
-        stretches = np.array_split(sorted(curve.items()), min(len(curve), MAX_POINTS))
-        lines[label] = np.array([stretch.mean(0) for stretch in stretches])
-    steps = [step for curve in curves.values() for step in curve]
-    values = np.concatenate(list(lines.values()))[:, 1]
-    first, last = min(steps), max(steps)
-    low, high = float(values.min()), float(values.max())
+        stretches = defaultdict(list)
+        for step, value in sorted(curve):
+            stretches[step // width].append((step, value))
+        lines[label] = np.array([np.mean(points, 0) for points in stretches.values()])
+    _, values = np.concatenate(list(lines.values())).T
+    low, high = values.min(), values.max()
     if low == high:  # a flat line is drawn against 0
         low, high = sorted([0, high or 1])
 
     drawn = []
     for label, line in lines.items():
-        x = 100 * (line[:, 0] - first) / max(last - first, 1)
-        y = 100 * (high - line[:, 1]) / (high - low)  # SVG's y runs down
-        points = [f"{across:.1f},{down:.1f}" for across, down in zip(x, y)]
-        drawn.append({"label": label, "points": points, "last": curves[label][max(curves[label])]})
-    return {"title": title, "lines": drawn, "x": [first, last], "y": [high, (low + high) / 2, low]}
-
-
-def sweep_charts(arms: dict[str, list[dict[str, Curve]]]) -> list[Chart]:
-    """From each arm's `logged_curves`, seed by seed: a chart for each metric, with a line for each arm."""
-    charts: dict[str, dict[str, Curve]] = defaultdict(dict)
-    for arm, runs in arms.items():
-        by_seed = defaultdict(list)
-        for run in runs:
-            for key, curve in run.items():
-                for step, value in curve.items():
-                    by_seed[key, step].append(value)
-        for (key, step), values in by_seed.items():
-            charts[key].setdefault(arm, {})[step] = fmean(values)
-    return [chart(title, curves) for title, curves in charts.items()]
+        points = []
+        for step, value in line:
+            x = 100 * (step - first) / max(last - first, 1)
+            y = 100 * (high - value) / (high - low)  # SVG's y runs down
+            points.append(f"{x:.1f},{y:.1f}")
+        drawn.append({"label": label, "points": points, "last": value})
+    return {"lines": drawn, "x": [first, last], "y": [high, (low + high) / 2, low]}
 
 
 def sample_groups(episodes: list[Episode]) -> list[list[Episode]]:
     """The groups whose rewards differ most, since they teach most: of each, its best and worst episodes."""
+
+    def reward(episode: Episode) -> float:
+        return episode.reward or 0.0
+
     by_draw = defaultdict(list)
-    for episode in sorted(episodes, key=lambda episode: (episode.reward is None, -(episode.reward or 0))):
+    for episode in sorted(episodes, key=reward):
         by_draw[episode.group, episode.task_id].append(episode)
-
-    def spread(group: list[Episode]) -> float:
-        rewards = [episode.reward for episode in group if episode.reward is not None]
-        return max(rewards) - min(rewards) if rewards else -1
-
-    groups = sorted(by_draw.values(), key=spread, reverse=True)[:MAX_GROUPS]
-    return [[best, *reversed(others)][:MAX_EPISODES] for best, *others in groups]
-
-
-def nested(calls: list[Call]) -> list[tuple[int, Call]]:
-    """Each call with its depth: a session lies one deeper than the one that opened it."""
-    depths: dict[str, int] = {}
-    for call in calls:
-        depth = 0 if call.parent is None else depths[calls[call.parent].session] + 1
-        depths.setdefault(call.session, depth)
-    return [(depths[call.session], call) for call in calls]
+    groups = list(by_draw.values())
+    groups.sort(key=lambda group: reward(group[0]) - reward(group[-1]))
+    return [[best, *others][:MAX_EPISODES] for *others, best in groups[:MAX_GROUPS]]
 
 
 def by_route(call: Call) -> list[tuple[str, str]]:
-    """A reply as (route, text) pairs, with neighbours of one route joined; no route if it was not trained."""
+    """A reply as (route, text) pairs, token by token; with no route if it was not trained."""
     if not (call.trained and call.pieces):
         return [("", call.text)]
-    runs = groupby(zip(call.routes, call.pieces), key=lambda pair: "action" if pair[0] == ACTION else "args")
-    return [(route, "".join(piece for _, piece in run)) for route, run in runs]
+    pairs = []
+    for route, piece in zip(call.routes[:MAX_TOKENS], call.pieces):
+        pairs.append(("action" if route == ACTION else "args", piece))
+    return pairs
 
 
 def number(value: float | None) -> str:

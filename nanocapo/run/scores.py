@@ -5,9 +5,10 @@ Nothing is generated here, so predictions may come from any system. The metrics 
 
 import asyncio
 import itertools
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,6 @@ DIAGNOSTICS = ("retrieval_recall", "answer_retrieved", "searches", "tokens")  # 
 MEASURES = (*METRICS, "judge", *DIAGNOSTICS)
 EVIDENCE_RULES = 2  # raise it when a passage is matched otherwise with an answer or with labelled evidence
 JUDGE_PATIENCE = 32  # failures in a row, after which a judge is taken to be down
-NOT_THE_EXPERIMENT = {"seed", "out", "device", "cuda_graphs", "memory", "eval", "checkpoints", "wandb"}
 
 
 def score_predictions(
@@ -52,23 +52,24 @@ def score_predictions(
             "dataset": task.dataset,
             "question": task.question,
             "answers": task.answers,
+            "prediction": given["prediction"],
+            "status": given.get("status", "ok"),
         }
-        row |= {"prediction": given["prediction"], "status": given.get("status", "ok")}
         if task.answers == ["; ".join(task.extra.get("masks", []))]:
             row["cloze"] = True
         if row["status"] != "void":
             row |= {name: given[name] for name in DIAGNOSTICS if name in given}
         rows.append(row | text_scores(row))
+    judged_by = None
     if judge:
         run_async(add_verdicts(rows, judge, out / "verdicts.jsonl" if out else None))
-    judged_by = {"model": judge.model, "prompt": JUDGE_PROMPT_HASH} if judge else None
-    summary: Summary = summarize(rows) | {"judged_by": judged_by, "setup": setup or {}}
+        judged_by = {"model": judge.model, "prompt": JUDGE_PROMPT_HASH}
+    summary = summarize(rows)
+    summary.update(judged_by=judged_by, setup=setup or {})
 
-    if void := summary["unscored"]["void"]:
-        warn(f"{void} of {len(rows)} questions are unscored, because a service failed in their episodes")
     errors = [row["judge_error"] for row in rows if "judge_error" in row]
     if errors:
-        warn(f"{len(errors)} of {len(rows)} answers have no verdict: {errors[0]}")
+        warn(f"{len(errors)} answers have no verdict: {errors[0]}")
     if out:
         set_aside(out, ["summary.json", "scores.jsonl"])
         write_rows(out / "scores.jsonl", rows)
@@ -90,7 +91,9 @@ def text_scores(row: Row) -> Row:
 async def add_verdicts(rows: list[Row], judge: Role, cache: Path | None) -> None:
     """Set each row's `judge` to 0, 1 or None, and its `judge_error` if the judge is why it is None."""
     endpoint = Endpoint(judge)
-    known = {row["case"]: row["correct"] for row in read_rows(cache)} if cache else {}
+    known = {}
+    if cache:
+        known = {row["case"]: row["correct"] for row in read_rows(cache)}
     failures = 0  # since the judge last replied
 
     async def ask(messages: list[Message], schema: dict[str, Any] | None) -> str:
@@ -132,10 +135,11 @@ async def add_verdicts(rows: list[Row], judge: Role, cache: Path | None) -> None
     # Empty answers score 0 unasked. They must lose the share that the others lost, or the mean would sink.
     for group in by_dataset(scored).values():
         empty = [row for row in group if not row["prediction"].strip()]
-        if failed := sum("judge_error" in row for row in group):
-            share = failed / (len(group) - len(empty))
-            for row in empty[: round(share * len(empty))]:
-                row["judge"] = None
+        asked = len(group) - len(empty)
+        failed = sum("judge_error" in row for row in group)
+        count = round(len(empty) * failed / max(asked, 1))
+        for row in empty[:count]:
+            row["judge"] = None
 
 
 def set_aside(out: Path, names: Sequence[str]) -> None:
@@ -194,52 +198,65 @@ def over_seeds_and_questions(differences: np.ndarray) -> Summary:
         residuals = differences - by_seed[:, None] - by_question + mean
         residual_square = (residuals**2).sum() / ((seeds - 1) * (questions - 1))
         seed_square = questions * by_seed.var(ddof=1)
-        terms.append((max(seed_square - residual_square, 0) / differences.size, seeds - 1))
+        excess = max(seed_square - residual_square, 0)
+        terms.append((excess / differences.size, seeds - 1))
     reach = margin(terms)
+    interval = [mean - reach, mean + reach]
     detectable = reach + margin(terms, 0.8)
-    return {"difference": mean, "interval": [mean - reach, mean + reach], "detectable": detectable}
+    return {"difference": mean, "interval": interval, "detectable": detectable}
 
 
 def by_dataset(rows: list[Row]) -> dict[str, list[Row]]:
-    names = sorted({row["dataset"] for row in rows})
-    return {name: [row for row in rows if row["dataset"] == name] for name in names}
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["dataset"]].append(row)
+    return groups
 
 
 def summarize(rows: list[Row]) -> Summary:
     """Means and intervals over all questions, for each data set, and with data sets weighted equally."""
     groups = by_dataset(rows)
-    datasets = {name: averages([group]) for name, group in groups.items()}
-    return averages([rows]) | {"datasets": datasets, "macro": averages(list(groups.values()))}
+    summary = averages([rows])
+    summary["datasets"] = {name: averages([groups[name]]) for name in sorted(groups)}
+    summary["macro"] = averages(list(groups.values()))
+    return summary
 
 
 def averages(groups: list[list[Row]]) -> Summary:
-    """For each measure, the mean of the groups' means."""
     rows = list(itertools.chain(*groups))
-    means: Summary = {name: None for name in MEASURES if any(name in row for row in rows)}
-    intervals = dict(means)
-    for name in means:
-        scored = [[row[name] for row in group if row.get(name) is not None] for group in groups]
-        scored = [values for values in scored if values]
-        if not scored or any(is_mostly_lost(group, name) for group in groups):
-            continue
-        mean = means[name] = float(np.mean([np.mean(values) for values in scored]))
-        terms = []
-        for values in scored:
-            if len(values) > 1:
-                terms.append((float(np.var(values, ddof=1)) / len(values), len(values) - 1))
-        reach = margin(terms) / len(scored)
-        most = np.inf if name in ("searches", "tokens") else 1.0
-        intervals[name] = [max(mean - reach, 0.0), min(mean + reach, most)]
+    summary: Summary = {"n": len(rows)}
+    intervals = {}
+    for name in MEASURES:
+        if any(name in row for row in rows):
+            summary[name], intervals[name] = mean_and_interval(groups, name)
     statuses = Counter(sorted(row["status"] for row in rows))
-    unscored = {"void": statuses["void"], "judge": sum("judge_error" in row for row in rows)}
-    return {"n": len(rows), **means, "intervals": intervals, "statuses": dict(statuses), "unscored": unscored}
+    unjudged = sum("judge_error" in row for row in rows)
+    unscored = {"void": statuses["void"], "judge": unjudged}
+    summary.update(intervals=intervals, statuses=dict(statuses), unscored=unscored)
+    return summary
 
 
-def is_mostly_lost(rows: list[Row], measure: str) -> bool:
-    """Past a half, an outage would have chosen the questions."""
-    if measure == "judge":
-        return 2 * sum(row["judge"] is None for row in rows) > len(rows)
-    return 2 * sum(row["status"] == "void" for row in rows) > len(rows)
+def mean_and_interval(groups: list[list[Row]], measure: str) -> tuple[float | None, list[float] | None]:
+    """The mean of the groups' means."""
+    means = []
+    terms = []
+    for group in groups:
+        values = [row[measure] for row in group if row.get(measure) is not None]
+        count = len(values)
+        # A diagnostic may be null for want of labels, which is no loss.
+        kept = count if measure == "judge" else sum(row["status"] != "void" for row in group)
+        if 2 * kept < len(group):  # past a half, an outage would have chosen the questions
+            return None, None
+        if count:
+            means.append(fmean(values))
+        if count > 1:
+            terms.append((np.var(values, ddof=1) / count, count - 1))
+    if not means:
+        return None, None
+    mean = fmean(means)
+    reach = margin(terms) / len(means)
+    most = np.inf if measure in ("searches", "tokens") else 1.0
+    return mean, [max(mean - reach, 0.0), min(mean + reach, most)]
 
 
 # Stored evaluations, and comparisons of them.
@@ -248,28 +265,27 @@ def is_mostly_lost(rows: list[Row], measure: str) -> bool:
 def find_evaluations(folder: Path) -> dict[str, Path]:
     """By name: an evaluation's folder, a stage's, or those of a run's stages in order, scored or not."""
     for candidate in (folder, folder / "eval"):
-        if (candidate / "summary.json").is_file() and (candidate / "scores.jsonl").is_file():
+        if (candidate / "scores.jsonl").is_file():
             return {str(folder): candidate}
-    if not (folder / "config.yaml").is_file() or not any(folder.glob("*/eval/summary.json")):
+    if not any(folder.glob("*/eval/summary.json")):
         raise UserError(f"{folder} holds no summary.json; name an eval, stage or run folder that was scored")
-    return {str(folder / name): folder / name / "eval" for name in load_stages(folder / "config.yaml")}
+    stages = [folder / name for name in load_stages(folder / "config.yaml")]
+    return {str(stage): stage / "eval" for stage in stages}
 
 
 def read_evaluation(folder: Path) -> tuple[Summary, dict[str, Row]]:
     """Its summary, and its rows by question id, with its predictions scored by today's metrics."""
     if not (folder / "summary.json").is_file():
-        raise UserError(f"stage {folder.parent} has not been scored; finish it, or name an earlier stage")
+        raise UserError(f"{folder} has not been scored; finish it, or name an earlier stage")
     summary = read_json(folder / "summary.json")
-    rows = read_rows(folder / "scores.jsonl")
-    if len(rows) != summary["n"]:
-        raise UserError(f"{folder / 'scores.jsonl'} is missing or incomplete; score the run again")
-    rows = [row | text_scores(row) for row in rows]
+    rows = [row | text_scores(row) for row in read_rows(folder / "scores.jsonl")]
     return summary | summarize(rows), {row["id"]: row for row in rows}
 
 
-def unlike_measures(summaries: Sequence[Summary]) -> list[str]:
+def unlike_measures(summaries: Iterable[Summary]) -> list[str]:
     """Those that releases took by different rules. They were measured on passages, and cannot be redone."""
-    rules = {summary["setup"].get("evidence_rules") for summary in summaries if "harness" in summary["setup"]}
+    setups = [summary["setup"] for summary in summaries]
+    rules = {setup.get("evidence_rules") for setup in setups if "harness" in setup}
     return ["retrieval_recall", "answer_retrieved"] if len(rules) > 1 else []
 
 
@@ -278,83 +294,77 @@ def compare(dirs: Sequence[Path], against: Sequence[Path], same_seeds: bool = Fa
 
     With `same_seeds` the sides' folders are paired too, and an interval covers the choice of seeds.
     """
-    folders = [list(find_evaluations(Path(folder)).values())[-1] for folder in (*dirs, *against)]
+    folders = []
+    for run in (*dirs, *against):
+        *_, last = find_evaluations(run).values()
+        if last.resolve() in map(Path.resolve, folders):
+            raise UserError(f"{last} is named twice; name each run once, on one side")
+        folders.append(last)
     summaries, runs = zip(*map(read_evaluation, folders))
-    questions = [{id: (row["question"], row["answers"]) for id, row in run.items()} for run in runs]
-    for folder, asked in zip(folders, questions):
-        if sum(map(folder.samefile, folders)) > 1:
-            raise UserError(f"{folder} is named twice; name each run once, on one side")
-        if asked != questions[0]:
-            raise UserError(
-                f"{folders[0]} and {folder} were scored on different questions; "
-                "evaluate both with the same data.test, data.sample and data.seed"
-            )
-    judges = {"{model} (prompt {prompt})".format(**s["judged_by"]) for s in summaries if s["judged_by"]}
-    if len(judges) > 1:
-        raise UserError(f"the runs had different judges, {' and '.join(sorted(judges))}; score them with one")
+    asked = []
+    for folder, rows in zip(folders, runs):
+        asked.append({id: (row["question"], row["answers"]) for id, row in rows.items()})
+        if asked[-1] != asked[0]:
+            raise UserError(f"{folders[0]} and {folder} had different questions; give both the same data")
+    if differ(summary["judged_by"] for summary in summaries):
+        raise UserError("the runs had different judges, or judges' prompts; score them with one")
 
     warnings = []
     setups = [summary["setup"] for summary in summaries]
     used = {
         "retriever": [setup.get("retriever", "unknown") for setup in setups],  # None if it never searched
         "budget": [Budget().model_dump() | setup.get("budget", {}) for setup in setups],
-        "temperature": [str(setup.get("temperature", 0.0)) for setup in setups],
+        "temperature": [setup.get("temperature", 0.0) for setup in setups],
     }
     for key, settings in used.items():
-        if len({digest(setting) for setting in settings if setting}) > 1:
+        if differ(settings):
             warnings.append(f"the runs differ in {key}, so the difference is not the policy's alone")
-    for side in (folders[: len(dirs)], folders[len(dirs) :]):
-        if keys := differing_settings(side):
-            warnings.append(
-                f"the runs of one side are averaged as seeds, but differ in {', '.join(keys[:3])}"
-            )
+    size = len(dirs)
+    for side in (folders[:size], folders[size:]):
+        if len(side) > 1 and differ(map(run_settings, side)):
+            warnings.append("the runs of one side are averaged as seeds, but their configs differ by more")
 
     measures = {}
     for name in MEASURES:
-        values = np.array([[run[id].get(name) for id in runs[0]] for run in runs], float)
-        values = values[:, ~np.isnan(values).any(0)]  # [runs, questions]
-        has_mean = [summary.get(name) is not None for summary in summaries]
+        if any(summary.get(name) is None for summary in summaries):
+            continue
         if name in unlike_measures(summaries):
             warnings.append(f"{name} is left out: its rule has changed, so evaluate the older runs again")
-        elif values.size and all(has_mean):
-            ours, theirs = np.split(values, [len(dirs)])
+            continue
+        values = np.array([[rows[id].get(name) for id in runs[0]] for rows in runs], float)
+        in_all = ~np.isnan(values).any(0)
+        if in_all.any():
+            ours, theirs = np.split(values[:, in_all], [size])  # [seeds, questions] each
+            means = [ours.mean(1).tolist(), theirs.mean(1).tolist()]
             differences = ours - theirs if same_seeds else (ours.mean(0) - theirs.mean(0))[None]
-            measures[name] = over_seeds_and_questions(differences) | {
-                "n": values.shape[1],
-                "seeds": ours.mean(1).tolist(),
-                "against_seeds": theirs.mean(1).tolist(),
-            }
-        elif any(has_mean):
-            warnings.append(f"{name} is left out: a run lacks it, or lost most questions to an outage")
+            measures[name] = over_seeds_and_questions(differences)
+            measures[name].update(questions=ours.shape[1], means=means)
     if not measures:
         raise UserError("too few questions were scored in every run; evaluate those with void episodes again")
     return {"measures": measures, "warnings": warnings}
 
 
-def differing_settings(evaluations: list[Path]) -> list[str]:
-    """Apart from the seed, among the stages that led to these evaluations."""
-    runs = []
-    for folder in evaluations:
-        file = folder.parent.parent / "config.yaml"
-        if len(evaluations) > 1 and file.is_file():
-            settings = {}
-            for name, config in load_stages(file).items():
-                for key, value in config.model_dump(exclude=NOT_THE_EXPERIMENT).items():
-                    settings[f"stages.{name}.{key}"] = value
-                if name == folder.parent.name:
-                    break
-            runs.append(settings)
-    keys = dict.fromkeys(itertools.chain(*runs))
-    return [key for key in keys if any(run.get(key) != runs[0].get(key) for run in runs)]
+def differ(settings: Iterable[Any]) -> bool:
+    """None agrees with anything."""
+    known = [setting for setting in settings if setting is not None]
+    return any(setting != known[0] for setting in known)
+
+
+def run_settings(evaluation: Path) -> list[dict[str, Any]] | None:
+    """Those of the run that it lies in, if any, apart from the seed."""
+    file = evaluation.parent.parent / "config.yaml"
+    if not file.is_file():
+        return None
+    return [config.model_dump(exclude={"seed", "out"}) for config in load_stages(file).values()]
 
 
 # Tables. The terminal and the reports show the same ones.
 
 
 def format_table(table: Table) -> str:
-    table = [list(map(printable, line)) for line in table]
     widths = [max(map(len, column)) for column in zip(*table)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+    return printable("\n".join(lines))
 
 
 def format_score(measure: str, mean: float, interval: Sequence[float] = (), sign: str = "") -> str:
@@ -363,55 +373,59 @@ def format_score(measure: str, mean: float, interval: Sequence[float] = (), sign
     return f"{text} [{', '.join(ends)}]" if ends else text
 
 
+def format_difference(measure: str, pair: Summary) -> str:
+    return format_score(measure, pair["difference"], pair["interval"], "+")
+
+
 def score_table(summaries: dict[str, Summary]) -> Table:
     """A line for each summary, and under it one for each of its data sets if it has several."""
     entries = []
     for name, summary in summaries.items():
         entries.append((name, summary))
         if len(summary["datasets"]) > 1:
-            entries += [
-                (f"  {dataset or '(unnamed)'}", part) for dataset, part in summary["datasets"].items()
-            ]
+            for dataset, part in summary["datasets"].items():
+                entries.append((f"  {dataset}", part))
             entries.append(("  macro average", summary["macro"]))
-    measures = [name for name in MEASURES if any(part.get(name) is not None for _, part in entries)]
+    measures = [name for name in MEASURES if any(name in part for _, part in entries)]
 
-    table = [["", "n", *measures, "unscored"]]
+    table = [["", "n", *measures, ""]]
     for name, part in entries:
         line = [name, str(part["n"])]
         for measure in measures:
+            mean = part.get(measure)
             # Every interval would not fit a terminal.
             interval = part["intervals"].get(measure) if measure in ("em", "f1", "judge") else ()
-            line.append("-" if part.get(measure) is None else format_score(measure, part[measure], interval))
-        unscored = [f"{count} {cause}" for cause, count in part["unscored"].items() if count]
-        table.append([*line, ", ".join(unscored) or "0"])
+            line.append("-" if mean is None else format_score(measure, mean, interval))
+        unscored = [f"{count} unscored ({cause})" for cause, count in part["unscored"].items() if count]
+        line.append(", ".join(unscored))
+        table.append(line)
     return table
 
 
-def format_runs(runs: Sequence[Path | str]) -> str:
+def format_runs(runs: Sequence[Path]) -> str:
     """A table of every evaluation in these folders."""
     summaries = {}
-    question_sets = set()
     for run in runs:
-        for name, folder in find_evaluations(Path(run)).items():
+        for name, folder in find_evaluations(run).items():
             if (folder / "summary.json").is_file():
-                summaries[name], rows = read_evaluation(folder)
-                question_sets.add(frozenset(row["question"] for row in rows.values()))
-    lines = [format_table(score_table(summaries))]
-    if len(question_sets) > 1:
-        lines.append("note: these were not all scored on the same questions")
-    if unlike := unlike_measures(list(summaries.values())):
-        lines.append(f"note: {' and '.join(unlike)} were taken by two releases' rules, and do not compare")
-    return "\n".join(lines)
+                summaries[name], _ = read_evaluation(folder)
+    text = format_table(score_table(summaries))
+    for name in unlike_measures(summaries.values()):
+        text += f"\nnote: two releases took {name} by different rules, which do not compare"
+    return text
 
 
 def format_comparison(dirs: Sequence[Path], against: Sequence[Path]) -> str:
     result = compare(dirs, against)
-    table = [["", "pairs", "A", "B", "A - B, and its 95% interval"]]
+    table = [["", "pairs", "--compare", "--against", "the difference, and its 95% interval"]]
     for name, pair in result["measures"].items():
-        line = [name, str(pair["n"])]
-        for seeds in (pair["seeds"], pair["against_seeds"]):
-            spread = f" ({format_score(name, min(seeds))} to {format_score(name, max(seeds))})"
-            line.append(format_score(name, np.mean(seeds)) + (spread if len(seeds) > 1 else ""))
-        table.append([*line, format_score(name, pair["difference"], pair["interval"], "+")])
-    heading = [f"A: {', '.join(map(str, dirs))}", f"B: {', '.join(map(str, against))}"]
-    return "\n".join([*heading, format_table(table), *(f"warning: {text}" for text in result["warnings"])])
+        line = [name, str(pair["questions"])]
+        for seeds in pair["means"]:
+            cell = format_score(name, fmean(seeds))
+            if len(seeds) > 1:
+                low = format_score(name, min(seeds))
+                high = format_score(name, max(seeds))
+                cell += f" ({low} to {high})"
+            line.append(cell)
+        table.append([*line, format_difference(name, pair)])
+    return "\nwarning: ".join([format_table(table), *result["warnings"]])
