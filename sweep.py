@@ -123,8 +123,8 @@ def plan(arms: dict[str, list[str]], seeds: int, out: Path) -> tuple[list[Job], 
     for seed in range(seeds):  # seed by seed, so that a first comparison comes early
         for name, arguments in arms.items():
             readable = re.sub(r"[^A-Za-z0-9_.=]+", "-", name).strip("-.")
-            folder = f"{readable[-60:]}-{digest(name)[:4]}"
-            job = Job(out / folder / f"seed-{seed}", [*arguments, f"seed={seed}"])
+            folder = out / f"{readable[-60:]}-{digest(name)[:4]}"
+            job = Job(folder / f"seed-{seed}", [*arguments, f"seed={seed}"])
             by_arm[name].append(job)
             runs.append(job)
             users.update(stage_hashes(job))
@@ -152,7 +152,7 @@ def run_jobs(jobs: list[Job], out: Path) -> None:
     lock = (out / ".lock").open("w")  # runs inherit it, so one that outlives a killed sweep is waited for
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     free = list_gpus(jobs)
-    running = {}
+    running: dict[Any, Any] = {}
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -249,7 +249,7 @@ def start(job: Job, gpu: str, lock: int) -> subprocess.Popen:
             remove(job.folder / name / "plugins")
     out = json.dumps(str(job.folder), ensure_ascii=False)
     script = (HOME / "train.py").resolve()
-    command = [sys.executable, "-u", script, "--config", *job.arguments, f"out={out}"]
+    command: list[Any] = [sys.executable, "-u", script, "--config", *job.arguments, f"out={out}"]
     if job.source and not (job.folder / "config.yaml").exists():
         first_own = list(job.stages)[len(job.source.stages)]
         command += [f"--from-stage={first_own}", f"--from-run={job.source.folder}"]

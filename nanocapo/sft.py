@@ -260,9 +260,8 @@ class Demonstrations:
                 print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
                 if not problem:
                     write_episodes(path, kept)
-                remove(
-                    self.scratch / "drafts"
-                )  # after a problem too, so that the next start asks the teacher again
+                # After a problem too, so that the next start asks the teacher again.
+                remove(self.scratch / "drafts")
 
             broadcast_from_main(save)
             if problem:

@@ -294,7 +294,7 @@ def compare(dirs: Sequence[Path], against: Sequence[Path], same_seeds: bool = Fa
 
     With `same_seeds` the sides' folders are paired too, and an interval covers the choice of seeds.
     """
-    folders = []
+    folders: list[Path] = []
     for run in (*dirs, *against):
         *_, last = find_evaluations(run).values()
         if last.resolve() in map(Path.resolve, folders):

@@ -135,7 +135,7 @@ class Dense:
             built.add(vectors)
             for setting in _SEARCH_EFFORT:
                 with contextlib.suppress(RuntimeError):  # this kind of index has no such setting
-                    faiss.ParameterSpace().set_index_parameters(built, setting)
+                    faiss.ParameterSpace().set_index_parameters(built, setting)  # type: ignore[arg-type]
             faiss.write_index(built, str(index.folder / "vectors.faiss"))
         if cut:
             warn(f"{cut} of {len(rows)} passages are cut at {limit} tokens; split them to search the rest")
