@@ -13,7 +13,8 @@ masked. With gradients [2, 4, 6, 8] and [1, 1, 1, 1], and W [1, 1, 0, 0] and [0,
 A probe finds W from successful episodes before a stage's first step, and W then stays fixed. By `capo.mode`:
 
     units    W is 1 on the MLP units that are most active where a route's tokens are predicted, and else 0;
-             the routes' units may overlap; attention, norms and embeddings are frozen
+             the routes' units may overlap; attention, norms and embeddings are frozen. Under LoRA, the
+             factor with no axis of units gets every route's gradient
     random   the same, on units drawn by lot: the control
     layers   W is one number near 1 for each layer and route
 
@@ -51,7 +52,7 @@ DAMPING = 0.9
 
 
 def label_routes(token_spans: Sequence[tuple[int, int]], actions: Sequence[Action]) -> list[int]:
-    """Equation 1, from each token's characters: ACTION (1) or ARGS (0), which syntax and free text are."""
+    """Equation 1, from each token's characters. In <search>Oz</search>, only the two `search` are ACTION."""
     in_a_name: set[int] = set()
     for action in actions:
         for start, end in action.spans:

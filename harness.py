@@ -84,7 +84,7 @@ async def search(
     for _ in range(turns):
         reply = await env.chat(messages, tools=tools, actions=tags, stop=["</search>", "</answer>"])
         actions = [action for action in reply.actions if action.name != "think"]
-        if not actions or (actions[0].error and not tools):
+        if not actions or (actions[0].error and not tools):  # a tool's error goes back as its result
             raise _unreadable(reply)
         results = []
         for action in actions:

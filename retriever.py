@@ -4,7 +4,8 @@
     python retriever.py index --corpus C --kind dense  # build ahead of a run
     python retriever.py serve --corpus C --port 8000   # Search-R1's POST /retrieve
 
-For another kind of search, write a class with `search` and `identity` and name it in `open_retriever`.
+For another kind of search, write a class with `search` and `identity`, and name it in `open_retriever` and in
+config.Retrieval.kind.
 """
 
 import argparse

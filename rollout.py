@@ -354,7 +354,7 @@ class EpisodeEnv:
 
 
 def _parent(calls: Sequence[Call], session: str | None) -> int | None:
-    """The index of the call that led to a new call or search."""
+    """The index of the call that led to a new call, or with no session to a search, and gets its credit."""
     newest_first = range(len(calls) - 1, -1, -1)
     for index in newest_first:
         if calls[index].session == session:

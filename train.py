@@ -3,9 +3,9 @@
     python train.py --config smoke [key.sub=value ...]
     torchrun --nproc-per-node 8 train.py --config ...
 
-Read `train_stage`, `explore` and `update`, and then harness.py, rollout.py, and in nanocapo/ tree.py,
-attention.py and losses.py, and last capo.py. To change the harness, reward or loss, name your own function in
-the config.
+Read `train_stage`, `explore` and `update`; then harness.py, rollout.py, nanocapo/tree.py, attention.py and
+losses.py, and capo.py. nanocapo/learner.py has the optimiser and the minibatches. The package links to each
+script, so `nanocapo.capo` is capo.py. To change the harness, reward or loss, name your own in the config.
 
 The policy exists twice: the `Learner` holds the fp32 weights that are trained, sharded over the ranks, and
 each rank's `Runtime` samples from a whole copy, refreshed after every step. After a rollout every rank holds
@@ -48,6 +48,7 @@ def train_stage(config: Config, folder: Path) -> None:
     distributed.broadcast_from_main(lambda: preflight.describe_stage(runtime, folder.name, data))
 
     routing = find_routing(runtime, draw_tasks, demonstrations, folder)  # CAPO's W; None without CAPO
+    # `load_policy` freezes the weights that W never moves.
     policy = Learner(load_policy(config, runtime.policy.engine, routing), config)
     critic = Learner(ppo.load_critic(config, runtime.policy.engine), config) if config.critic else None
     last_step = folders.restore(folder, policy, critic)
@@ -57,12 +58,12 @@ def train_stage(config: Config, folder: Path) -> None:
         for step in range(last_step + 1, config.steps + 1):
             with monitor.timing("rollout"):
                 if config.kind == "sft":
-                    episodes = demonstrations.batch(step)
-                    metrics = episode_metrics(episodes)
+                    to_train = demonstrations.batch(step)
+                    metrics = episode_metrics(to_train)
                 else:
-                    played, episodes, metrics = explore(runtime, draw_tasks, folder.name, step)
+                    played, to_train, metrics = explore(runtime, draw_tasks, folder.name, step)
             with monitor.timing("update"):
-                metrics |= update(runtime, policy, critic, routing, episodes, step)
+                metrics |= update(runtime, policy, critic, routing, to_train, step)
                 policy.copy_to(runtime.policy.model)
             if config.kind == "rl":
                 folders.save_episodes(folder, step, played)
@@ -105,10 +106,13 @@ def explore(
         metrics["groups_with_variance"] = len(informative) / len(group_episodes(played))
     if not config.refills:
         return played, played, metrics
-    for episode in chain(*informative[config.batch_size :]):  # a surplus, which is recorded as untrained
-        for call in episode.calls:
-            call.advantage = 0.0
-    return played, list(chain(*informative[: config.batch_size])), metrics
+    to_train = list(chain(*informative[: config.batch_size]))
+    trained_groups = {episode.group for episode in to_train}
+    for episode in played:
+        if episode.group not in trained_groups:  # its record should not look trained
+            for call in episode.calls:
+                call.advantage = 0.0
+    return played, to_train, metrics
 
 
 def update(
@@ -122,9 +126,10 @@ def update(
     """From episodes with advantages to new weights: by default, in one optimiser step."""
     config = runtime.config
     episodes = [episode for episode in episodes if episode.trained_calls and not episode.void]
-    batches = make_minibatches(episodes, runtime, step)  # each is cut into packs: prefix trees of calls
+    # Each token gets its weight (losses.token_weights), and the calls are cut into packs (tree.pack_calls).
+    batches = make_minibatches(episodes, runtime, step)
 
-    # What must be known before the weights move. With one optimiser step, `old` is the log-prob itself.
+    # What must be known before the weights move. With one optimiser step, `old` is logprob.detach().
     several_steps = len(batches) * config.optim.epochs > 1
     with torch.no_grad():
         for batch in batches:
@@ -143,7 +148,7 @@ def update(
         gradients = capo.RouteGradients(policy.model, routing)  # without CAPO: one route, and W = 1
         sums: Row = defaultdict(float)
         for pack in batch.my_packs:
-            logprob, entropy = policy.logprobs(pack)  # one forward pass; [T] each
+            logprob, entropy = policy.logprobs(pack)  # one forward pass: tree.token_logprobs
             if not pack.members:  # padding: a zero loss, so that this rank joins the others' collectives
                 gradients.backward([logprob.sum()] * len(gradients.routes))
                 continue
@@ -189,14 +194,15 @@ def find_routing(
     else:
         episodes: list[Episode] = []
         if settings.mode != "random" and config.kind == "sft":
-            demonstrations.batch(1)
+            demonstrations.batch(1)  # this has the first round written
             episodes = demonstrations.kept(rounds=1)
         elif settings.mode != "random":
             for attempt in range(PROBE_ATTEMPTS):
                 # Negative numbers keep these draws apart from those of any step.
                 draws = range(attempt * settings.probe_rollouts, (attempt + 1) * settings.probe_rollouts)
                 tasks = [task for number in draws for task in draw_tasks(1, -1 - number)]
-                episodes += rollout(runtime, tasks, (folder.name, "probe"), config.group_size, label="probe")
+                key = (folder.name, f"probe {attempt}" if attempt else "probe")
+                episodes += rollout(runtime, tasks, key, config.group_size, label="probe")
                 if len(capo.successful(episodes, settings)) >= settings.probe_min_episodes:
                     break
         probe = functools.partial(capo.probe, runtime.policy.model, runtime.policy.engine, episodes, config)

@@ -33,7 +33,7 @@ class KVPool:
 
 @dataclass
 class Layout:
-    """In training there is no pool, and a node's number is its place in the row of N tokens."""
+    """Which nodes each run sees. In training there is no pool, and a node's number is its place among N."""
 
     keys: Tensor  # the nodes that each run sees, run after run [K]; in decoding, padded [B, L]
     lengths: list[int]  # how many tokens each run computes; empty in decoding, where each computes one

@@ -1,4 +1,4 @@
-"""The loss mathematics: advantages, then the loss of each token. To try a new loss, copy `clipped`.
+"""The loss mathematics: advantages, then the loss of each token. For a new loss, copy `clipped`.
 
 (1) advantage    A = (R - mean R) / std R                      over a group: the episodes of one question
 (2) ratio        r = exp(log p - log p_old)

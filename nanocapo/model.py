@@ -84,9 +84,8 @@ def _merged_adapter(adapter: Path) -> Path:
             return folder
         model = load_model(base, "hf", torch.float32)
         head = model.get_output_embeddings()
-        head.weight = nn.Parameter(
-            head.weight.clone()
-        )  # an adapter on a tied head must not reach the embeddings
+        # An adapter on a tied head must not reach the embeddings.
+        head.weight = nn.Parameter(head.weight.clone())
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "Found missing adapter keys")

@@ -1,5 +1,6 @@
 """How right an answer is: four text metrics, a model's verdict, and the rewards made of them.
 
+To add a metric, list it in METRICS.
 A reward is `async (task, episode, env) -> {"total": ..., part: ...}`. To write your own, copy `judge`.
 """
 
