@@ -29,7 +29,7 @@ from nanocapo.errors import UserError, printable, run_command
 from nanocapo.eval import has_test
 from nanocapo.plugins import plug_files
 from nanocapo.run import report, scores
-from nanocapo.run.folders import MAY_CHANGE, checkpoint_steps, is_finished
+from nanocapo.run.folders import MAY_CHANGE, checkpoint_steps, is_finished, with_recipe_of
 from nanocapo.run.scores import MEASURES, Row, Summary, Table, format_difference, format_score
 from nanocapo.storage import HOME, digest, read_json, read_rows, remove, write_json
 
@@ -206,7 +206,7 @@ def refuse_other_settings(job: Job) -> None:
     if not file.exists():
         return
     for name, saved in load_stages(file).items():
-        same = name in job.stages and trained_as(job.stages[name]) == trained_as(saved)
+        same = name in job.stages and trained_as(with_recipe_of(saved, job.stages[name])) == trained_as(saved)
         if (job.folder / name / "model").exists() and not same:
             raise UserError(f"{job.folder} had other settings in stage {name}; undo that, or change --out")
 

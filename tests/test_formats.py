@@ -46,7 +46,8 @@ def stored(tmp_path, monkeypatch):
 
 
 def test_a_stored_run_resumes_as_its_own_release_would(stored):
-    train("run/config.yaml", "stages.rl.steps=4", "--resume")
+    unset = "retriever={pooling: null, max_tokens: null}"  # as in the config that its user wrote
+    train("run/config.yaml", "stages.rl.steps=4", unset, "--resume")
     expected = [json.loads(line) for line in (stored / "metrics-of-4-steps.jsonl").open()]
     assert len(metrics(stored / "run")) == len(expected) == 6
     for found, row in zip(metrics(stored / "run"), expected):

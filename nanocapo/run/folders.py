@@ -135,6 +135,7 @@ def _resume(run: Path, stages: Stages) -> Stages:
         raise UserError(f"{run} has trained stages {begun}; keep them first, or choose another out")
     free: Any = dict.fromkeys(MAY_CHANGE, True) | {"budget": {"stall"}}
     for name in begun:
+        stages[name] = with_recipe_of(saved[name], stages[name])
         old = saved[name].model_dump(exclude=free)
         new = stages[name].model_dump(exclude=free)
         if old != new:
@@ -160,6 +161,15 @@ def _resume(run: Path, stages: Stages) -> Stages:
                 f"for new ones, pass --from-stage {name}"
             )
     return stages
+
+
+def with_recipe_of(saved: Config, config: Config) -> Config:
+    """Left unset, pooling and length are the encoder's own. A stage that began with others keeps those."""
+    recipe = {
+        "pooling": config.retriever.pooling or saved.retriever.pooling,
+        "max_tokens": config.retriever.max_tokens or saved.retriever.max_tokens,
+    }
+    return config.model_copy(update={"retriever": config.retriever.model_copy(update=recipe)})
 
 
 def _saved_stages(run: Path, now: Stages) -> Stages:
