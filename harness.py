@@ -9,15 +9,19 @@ and tags, such as `delegate` or `<search>`. Their names are what CAPO routes apa
 """
 
 import asyncio
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from nanocapo.actions import defuse, run_tool
+from nanocapo.config import Plug
 from nanocapo.errors import PolicyFailure, UserError
-from nanocapo.records import Env, Message, Passage, Reply
+from nanocapo.plugins import describe, load_plug
+from nanocapo.records import Action, Env, Message, Passage, Reply
 
 CENTRAL_PROMPT = "You lead a research team. Read your memory, then act. Finish with a short answer."
 RESEARCHER_PROMPT = "You are a researcher. Report briefly what the sources say about the task."
@@ -33,6 +37,8 @@ _MAX_QUERIES = 4  # in one <search>
 
 CentralAction = Literal["think", "plan", "delegate", "backtrack", "reflect", "summarize", "finish"]
 ResearcherMode = Literal["agent", "read", "lookup"]
+# A specialist is a documented `async (task, env) -> report`. With a parameter `memory`, it gets the stack.
+Specialist = Annotated[Plug, AfterValidator(lambda plug: load_plug(plug, "specialist", {}, 2, ["memory"]))]
 
 
 def conversation(system: str, user: str) -> list[Message]:
@@ -66,11 +72,9 @@ async def rag(question: str, env: Env, k: PositiveInt = 3, role: str = "agent") 
     return await read(question, passages, env, role)
 
 
-async def read(
-    question: str, passages: Sequence[Passage], env: Env, role: str, session: str | None = None
-) -> str:
+async def read(question: str, passages: Sequence[Passage], env: Env, role: str) -> str:
     messages = conversation(RAG_PROMPT, f"{show(passages, env)}\n\nQuestion: {question}")
-    reply = await env.chat(messages, role=role, session=session)
+    reply = await env.chat(messages, role=role)
     return reply.conclusion
 
 
@@ -126,17 +130,32 @@ async def central(
     researcher_turns: PositiveInt = 8,
     k: PositiveInt = 3,
     retries: NonNegativeInt = 1,
+    prompt: str = CENTRAL_PROMPT,
+    specialists: dict[str, Specialist | None] | None = None,
+    tags: bool = False,
 ) -> str:
     """Harness-RL's central agent. Each prompt is rendered afresh from the stack, so actions rewrite it.
 
-    `retries` is how many replies with no readable action are forgiven.
+    `specialists` join or replace the two defaults. `retries` replies with no readable action are forgiven.
+    With `tags`, a small model writes <researcher>task</researcher> or <finish>answer</finish>, and no JSON.
     """
-    team = Team(env, researcher, researcher_turns, k)
-    tools = [getattr(team, name) for name in actions] + user_tools(env, "central", actions)
+    research = functools.partial(run_researcher, mode=researcher, turns=researcher_turns, k=k)
+    members: dict[str, Any] = {"researcher": research, "reporter": run_reporter, **(specialists or {})}
+    team = Team(env, {name: member for name, member in members.items() if member})
+    offered = user_tools(env, "central", actions)
+    tools = [getattr(team, name) for name in (("delegate", "finish") if tags else actions)] + offered
+    if specialists or tags:
+        prompt += team.introduce(tags)
     for _ in range(turns):
-        # The question comes last: the memory above it then grows as a prefix, which the trie shares.
-        messages = conversation(CENTRAL_PROMPT, f"Memory:\n{team.render()}\nQuestion: {question}")
-        reply = await env.chat(messages, role="central", tools=tools)
+        if tags:
+            names = [*team.specialists, "finish"]
+            messages = conversation(prompt, f"{question}\n{team.render()}")
+            stop = [f"</{name}>" for name in names]
+            reply = await env.chat(messages, role="central", tools=offered, actions=names, stop=stop)
+            reply.actions = list(map(team.as_tool_call, reply.actions))
+        else:  # the question comes last: the memory above it then grows as a prefix, which the trie shares
+            messages = conversation(prompt, f"Memory:\n{team.render()}\nQuestion: {question}")
+            reply = await env.chat(messages, role="central", tools=tools)
         readable = any(not action.error for action in reply.actions)
 
         # Each action starts on the stack that the last left. Delegates run in parallel, and report last.
@@ -174,12 +193,21 @@ class Team:
     """The central agent's memory and actions. The model reads each action's docstring."""
 
     env: Env
-    researcher_mode: ResearcherMode
-    researcher_turns: int
-    k: int
+    specialists: dict[str, Callable[..., Any]]
     stack: list[Entry] = field(default_factory=list)
     answer: str | None = None
-    sessions: int = 0
+
+    def introduce(self, tags: bool) -> str:
+        text = "" if tags else "\nYou can delegate to these agents, and no others:"
+        for name, specialist in self.specialists.items():
+            usage = f"<{name}>task</{name}>" if tags else name
+            text += f"\n{usage}: {describe(specialist)}"
+        return f"{text}\n<finish>answer</finish>" if tags else text
+
+    def as_tool_call(self, action: Action) -> Action:
+        if action.name in self.specialists:
+            return Action("delegate", {"agent": action.name, "task": action.text})
+        return Action("finish", {"answer": action.text}) if action.name == "finish" else action
 
     def render(self) -> str:
         text = ""
@@ -198,19 +226,12 @@ class Team:
 
     async def delegate(self, agent: str, task: str) -> str:
         """Give a task to the researcher, who searches, or the reporter, who writes from memory."""
-        if agent not in ("researcher", "reporter"):
-            raise ValueError("agent must be researcher or reporter")
-        self.sessions += 1
-        session = f"{agent}-{self.sessions}"
-        try:
-            if agent == "reporter":
-                report = await reporter(task, self.render(), self.env, session)
-            else:
-                report = await researcher(
-                    task, self.env, session, self.researcher_mode, self.researcher_turns, self.k
-                )
-        except PolicyFailure:  # its prompt outgrew its context
-            report = f"The {agent} ran out of room."
+        if agent not in self.specialists:
+            raise ValueError(f"agent must be {' or '.join(self.specialists)}")
+        specialist = self.specialists[agent]
+        if "memory" in inspect.signature(specialist).parameters:
+            specialist = functools.partial(specialist, memory=self.render())
+        report = await self.env.delegate(agent, specialist, task)
         return f"({task}) {report}"
 
     def backtrack(self, entry: int) -> None:
@@ -240,8 +261,9 @@ class Team:
                 raise ValueError(f"there is no entry {number}")
 
 
-async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, turns: int, k: int) -> str:
-    """`agent` searches as it sees fit. `read` answers from one search for the task; `lookup` returns it."""
+async def run_researcher(task: str, env: Env, mode: ResearcherMode, turns: int, k: int) -> str:
+    """Searches the library."""
+    # `agent` searches as it sees fit. `read` answers from one search for the task; `lookup` returns it.
 
     async def search(query: str) -> str:
         """Search the library."""
@@ -252,11 +274,11 @@ async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, tu
         return await search(task)
     if mode == "read":
         passages = await env.search(task, k)
-        return await read(task, passages, env, "researcher", session)
+        return await read(task, passages, env, "researcher")
     tools: list[Callable[..., Any]] = [search, *user_tools(env, "researcher", ["search"])]
     messages = conversation(RESEARCHER_PROMPT, f"Task: {task}")
     for _ in range(turns):
-        reply = await env.chat(messages, role="researcher", session=session, tools=tools)
+        reply = await env.chat(messages, role="researcher", tools=tools)
         if not reply.actions:
             return reply.conclusion
         results = await asyncio.gather(*(run_tool(action, tools) for action in reply.actions))
@@ -266,9 +288,10 @@ async def researcher(task: str, env: Env, session: str, mode: ResearcherMode, tu
     return "The researcher ran out of turns."
 
 
-async def reporter(task: str, evidence: str, env: Env, session: str) -> str:
-    messages = conversation(REPORTER_PROMPT, f"Evidence:\n{evidence}\nTask: {task}")
-    reply = await env.chat(messages, role="reporter", session=session)
+async def run_reporter(task: str, env: Env, memory: str) -> str:
+    """Writes from your memory."""
+    messages = conversation(REPORTER_PROMPT, f"Evidence:\n{memory}\nTask: {task}")
+    reply = await env.chat(messages, role="reporter")
     return reply.conclusion
 
 

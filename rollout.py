@@ -11,7 +11,7 @@ import copy
 import functools
 import math
 import random
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from nanocapo import distributed
 from nanocapo.actions import parse_actions, tool_schema
-from nanocapo.batcher import Batcher, run_async
+from nanocapo.batcher import BatchCache, Batcher, run_async
 from nanocapo.capo import label_routes
 from nanocapo.chat import ReplyText, inline_tools
 from nanocapo.data import Splits
@@ -29,8 +29,8 @@ from nanocapo.data.tasks import SOURCES, TaskEnv
 from nanocapo.endpoint import Endpoint
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, warn
 from nanocapo.losses import overlong_penalty
-from nanocapo.plugins import load_plug
-from nanocapo.records import Call, Env, Episode, Message, Passage, Reply, Search, Task, Tool, Turn
+from nanocapo.plugins import load_plug, with_env
+from nanocapo.records import Call, Delegation, Env, Episode, Message, Passage, Reply, Search, Task, Tool, Turn
 from nanocapo.runtime import LocalModel, Query, Runtime
 from nanocapo.sampler import Request
 from nanocapo.storage import seed_of
@@ -208,6 +208,7 @@ class EpisodeEnv:
     hidden: Sequence[str] = ()  # ids of passages that no search returns
     teach: Callable[[Turn], Awaitable[str]] | None = None  # writes the policy's replies in a demonstration
     replies: list[tuple[Call, Reply]] = field(default_factory=list)
+    session: str | None = None  # a specialist's
 
     async def chat(
         self,
@@ -229,7 +230,7 @@ class EpisodeEnv:
         turn = Turn(role, copy.deepcopy(list(messages)), schemas, list(actions), list(stop))
 
         calls = self.episode.calls
-        session = session or role
+        session = session or self.session or role
         trained = settings.served_by == "policy"
         if trained and any(other.trained and not other.finish for other in calls):
             self.episode.overlapped = True  # its calls have no one order, which PPO needs
@@ -321,6 +322,23 @@ class EpisodeEnv:
         self.episode.searches.append(Search(query, wanted[:k], len(calls), caller, skipped=sorted(skip)))
         return wanted[:k]
 
+    async def delegate(self, name: str, specialist: Callable[[str, Env], Awaitable[Any]], task: str) -> str:
+        record = Delegation(name, task)
+        self.episode.delegations.append(record)
+        own_env = replace(self, session=f"{name}-{len(self.episode.delegations)}")
+        try:
+            record.report = str(await specialist(task, own_env))
+        except PolicyFailure as failure:
+            if self.teach or failure.status != "length":  # such a demonstration is dropped
+                raise
+            record.report = f"The {name} ran out of room."
+        return record.report
+
+    async def batched(self, function: Callable[[list[Any]], list[Any]], request: Hashable) -> Any:
+        cache = self.runtime.batch_caches.setdefault(function, BatchCache(function))
+        await self.batcher.submit(cache.fill, request, FROZEN, self.job)
+        return cache.results[request]
+
     async def _use(self, service: str, request: Awaitable[T]) -> T:
         """A failed service voids the episode even if the harness catches the error and goes on."""
         if service not in self.episode.services:
@@ -342,7 +360,7 @@ class EpisodeEnv:
         return fitted
 
     def tools(self, role: str) -> list[Callable[..., Any]]:
-        return list(self.runtime.tools.get(role, []))
+        return [with_env(tool, self) for tool in self.runtime.tools.get(role, [])]
 
     @property
     def notes(self) -> dict[str, Any]:

@@ -1,26 +1,34 @@
-# A central agent sized for real passages on a CPU: SFT, then CAPO. To run it on your own questions, set
-# data.train, data.test and data.corpus. The scripted teacher needs gold evidence in the training file.
+# Harness-RL on a CPU: a central agent learns to answer multi-hop questions through a frozen researcher.
+# See docs/harness-rl.md. Set data.train, data.test and data.corpus, or run `make harness-rl DATA=FILE`.
 out: runs/harness_rl_cpu
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: toy:train, test: toy:test, corpus: toy:corpus}
-harness: {name: central, actions: [delegate, finish], researcher: lookup, k: 1, turns: 4, retries: 0}
-budget: {context: 1536, reply: 72, observation: 160}
-memory: {pack_nodes: 1024, pool_tokens: 16384, episodes: 48}
+harness:
+  name: central
+  prompt: Answer the question.
+  specialists: {researcher: researcher.py:extractive, reporter: null}
+  tags: true
+  turns: 5
+  retries: 0
+retriever: {reranker: cross-encoder/ms-marco-MiniLM-L6-v2, rerank_depth: 6, max_tokens: 128}
+budget: {context: 1024, reply: 56}
+memory: {pack_nodes: 1536, pack_positions: 512, pool_tokens: 16384}
 
 stages:
   warm:
     kind: sft
-    steps: 24
-    batch_size: 4
-    optim: {lr: 2e-4, warmup: 3, decay: linear}
-    demonstrations:
-      teacher: {name: scripted, queries: [question, title]}
-      tasks: 288
+    steps: 80
+    batch_size: 12
+    tasks: {name: with_steps, limit: 1000}
+    optim: {lr: 2e-4, warmup: 4, decay: linear}
+    demonstrations: {teacher: {name: steps, whole: 0.15}, min_reward: null}
   rl:
     kind: rl
-    steps: 3
-    batch_size: 6
-    group_size: 4
-    sampling: {temperature: 0.5}
-    optim: {lr: 1e-5}
-    capo: {mode: units, probe_rollouts: 1}
+    steps: 100
+    batch_size: 10
+    group_size: 8
+    sampling: {temperature: 0.9}
+    process_weight: 0
+    optim: {lr: 3e-5, warmup: 4}
+    capo: {mode: units}
+    checkpoints: {every: 10}

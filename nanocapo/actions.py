@@ -12,9 +12,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from nanocapo.errors import UserError
 from nanocapo.plugins import signature_of
-from nanocapo.reasoning import blanked, thoughts
 from nanocapo.records import Action, Tool
-from nanocapo.syntaxes import HERMES, Syntax, tag_syntaxes
+from nanocapo.syntaxes import HERMES, Syntax, blanked, tag_syntaxes, thoughts
 
 MALFORMED = "malformed"  # the name of an action that could not be read
 JOINER = "\u200b"  # a zero-width space: it breaks a marker and leaves the text readable
@@ -47,7 +46,7 @@ def parse_actions(
     """The tool calls and tags of a reply, in order, in linear time. What a tag encloses is only text.
 
     `tools` are names, or map each name to its parameters' JSON schema. Calls may be in `syntax` or in ours.
-    Thoughts are skipped, and `reasoning.thoughts` explains the last two arguments.
+    Thoughts are skipped, and `syntaxes.thoughts` explains the last two arguments.
     """
     actions = []
     if "think" in tags:

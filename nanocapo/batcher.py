@@ -29,6 +29,18 @@ class _Waiting:
     served: asyncio.Future[None]
 
 
+class BatchCache:
+    """Makes a service of a function from a list of requests to a list of their results."""
+
+    def __init__(self, function: Callable[[list[Any]], list[Any]]) -> None:
+        self.function = function
+        self.results: dict[Any, Any] = {}
+
+    def fill(self, requests: list[Any]) -> None:
+        if new := [request for request in dict.fromkeys(requests) if request not in self.results]:
+            self.results.update(zip(new, self.function(new), strict=True))
+
+
 class Batcher:
     def __init__(self, stall: float = math.inf) -> None:
         self.stall = (

@@ -13,9 +13,8 @@ from jinja2 import TemplateError
 
 from nanocapo.actions import JOINER, parse_actions, tool_call
 from nanocapo.errors import UserError, warn, warn_once
-from nanocapo.reasoning import MARKS, conclusion, thoughts
 from nanocapo.records import Action, Episode, Message, Passage, Turn
-from nanocapo.syntaxes import HERMES, SYNTAXES, Syntax
+from nanocapo.syntaxes import HERMES, MARKS, SYNTAXES, Syntax, conclusion, thoughts
 
 Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's shape
 

@@ -20,8 +20,8 @@ from pydantic import BaseModel, Field, Json, PositiveInt, ValidationError
 from nanocapo.chat import RefusedMessages
 from nanocapo.endpoint import base_url, read_body
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, require, warn_once
-from nanocapo.reasoning import end_of_stop
 from nanocapo.records import Message, Reply
+from nanocapo.syntaxes import end_of_stop
 
 MAX_BODY_BYTES = 2**21
 ANY_KEY = "*"

@@ -16,9 +16,9 @@ import httpx2
 from nanocapo.config import Retrieval, Role
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, require
 from nanocapo.keys import api_key, body_with_keys, public_url, redacted, with_keys
-from nanocapo.reasoning import blanked, end_of_stop, is_thinking
 from nanocapo.records import Message, Reply
 from nanocapo.storage import well_formed
+from nanocapo.syntaxes import blanked, end_of_stop, is_thinking
 
 MAX_REPLY_BYTES = 256 * 2**20
 # 0.0.0.0 and :: count: servers print them as their address, and they reach this machine.

@@ -19,7 +19,7 @@ from nanocapo.config import Config, Plug, stage_folder
 from nanocapo.errors import PLUG_IN_PREFIX, UserError, warn
 from nanocapo.storage import HOME, digest, file_hash, read_json, write_json
 
-ASYNC_KEYS = ("harness", "reward", "demonstrations.teacher")
+ASYNC_KEYS = ("harness", "reward", "demonstrations.teacher", "specialist")
 PATH_KEYS = ("train", "valid", "test", "corpus", "index", "encoder", "reranker", "model", "wording")
 
 
@@ -67,8 +67,23 @@ def load_plug(
 
     bound: Any = functools.partial(function, **arguments)
     bound.__name__ = getattr(function, "__name__", plug.name.rpartition(":")[2])  # a tool is known by these
-    bound.__doc__ = getattr(function, "func", function).__doc__
+    bound.__doc__ = describe(function)
+    if key == "specialist" and not bound.__doc__:
+        raise UserError(f"{plug.name} has no docstring; add one, as the central agent reads it")
     return bound
+
+
+def with_env(tool: Callable[..., Any], env: object) -> Callable[..., Any]:
+    if "env" not in inspect.signature(tool).parameters:
+        return tool
+    bound: Any = functools.partial(tool, env=env)
+    bound.__name__, bound.__doc__ = tool.__name__, tool.__doc__
+    return bound
+
+
+def describe(function: Callable[..., Any]) -> str | None:
+    """Its docstring, which a model reads."""
+    return inspect.getdoc(getattr(function, "func", function))
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

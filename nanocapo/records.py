@@ -1,13 +1,13 @@
 """What flows through the loop: tasks in, episodes of calls out, and the `Env` that a harness sees."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from nanocapo.errors import UserError
-from nanocapo.reasoning import conclusion
 from nanocapo.storage import read_rows, write_rows
+from nanocapo.syntaxes import conclusion
 
 Message = dict[str, Any]  # OpenAI's shape: role, content, and perhaps tool_calls or tool_call_id
 Tool = Callable[..., Any] | dict[str, Any]  # a typed, documented function, or an OpenAI tool schema
@@ -117,6 +117,13 @@ class Search:
 
 
 @dataclass
+class Delegation:
+    specialist: str
+    task: str
+    report: str = ""
+
+
+@dataclass
 class Episode:
     task_id: str
     question: str
@@ -129,6 +136,7 @@ class Episode:
     reward_parts: dict[str, float] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)
+    delegations: list[Delegation] = field(default_factory=list)
     passages_cut: int = 0  # by the observation budget
     overlapped: bool = False  # two policy calls were in flight at once, so its tokens have no one order
     notes: dict[str, Any] = field(default_factory=dict)
@@ -184,11 +192,20 @@ class Env(Protocol):
     async def search(self, query: str, k: int = 3, skip: Collection[str] = ()) -> list[Passage]:
         """Up to `k` passages, best first, passing over those whose ids are in `skip`."""
 
+    async def delegate(self, name: str, specialist: Callable[[str, "Env"], Awaitable[Any]], task: str) -> str:
+        """The report of a specialist, which works in a session of its own. The episode records both."""
+
+    async def batched(self, function: Callable[[list[Any]], list[Any]], request: Hashable) -> Any:
+        """`function([request])[0]`, for a model of your own. Episodes share its calls, as they do searches.
+
+        A request is computed once in a rollout, however many ask it.
+        """
+
     def fit(self, passages: Sequence[Passage]) -> list[Passage]:
         """The same passages, their texts cut so that together they fit `budget.observation` tokens."""
 
     def tools(self, role: str) -> list[Callable[..., Any]]:
-        """The functions that the config lists under `role`."""
+        """The functions that the config lists under `role`. One with a parameter `env` is given this."""
 
     @property
     def roles(self) -> list[str]:
@@ -224,4 +241,5 @@ def read_episodes(path: Path | str) -> list[Episode]:
 def _episode(row: dict[str, Any]) -> Episode:
     calls = [Call(**call) for call in row["calls"]]
     searches = [Search(**s | {"passages": [Passage(**p) for p in s["passages"]]}) for s in row["searches"]]
-    return Episode(**{**row, "calls": calls, "searches": searches})
+    delegations = [Delegation(**delegation) for delegation in row.get("delegations", [])]
+    return Episode(**{**row, "calls": calls, "searches": searches, "delegations": delegations})

@@ -19,9 +19,9 @@ from pydantic import PositiveInt
 
 from nanocapo.data.layouts import page_key
 from nanocapo.errors import PolicyFailure, ServiceError
-from nanocapo.reasoning import conclusion, is_thinking
 from nanocapo.records import Call, Env, Episode, Message, Passage, Search, Task
 from nanocapo.storage import digest
+from nanocapo.syntaxes import conclusion, is_thinking
 
 # Text metrics. Each is from 0 to 1, and takes the best over the gold answers.
 

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from nanocapo import harness, losses, rewards
+from nanocapo.batcher import BatchCache
 from nanocapo.config import Config, Role
 from nanocapo.data import corpus_of
 from nanocapo.distributed import pick_device
@@ -97,6 +98,7 @@ class Runtime:
         labels = config.capo.labels
         self.relabel = load_plug(labels, "capo.labels", {}, takes=3) if labels else None
         self.outages = Outages(config.max_void_rate)
+        self.batch_caches: dict[Callable[..., Any], BatchCache] = {}  # of `env.batched`, by function
         self._frozen: dict[str, LocalModel] = {}
 
     @functools.cached_property
@@ -168,6 +170,7 @@ class Runtime:
                 query.passages = hits[query.text][:k]
 
     def clear_caches(self) -> None:
+        self.batch_caches.clear()  # a result may depend on its batch, and a resumed run must get the same
         for model in self._frozen.values():
             model.clear()
         if "policy" in vars(self):  # an evaluation served wholly by endpoints never loads one

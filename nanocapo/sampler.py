@@ -19,7 +19,7 @@ from nanocapo.attention import KVPool, Layout
 from nanocapo.chat import ReplyText
 from nanocapo.config import Memory
 from nanocapo.model import unscaled_length
-from nanocapo.reasoning import end_of_stop
+from nanocapo.syntaxes import end_of_stop
 from nanocapo.tree import Run, Trie, model_inputs
 
 

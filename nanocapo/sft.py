@@ -3,6 +3,7 @@
 A teacher is `async (task, episode, turn, env) -> str`, and writes one reply in the policy's place.
 """
 
+import json
 import math
 import random
 import re
@@ -16,18 +17,21 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from nanocapo.actions import MALFORMED, defuse, parse_actions, tool_call, unlisted
+from nanocapo.capo import label_routes
 from nanocapo.chat import ReplyText
 from nanocapo.config import Config, Share
-from nanocapo.data.layouts import page_key
+from nanocapo.data.files import read_table
+from nanocapo.data.layouts import page_key, published_steps
 from nanocapo.data.tasks import epoch_slice
 from nanocapo.distributed import broadcast_from_main
 from nanocapo.errors import PolicyFailure, UserError
 from nanocapo.harness import conversation
 from nanocapo.plugins import load_plug
-from nanocapo.records import Env, Episode, Passage, Task, Turn, read_episodes, write_episodes
+from nanocapo.records import Call, Env, Episode, Message, Passage, Task, Turn, read_episodes, write_episodes
 from nanocapo.rewards import span_match
 from nanocapo.rollout import TaskDraw, Teacher, rollout
-from nanocapo.runtime import Runtime
+from nanocapo.runtime import LocalModel, Runtime
+from nanocapo.sampler import Request
 from nanocapo.search.terms import page_name
 from nanocapo.storage import file_hash, read_json, remove, write_json
 
@@ -70,7 +74,7 @@ async def scripted(
     # A tag would join the word beside it, and hide an answer that ends a passage.
     prompt = [re.sub(r"</?\w+>", " ", message["content"]) for message in turn.messages[1:]]
     unfounded = not guess and not _holds_answer(task, prompt)
-    delegates = "delegate" in tools
+    delegates = "delegate" in tools or "researcher" in turn.actions
     if not delegates and "search" not in turn.actions:  # a reader
         if unfounded:
             raise PolicyFailure("no_evidence")
@@ -83,12 +87,45 @@ async def scripted(
     if seen and missing and gives_up:
         answer = missing[0] or "unknown"
     elif query := await next_query(task, seen, env, queries, k):
-        if delegates:
-            return tool_call("delegate", agent="researcher", task=query)
-        return f"<search>{query}</search>"
+        return _ask(turn, query)
     elif unfounded or (missing and not in_passages):
         raise PolicyFailure("no_evidence")  # an answer from nowhere would teach the model to guess
-    return tool_call("finish", answer=answer) if delegates else f"<answer>{answer}</answer>"
+    return _finish(turn, answer)
+
+
+def _ask(turn: Turn, query: str) -> str:
+    if "delegate" in turn.tool_parameters:
+        return tool_call("delegate", agent="researcher", task=query)
+    tag = "researcher" if "researcher" in turn.actions else "search"
+    return f"<{tag}>{query}</{tag}>"
+
+
+def _finish(turn: Turn, answer: str) -> str:
+    if "finish" in turn.tool_parameters:
+        return tool_call("finish", answer=answer)
+    tag = "finish" if "finish" in turn.actions else "answer"
+    return f"<{tag}>{answer}</{tag}>"
+
+
+async def steps(task: Task, episode: Episode, turn: Turn, env: Env, whole: Share = 0.0) -> str:
+    """Give a researcher the data set's own steps, each filled in with what it has really reported so far.
+
+    The answer is the last report, or for a comparison the gold one. A share `whole` of the questions are
+    asked whole instead, so that RL can try both ways. A question with no steps gets the scripted teacher.
+    """
+    plan = published_steps(task)
+    if not plan or turn.role != "central":
+        return await scripted(task, episode, turn, env, k=2)
+    is_chain = span_match(plan[-1][1], task.answers) and "#" in plan[-1][0]
+    if is_chain and random.Random(task.id).random() < whole:
+        plan = [(task.question, task.answers[0])]
+    reports = [delegation.report for delegation in episode.delegations]
+    if len(reports) >= len(plan):
+        return _finish(turn, reports[-1] if is_chain else task.answers[0])
+    question, _ = plan[len(reports)]
+    for number, report in enumerate(reports, 1):
+        question = question.replace(f"#{number}", report)
+    return _ask(turn, question)
 
 
 def _holds_answer(task: Task, texts: Sequence[str]) -> bool:
@@ -198,7 +235,12 @@ def _decision(line: str) -> tuple[bool, str]:
 
 
 def load_teacher(config: Config) -> Teacher | None:
-    teachers: dict[str, Callable[..., Any]] = {"scripted": scripted, "model": model, "team": team}
+    teachers: dict[str, Callable[..., Any]] = {
+        "scripted": scripted,
+        "steps": steps,
+        "model": model,
+        "team": team,
+    }
     plug = config.demonstrations.teacher
     return load_plug(plug, "demonstrations.teacher", teachers, takes=4) if plug else None
 
@@ -307,8 +349,13 @@ class Demonstrations:
 
 def recorded(file: str, runtime: Runtime) -> list[Episode]:
     """They are trained on the prompts that they were recorded with. `capo.labels` may change their routes."""
-    episodes = read_episodes(file)
-    runtime.policy.chat.check(episodes, file)
+    rows = read_table(file)
+    where, first = next(rows)
+    if "calls" in first:
+        episodes = read_episodes(file)
+        runtime.policy.chat.check(episodes, file)
+    else:
+        episodes = [from_chat(row, place, runtime.policy) for place, row in chain([(where, first)], rows)]
     capo = runtime.config.capo
     if capo.mode == "off":
         return episodes
@@ -324,6 +371,65 @@ def recorded(file: str, runtime: Runtime) -> list[Episode]:
             if len(call.routes) != len(call.sampled_ids) or not routes.issuperset(call.routes):
                 raise UserError(f"a token of {file} has no route in capo.routes; check those and capo.labels")
     return episodes
+
+
+def from_chat(row: dict[str, Any], where: str, policy: LocalModel) -> Episode:
+    """A conversation as OpenAI, TRL or ART writes it. Each assistant turn is a call."""
+    try:
+        messages = _chat_messages(row)
+        tools = row.get("tools") or []
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+        first_trained = len(_chat_messages({"messages": row["prompt"]})) if "completion" in row else 1
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(
+            f"{where} is no conversation; give it `messages`, each with a role and content"
+        ) from None
+
+    episode = Episode(where, next((m["content"] for m in messages if m["role"] == "user"), ""), reward=1.0)
+    if isinstance(row.get("reward"), int | float):  # ART's, which `min_reward` then filters by
+        episode.reward = row["reward"]
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant" or index < first_trained or message.get("weight") == 0:
+            continue
+        functions = [call["function"] for call in message.get("tool_calls") or []]
+        tags = [tag for tag in re.findall(r"</(\w+)>", message["content"]) if tag != "tool_call"]
+        text = message["content"] + "".join(tool_call(f["name"], **f["arguments"]) for f in functions)
+        prompt = policy.chat.prompt_ids(messages[:index], tools, tags)
+        reply = ReplyText(policy.chat, prompt)
+        request = Request(prompt, reply, max_tokens=policy.context - len(prompt))
+        request.dictate(text)
+        if request.finish == "length":
+            raise UserError(f"{where} is over {policy.context} tokens; raise budget.context, or remove it")
+        called = [{"function": {"name": name}} for name in re.findall(r'"name": *"([^"]+)"', text)]
+        actions = reply.actions(Turn("agent", [], called, tags, []))
+        call = Call("agent", "agent", None, messages[:index], True, reply.text, request.finish)
+        call.actions = [action.name for action in actions]
+        call.prompt_ids, call.sampled_ids, call.pieces = prompt, reply.ids, reply.pieces()
+        call.routes = label_routes(reply.spans, actions)
+        episode.calls.append(call)
+    return episode
+
+
+def _chat_messages(row: dict[str, Any]) -> list[Message]:
+    """With each content as one text, and each call's arguments as an object."""
+    parts = (
+        [row["prompt"], row["completion"]]
+        if "completion" in row
+        else [row.get("messages") or row["messages_and_choices"]]
+    )
+    messages = []
+    for part, role in zip(parts, ("user", "assistant")):
+        for given in [{"role": role, "content": part}] if isinstance(part, str) else part:
+            message = given.get("message", given)  # ART keeps a sampled turn as OpenAI's choice
+            content = message.get("content") or ""
+            if isinstance(content, list):
+                content = "".join(piece["text"] for piece in content)
+            for call in message.get("tool_calls") or []:
+                if isinstance(call["function"]["arguments"], str):
+                    call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            role_name = "system" if message["role"] == "developer" else message["role"]
+            messages.append(message | {"role": role_name, "content": content})
+    return messages
 
 
 def good_episodes(episodes: list[Episode], min_reward: float | None) -> list[Episode]:

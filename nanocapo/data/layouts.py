@@ -431,6 +431,18 @@ def _paragraphs(fields: _Fields) -> list[tuple[Passage, bool]] | None:
     return found
 
 
+def published_steps(task: Task) -> list[tuple[str, str]]:
+    """MuSiQue's or 2Wiki's steps as (question, answer), where #1 stands for the first step's answer."""
+    row = (task.extra.get("metadata") or {}) | task.extra  # FlashRAG keeps them in metadata
+    steps = [(step["question"], step["answer"]) for step in row.get("question_decomposition") or []]
+    for subject, relation, answer in row.get("evidences") or []:
+        earlier = [known for _, known in steps]
+        if subject in earlier:
+            subject = f"#{earlier.index(subject) + 1}"
+        steps.append((f"{subject} >> {relation}", answer))
+    return [(re.sub(r"(.+?) *>> *(.+)", r"What is the \2 of \1?", step), answer) for step, answer in steps]
+
+
 # Passages
 
 _MARKDOWN = (".md", ".markdown", ".mdx")

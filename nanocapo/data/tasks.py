@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import PositiveInt
 
+from nanocapo.data.layouts import published_steps
 from nanocapo.distributed import broadcast_from_main
 from nanocapo.errors import UserError
 from nanocapo.records import Env, Task
@@ -86,7 +87,14 @@ def grouped(step: int, env: TaskEnv, min_size: PositiveInt = 1) -> list[Task]:
     return epoch_slice(order, sum(map(len, groups)), first, env.size)
 
 
-SOURCES = {"shuffled": shuffled, "grouped": grouped}
+def with_steps(step: int, env: TaskEnv, limit: PositiveInt | None = None) -> list[Task]:
+    """The first `limit` questions that have their data set's own steps; if none has, the first of all."""
+    if not env.cache:
+        env.cache["tasks"] = list(filter(published_steps, env.tasks)) or env.tasks
+    return env.draw(env.cache["tasks"][:limit], step)
+
+
+SOURCES = {"shuffled": shuffled, "grouped": grouped, "with_steps": with_steps}
 
 
 def epoch_slice(order: Callable[[int], Sequence[T]], length: int, first: int, count: int) -> list[T]:

@@ -65,6 +65,9 @@ def episode_metrics(episodes: Sequence[Episode], outage: bool = False) -> Row:
                 rewards[f"reward/{part}"].append(value)
 
     row |= _shares("action", actions)
+    delegated = Counter(record.specialist for episode in episodes for record in episode.delegations)
+    for name, count in sorted(delegated.items()):
+        row[f"delegations/{name}"] = count / len(episodes)
     row["passages_cut"] = fmean(episode.passages_cut > 0 for episode in episodes)
     for name, values in rewards.items():
         row[name] = fmean(values)

@@ -1,0 +1,73 @@
+"""A researcher that is no chat model: one search for its task, then the best span by an extractive reader.
+
+`harness.specialists: {researcher: researcher.py:extractive}` gives it to the central agent.
+"""
+
+import asyncio
+import functools
+from typing import Any
+
+import torch
+import transformers
+from pydantic import PositiveInt
+
+from nanocapo.config import Config
+from nanocapo.distributed import pick_device
+from nanocapo.model import compute_dtype
+from nanocapo.records import Env, Passage
+
+READER = "deepset/tinyroberta-squad2"
+MAX_TOKENS = 320  # of a question with its passage
+MAX_SPAN = 15  # tokens
+
+
+async def extractive(task: str, env: Env, k: PositiveInt = 2, reader: str = READER) -> str:
+    """Answers one simple question in a few words."""
+    passages = await env.search(task, k)
+    spans = await asyncio.gather(*(env.batched(best_spans, (reader, task, hit)) for hit in passages))
+    # A reranker's score and the reader's are both logits, so they add.
+    scored = [(hit.score + score, text) for hit, (score, text) in zip(passages, spans)]
+    return max(scored)[1] if scored else "Nothing was found."
+
+
+async def one_search(question: str, env: Env, k: PositiveInt = 2, reader: str = READER) -> str:
+    """The baseline, as a harness: the researcher gets the whole question, and its report is the answer."""
+    return await extractive(question, env, k, reader)
+
+
+@torch.no_grad()
+def best_spans(requests: list[tuple[str, str, Passage]]) -> list[tuple[float, str]]:
+    """For each (reader, question, passage): the best span's score, and its text."""
+    results = []
+    for reader, question, passage in requests:  # on a CPU, padding would cost more than a batch saves
+        tokenizer, model = load_reader(reader)
+        text = f"{passage.title}: {passage.text}"
+        inputs = tokenizer(
+            question,
+            text,
+            truncation=True,
+            max_length=MAX_TOKENS,
+            return_offsets_mapping=True,
+            return_tensors="pt",
+        )
+        offsets = inputs.pop("offset_mapping")[0]  # [T, 2], in characters
+        in_passage = torch.tensor([part == 1 for part in inputs.sequence_ids()])
+        allowed = in_passage & (offsets[:, 0] > len(passage.title))  # the title is only context
+        output = model(**inputs.to(model.device))
+        start = output.start_logits[0].float().cpu()
+        end = output.end_logits[0].float().cpu()
+
+        is_span = (allowed[:, None] & allowed).triu().tril(MAX_SPAN - 1)  # [T, T]: first token, last token
+        scores = (start[:, None] + end).masked_fill(~is_span, -torch.inf)
+        first, last = divmod(int(scores.argmax()), len(scores))
+        no_answer = start[0] + end[0]  # a SQuAD 2 reader points at its first token for that
+        score = scores[first, last] - no_answer / 2
+        results.append((float(score), text[offsets[first, 0] : offsets[last, 1]]))
+    return results
+
+
+@functools.cache
+def load_reader(name: str) -> tuple[Any, Any]:
+    dtype = compute_dtype(Config(model=name))
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(name, dtype=dtype)
+    return transformers.AutoTokenizer.from_pretrained(name), model.to(pick_device("auto"))
