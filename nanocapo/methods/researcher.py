@@ -16,7 +16,7 @@ from nanocapo.distributed import pick_device
 from nanocapo.model import compute_dtype
 from nanocapo.records import Env, Passage
 
-READER = "deepset/tinyroberta-squad2"
+READER = "deepset/roberta-base-squad2"
 MAX_TOKENS = 320  # of a question with its passage
 MAX_SPAN = 15  # tokens
 
@@ -60,9 +60,7 @@ def best_spans(requests: list[tuple[str, str, Passage]]) -> list[tuple[float, st
         is_span = (allowed[:, None] & allowed).triu().tril(MAX_SPAN - 1)  # [T, T]: first token, last token
         scores = (start[:, None] + end).masked_fill(~is_span, -torch.inf)
         first, last = divmod(int(scores.argmax()), len(scores))
-        no_answer = start[0] + end[0]  # a SQuAD 2 reader points at its first token for that
-        score = scores[first, last] - no_answer / 2
-        results.append((float(score), text[offsets[first, 0] : offsets[last, 1]]))
+        results.append((float(scores[first, last]), text[offsets[first, 0] : offsets[last, 1]]))
     return results
 
 
