@@ -7,12 +7,24 @@ SEEDS ?= 0
 GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 WHEEL_PYTHON ?= 3.12
 
-.PHONY: quickstart multihop test test-fast lint bench gpu-wheels gpu-check
+.PHONY: quickstart harness-rl multihop test test-fast lint bench gpu-wheels gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/python train.py --config baselines --resume
 	$(BIN)/python train.py --config quickstart --resume
 	$(BIN)/python eval.py --table runs/baselines runs/quickstart
+
+# A folder has its own test set and corpus. A file supplies the corpus, and a fifth of it is held out.
+OUT_HARNESS_RL = $(or $(OUT),runs/harness_rl_cpu)
+FOLDER = data.train="$$DATA/train.jsonl" data.test="$$DATA/test.jsonl" data.corpus="$$(ls "$$DATA"/corpus.*)"
+FILE = data.train="$$DATA" data.test=null data.corpus=null data.split.test=0.2
+HARNESS_RL = --config harness_rl_cpu out="$(OUT_HARNESS_RL)" $(if $(wildcard $(DATA)/.),$(FOLDER),$(FILE)) $(ARGS)
+
+harness-rl: .venv/installed
+	$(if $(DATA),,$(error name a 2WikiMultihopQA, MuSiQue or HotpotQA file, or a folder: make harness-rl DATA=FILE))
+	$(BIN)/python train.py $(HARNESS_RL) --resume
+	$(BIN)/python eval.py $(HARNESS_RL) harness=researcher.py:one_search --out "$(OUT_HARNESS_RL)/one_search"
+	$(BIN)/python eval.py --table "$(OUT_HARNESS_RL)/one_search" "$(OUT_HARNESS_RL)"
 
 multihop: .venv/installed
 	$(if $(DATA),,$(error name a HotpotQA, 2WikiMultihopQA or MuSiQue file: make multihop DATA=FILE))

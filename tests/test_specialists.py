@@ -1,0 +1,206 @@
+"""The central agent's specialists, the teacher that follows published steps, and chat demonstrations."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from common import TASK, FixedRetriever, make_config, metrics, play_script, tokenizer, train
+
+from nanocapo import sft
+from nanocapo.actions import tool_call
+from nanocapo.data.layouts import published_steps
+from nanocapo.errors import UserError
+from nanocapo.methods import researcher
+from nanocapo.records import ACTION, Delegation, Passage, Task, read_episodes
+from nanocapo.rollout import rollout
+from nanocapo.run.monitor import episode_metrics
+from nanocapo.runtime import Runtime
+
+PLUGS = '''
+batches = []
+
+def shout(requests):
+    batches.append(list(requests))
+    return [request.upper() for request in requests]
+
+async def crier(task, env):
+    """Says it louder."""
+    env.notes["batches"] = batches
+    return await env.batched(shout, task)
+
+async def mute(task, env):
+    return ""
+
+async def lookup(query: str, env) -> str:
+    """Look it up."""
+    return (await env.search(query))[0].text
+'''
+FINISH = tool_call("finish", answer="Ozma")
+OZ = FixedRetriever([Passage("1", "Oz", "Ozma rules.")])
+
+
+@pytest.fixture
+def plugs(tmp_path):
+    (tmp_path / "plugs.py").write_text(PLUGS)
+    return tmp_path / "plugs.py"
+
+
+def central(**arguments):
+    return make_config(harness={"name": "central", **arguments}, budget={"reply": 99})
+
+
+def on_action(call):
+    return "".join(piece for piece, route in zip(call.pieces, call.routes) if route == ACTION)
+
+
+def test_a_third_specialist_is_a_file_and_a_line_of_config():
+    config = central(specialists={"verifier": "examples/verifier.py:verifier"}, researcher="lookup")
+    replies = [
+        tool_call("delegate", agent=name, task="Oz") for name in ("researcher", "verifier", "verifier")
+    ]
+    episode = play_script(config, [*replies, FINISH], retriever=OZ)
+    assert "verifier: Checks a claim against the library." in episode.calls[0].messages[0]["content"]
+    assert [call.session for call in episode.calls if not call.trained] == ["verifier-2", "verifier-3"]
+    row = episode_metrics([episode])
+    assert (row["delegations/researcher"], row["delegations/verifier"], row["reward"]) == (1, 2, 1)
+
+
+def test_tags_name_the_specialists_and_are_on_the_action_route(plugs):
+    config = central(
+        tags=True, prompt="Lead.", specialists={"researcher": f"{plugs}:crier", "reporter": None}
+    )
+    episode = play_script(config, ["<researcher>oz</researcher>", "<finish>Ozma</finish>"])
+    system, memory = (message["content"] for message in episode.calls[1].messages)
+    assert system == "Lead.\n<researcher>task</researcher>: Says it louder.\n<finish>answer</finish>"
+    assert memory == "Who governs Oz?\n[1] report: (oz) OZ\n"
+    assert (episode.answer, episode.delegations) == ("Ozma", [Delegation("researcher", "oz", "OZ")])
+    assert on_action(episode.calls[1]) == "finishfinish"
+
+
+def test_a_model_of_ones_own_gets_one_batch_and_each_request_once(plugs):
+    async def teacher(task, episode, turn, env):
+        return f"<researcher>{task.question}</researcher>"
+
+    runtime = Runtime(central(tags=True, turns=2, specialists={"researcher": f"{plugs}:crier"}))
+    episodes = rollout(runtime, [Task(q, q, ["x"]) for q in "ab"], "key", samples=3, teacher=teacher)
+    assert episodes[0].notes["batches"] == [["a", "b"]]
+    assert [episode.delegations[1].report for episode in episodes] == list("AAABBB")
+
+
+def test_a_specialist_needs_a_docstring(plugs):
+    with pytest.raises(UserError, match="mute has no docstring"):
+        Runtime(central(specialists={"mute": f"{plugs}:mute"}))
+
+
+def test_a_tool_may_take_env(plugs):
+    config = make_config(roles={"central": {"tools": [f"{plugs}:lookup"]}})
+    episode = play_script(config, [tool_call("lookup", query="Oz"), FINISH], retriever=OZ)
+    assert "[1] lookup: Ozma rules." in episode.calls[1].messages[1]["content"]
+    assert "lookup(query: string): Look it up." in Runtime(config).policy.chat.decode(
+        episode.calls[0].prompt_ids
+    )
+
+
+def test_the_extractive_reader_gives_the_best_span_outside_the_title_and_the_question(monkeypatch):
+    words = tokenizer()
+
+    class Reader:
+        device = "cpu"
+
+        def __call__(self, input_ids, **_):
+            pieces = words.convert_ids_to_tokens(input_ids[0])
+            start = torch.tensor([[{"1": 5.0, "7": 9.0}.get(piece, 0.0) for piece in pieces]])
+            end = torch.tensor([[{"3": 4.0, "7": 9.0}.get(piece, 0.0) for piece in pieces]])
+            return transformers.modeling_outputs.QuestionAnsweringModelOutput(None, start, end)
+
+    monkeypatch.setattr(researcher, "load_reader", lambda name: (words, Reader()))
+    assert researcher.best_spans([("", "7?", Passage("a", "7", "03 0123 0"))]) == [(9.0, "123")]
+    hits = FixedRetriever([Passage("a", "", "123", score=0.0), Passage("b", "", "12", score=4.5)])
+    episode = play_script(make_config(harness="researcher.py:one_search"), [], retriever=hits)
+    assert episode.answer.startswith("1") and episode.answer != "123"  # 4.5 + 5 against 0 + 9
+
+
+CHAIN = {"evidences": [["Oz", "ruler", "Ozma"], ["Ozma", "father", "Pastoria"]]}
+DECOMPOSED = [
+    {"question": "Oz >> ruler", "answer": "Ozma"},
+    {"question": "Who raised #1?", "answer": "Mombi"},
+]
+
+
+def test_published_steps():
+    assert published_steps(Task("", "", [], extra=CHAIN)) == [
+        ("What is the ruler of Oz?", "Ozma"),
+        ("What is the father of #1?", "Pastoria"),
+    ]
+    steps = published_steps(Task("", "", [], extra={"question_decomposition": DECOMPOSED}))
+    assert [question for question, _ in steps] == ["What is the ruler of Oz?", "Who raised #1?"]
+    assert published_steps(TASK) == []
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer"), [("Pastoria", "WHAT IS THE FATHER OF WHAT IS THE RULER OF OZ??"), ("yes", "yes")]
+)
+def test_the_steps_teacher_fills_in_what_was_really_reported(gold, answer, plugs):
+    runtime = Runtime(central(tags=True, specialists={"researcher": f"{plugs}:crier"}))
+    [episode] = rollout(runtime, [Task("q", "?", [gold], extra=CHAIN)], "key", teacher=sft.steps)
+    assert episode.delegations[1].task == "What is the father of WHAT IS THE RULER OF OZ??"
+    assert episode.answer == answer
+
+
+def test_without_steps_that_teacher_follows_gold_evidence():
+    runtime = Runtime(central(tags=True, researcher="lookup"))
+    runtime.retriever = OZ
+    task = Task("q", "Who governs Oz?", ["Ozma"], supporting_titles=["Oz"])
+    [episode] = rollout(runtime, [task], "key", teacher=sft.steps)
+    assert [call.text for call in episode.calls] == ["<researcher>Oz</researcher>", "<finish>Ozma</finish>"]
+
+
+ASKED = {"role": "user", "content": [{"type": "text", "text": "Who governs Oz?"}]}
+CALL = {"id": "1", "type": "function", "function": {"name": "delegate", "arguments": '{"task": "Oz"}'}}
+CALLED = {"role": "assistant", "content": None, "tool_calls": [CALL]}
+RESULT = {"role": "tool", "tool_call_id": "1", "content": "Ozma rules."}
+ANSWERED = {"role": "assistant", "content": "Ozma"}
+
+
+def learn_from(row, folder, *overrides):
+    (folder / "demos.jsonl").write_text(json.dumps(row))
+    settings = ["stages.rl=null", "data.test=null", "steps=1", "budget.reply=2", *overrides]
+    train("smoke", *settings, f"demonstrations.file={folder}/demos.jsonl", f"out={folder}/run")
+    return read_episodes(folder / "run/warm/episodes")[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [ASKED, CALLED, RESULT, ANSWERED]},
+        {"prompt": [ASKED], "completion": [CALLED, RESULT, ANSWERED]},
+        {"messages_and_choices": [ASKED, {"index": 0, "message": CALLED}, RESULT, {"message": ANSWERED}]},
+    ],
+    ids=["OpenAI", "TRL", "ART"],
+)
+def test_each_assistant_turn_of_a_chat_is_trained_whole_after_the_messages_before_it(row, tmp_path):
+    first, second = learn_from(row, tmp_path).calls
+    decode = tokenizer().decode
+    assert decode(first.sampled_ids) == tool_call("delegate", task="Oz") + "<|im_end|>"
+    assert decode(second.sampled_ids) == "Ozma<|im_end|>"
+    assert "Ozma rules." in decode(second.prompt_ids) and "Who governs Oz?" in decode(first.prompt_ids)
+    assert (on_action(first), on_action(second)) == ("delegate", "")
+    assert metrics(tmp_path / "run")[0]["grad_norm"] > 0
+
+
+def test_a_turn_of_weight_0_is_only_context(tmp_path):
+    [call] = learn_from({"messages": [ASKED, CALLED | {"weight": 0}, RESULT, ANSWERED]}, tmp_path).calls
+    assert call.text == "Ozma"
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"text": "Hi"}, "is no conversation"),
+        ({"messages": [ASKED, ANSWERED | {"content": "7" * 2000}]}, "over 1024"),
+    ],
+)
+def test_a_row_that_cannot_be_trained_is_named(row, words, tmp_path):
+    with pytest.raises(UserError, match=f"demos.jsonl.*{words}"):
+        learn_from(row, tmp_path)
