@@ -329,7 +329,7 @@ class EpisodeEnv:
         try:
             record.report = str(await specialist(task, own_env))
         except PolicyFailure as failure:
-            if self.teach or failure.status != "length":  # such a demonstration is dropped
+            if failure.status != "length":
                 raise
             record.report = f"The {name} ran out of room."
         return record.report

@@ -8,18 +8,22 @@ harness:
   prompt: Answer the question.
   specialists: {researcher: researcher.py:extractive, reporter: null}
   tags: true
-  turns: 5
+  turns: 4
   retries: 0
-retriever: {reranker: cross-encoder/ms-marco-MiniLM-L6-v2, rerank_depth: 6, max_tokens: 128}
+retriever:
+  reranker: cross-encoder/ms-marco-MiniLM-L6-v2
+  rerank_depth: 6
+  rerank_precision: auto
+  max_tokens: 128
 budget: {context: 1024, reply: 56}
 memory: {pack_nodes: 1536, pack_positions: 512, pool_tokens: 16384}
 
 stages:
   warm:
     kind: sft
-    steps: 80
-    batch_size: 12
-    tasks: {name: with_steps, limit: 1000}
+    steps: 100
+    batch_size: 10
+    tasks: {name: with_steps, limit: 1000, longest: 2}
     optim: {lr: 2e-4, warmup: 4, decay: linear}
     demonstrations: {teacher: {name: steps, whole: 0.15}, min_reward: null}
   rl:

@@ -85,6 +85,7 @@ class Retrieval(Section):
     factory: str = "Flat"
     reranker: str | None = None  # a cross-encoder that puts the best hits in its own order
     rerank_depth: Count = 20
+    rerank_precision: Literal["auto", "bf16", "fp32"] = "fp32"
     title_depth: Count | None = None  # among so many hits, a page named as [[Title]] comes first
     mention_weight: Positive = 1.0  # multiplies the BM25 score of those hits that spell the name out
     url: _Url | None = None  # of a Search-R1 /retrieve server

@@ -87,10 +87,13 @@ def grouped(step: int, env: TaskEnv, min_size: PositiveInt = 1) -> list[Task]:
     return epoch_slice(order, sum(map(len, groups)), first, env.size)
 
 
-def with_steps(step: int, env: TaskEnv, limit: PositiveInt | None = None) -> list[Task]:
-    """The first `limit` questions that have their data set's own steps; if none has, the first of all."""
+def with_steps(
+    step: int, env: TaskEnv, limit: PositiveInt | None = None, longest: PositiveInt = 100
+) -> list[Task]:
+    """The first `limit` questions with published steps, at most `longest` each; if none, the first of all."""
     if not env.cache:
-        env.cache["tasks"] = list(filter(published_steps, env.tasks)) or env.tasks
+        have_steps = [task for task in env.tasks if 0 < len(published_steps(task)) <= longest]
+        env.cache["tasks"] = have_steps or env.tasks
     return env.draw(env.cache["tasks"][:limit], step)
 
 

@@ -19,11 +19,13 @@ from nanocapo.records import Env, Passage
 READER = "deepset/roberta-base-squad2"
 MAX_TOKENS = 320  # of a question with its passage
 MAX_SPAN = 15  # tokens
+MARGIN = 3.0  # a passage that scores this far below the best seldom wins, and is not worth reading
 
 
 async def extractive(task: str, env: Env, k: PositiveInt = 2, reader: str = READER) -> str:
     """Answers one simple question in a few words."""
-    passages = await env.search(task, k)
+    hits = await env.search(task, k)
+    passages = [hit for hit in hits if hit.score >= hits[0].score - MARGIN]
     spans = await asyncio.gather(*(env.batched(best_spans, (reader, task, hit)) for hit in passages))
     # A reranker's score and the reader's are both logits, so they add.
     scored = [(hit.score + score, text) for hit, (score, text) in zip(passages, spans)]

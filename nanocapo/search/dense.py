@@ -21,8 +21,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 from tqdm import tqdm
 
-from nanocapo.config import Data, Retrieval
+from nanocapo.config import Config, Data, Retrieval
 from nanocapo.errors import ServiceError, UserError, warn
+from nanocapo.model import compute_dtype
 from nanocapo.records import Passage
 from nanocapo.search.index import DAMAGED, Index, manifest, open_index, user_error
 from nanocapo.search.terms import clean
@@ -167,6 +168,9 @@ class Reranked:
         self._lock = threading.Lock()  # a tokenizer is not safe across threads
         self._rerank = functools.lru_cache(1024)(self._in_order)  # an agent often asks again
         self.identity = first.identity | {"reranker": [weights, self._depth, self._model.max_seq_length]}
+        if compute_dtype(Config(model="", precision=settings.rerank_precision)) == torch.bfloat16:
+            self._model.bfloat16()
+            self.identity["reranker"].append("bf16")
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
         results = self._first.search(queries, max(k, self._depth))
