@@ -68,16 +68,17 @@ def tree_attention(
 
     # A shared key's gradient is a sum over its runs, which in bf16 a GPU would round run by run.
     source = kv.float() if kv.requires_grad else kv
-    kv = source.index_select(0, layout.keys.flatten()).to(q.dtype)  # [K, 2, Hkv, d]
+    kv = source.index_select(0, layout.keys.flatten())  # [K, 2, Hkv, d]
 
     if layout.visible is not None:
         out = attend_padded(q, kv, layout.visible, scale)
     elif has_flash(q):
-        out = attend_flash(q, kv, layout, scale)
-    else:
-        runs = zip(q.split(layout.lengths), kv.split(layout.depths))
-        out = torch.cat([attend_run(run_q, run_kv, scale) for run_q, run_kv in runs])
-    return out[None], None
+        out = attend_flash(q, kv.to(q.dtype), layout, scale)
+    else:  # in fp32: a CPU builds its bf16 kernels anew for each shape, which takes longer than a short run
+        runs = zip(q.float().split(layout.lengths), kv.float().split(layout.depths))
+        with torch.autocast("cpu", enabled=False):
+            out = torch.cat([attend_run(run_q, run_kv, scale) for run_q, run_kv in runs])
+    return out[None].to(q.dtype), None
 
 
 AttentionInterface.register("tree", tree_attention)

@@ -160,7 +160,7 @@ class Reranked:
     """Another retriever's best `rerank_depth` hits (or `k`, if that is more), in a cross-encoder's order."""
 
     def __init__(self, first: Any, settings: Retrieval) -> None:
-        self._first = first
+        self.first = first
         self._depth = settings.rerank_depth
         self._model, weights = _load(str(settings.reranker), settings.max_tokens, reranker=True)
         if self._model.num_labels != 1:
@@ -173,7 +173,7 @@ class Reranked:
             self.identity["reranker"].append("bf16")
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
-        results = self._first.search(queries, max(k, self._depth))
+        results = self.first.search(queries, max(k, self._depth))
         return [self._rerank(query, *hits)[:k] for query, hits in zip(queries, results)]
 
     def _in_order(self, query: str, *hits: Passage) -> list[Passage]:
