@@ -22,7 +22,7 @@ stages:
       min_reward: null
   rl:
     kind: rl
-    steps: 12
+    steps: 24
     batch_size: 8
     group_size: 4
     sampling: {temperature: 0.8}
