@@ -50,7 +50,8 @@ gpu-wheels:
 	rm -rf .whl
 	$(PYTHON) -m pip download -q -d .whl --only-binary=:all: --python-version $(WHEEL_PYTHON) \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		$$(grep -iE '^(pydantic|bm25s|PyStemmer|httpx2|omegaconf|fsspec)==' requirements.txt)
+		$$(grep -iE '^(pydantic|bm25s|PyStemmer|httpx2|omegaconf|fsspec|mdit-py-plugins)==' requirements.txt)
+	$(PYTHON) -m pip download -q -d .whl --no-deps $$(grep '^peft==' requirements-dev.txt) accelerate
 	rm -f .whl/numpy-* .whl/scipy-*
 
 gpu-check:

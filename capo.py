@@ -28,7 +28,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
@@ -363,23 +363,22 @@ def layer_signals(model: Any, engine: str, calls: Sequence[Call], routes: int = 
     damping      how much the route's NLL changes when it is scaled by DAMPING
     """
     # Calls go one at a time: on a shared node, one call's damping and gradient would leak into another's.
-    states, gradient, change = _call_signals(model, engine, calls[0], routes)
-    for call in calls[1:]:
-        for total, part in zip((states, gradient, change), _call_signals(model, engine, call, routes)):
-            total += part
-    tokens = route_masks(calls, routes, model.device).sum(1)[:, None]  # [routes, 1]
-    means = states / tokens[..., None]  # [routes, layers, hidden]
+    by_call = [_call_signals(model, engine, call, routes) for call in calls]
+    states, gradient, change = (torch.stack(signal).sum(0).cpu() for signal in zip(*by_call))
+    counts = torch.tensor([[sum(route in call.routes for call in calls)] for route in range(routes)])
+    means = states / counts[..., None]  # [routes, layers, hidden], over the calls that have the route
     distances = (means[:, None] - means[None]).norm(dim=-1)  # [routes, routes, layers]
     separation = distances.sum(1) / (routes - 1) / means.shape[-1] ** 0.5
-    return torch.stack([separation, gradient / tokens, (change / tokens).abs()]).cpu()
+    return torch.stack([separation, gradient / counts, change / counts])
 
 
 def _call_signals(model: Any, engine: str, call: Call, routes: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Sums over a route's tokens: of layer outputs [routes, layers, hidden], gradient norms, NLL changes."""
+    """Means over a route's tokens: of layer outputs [routes, layers, hidden], gradient norms, NLL change."""
     layers = list(decoder_layers(model))
     pack = Pack()
-    pack.add(0, call)
-    masks = route_masks([call], routes, model.device)
+    pack.add(0, replace(call, sampled_ids=[*call.sampled_ids, 0]))  # so that the last token has a state too
+    masks = nn.functional.pad(route_masks([call], routes, model.device), (0, 1))
+    masks /= masks.sum(1, keepdim=True).clamp(min=1)
     outputs = []
 
     def record(_: int, __: Tensor, output: Tensor) -> None:
@@ -391,7 +390,8 @@ def _call_signals(model: Any, engine: str, call: Call, routes: int) -> tuple[Ten
 
     with after_each(layers, record):
         logprobs, _ = token_logprobs(model, pack, engine)
-    states = [masks @ output.detach()[0, pack.predictors].float() for output in outputs]
+    own_positions = pack.predictors[1:]
+    states = [masks[:, :-1] @ output.detach()[0, own_positions].float() for output in outputs]
 
     rescore = _rescorer(model, engine, pack)
     undamped = rescore()
@@ -406,7 +406,7 @@ def _call_signals(model: Any, engine: str, call: Call, routes: int) -> tuple[Ten
             gradient[number, index] = at_predictors.norm(dim=-1) @ mask
             with after_each([layer], damp):
                 change[number, index] = (rescore() - undamped) @ mask
-    return torch.stack(states, dim=1), gradient, change
+    return torch.stack(states, dim=1), gradient, change.abs()
 
 
 @torch.no_grad()

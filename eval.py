@@ -27,6 +27,7 @@ from nanocapo.config import (
     Config,
     Role,
     Split,
+    Stages,
     is_trained_model,
     load_settings,
     load_stages,
@@ -186,6 +187,20 @@ def score_stage(folder: Path, config: Config) -> None:
             evaluate(Runtime(saved), tasks, out, resume=True)
         cpu.release_memory()
     distributed.broadcast_from_main(lambda: write_report(folder.parent))
+
+
+def score_start(folder: Path, stages: Stages) -> None:
+    """Before a stage's first step, score its starting model, unless the stage before was scored alike."""
+    from nanocapo import cpu, distributed
+    from nanocapo.run.folders import has_trained
+    from nanocapo.runtime import Runtime
+
+    config = stages[folder.name]
+    out = scores.start_evaluation(folder, stages)
+    is_wanted = config.eval.start and has_test(config) and out.parent == folder
+    if is_wanted and not distributed.broadcast_from_main(lambda: has_trained(folder)):
+        evaluate(Runtime(config), load_data(config.data, config.retriever).test, out)
+        cpu.release_memory()
 
 
 def held_out_questions(config: Config, stage: Path) -> list[Task]:

@@ -133,11 +133,13 @@ async def central(
     prompt: str = CENTRAL_PROMPT,
     specialists: dict[str, Specialist | None] | None = None,
     tags: bool = False,
+    plain_answer: bool = False,
 ) -> str:
     """Harness-RL's central agent. Each prompt is rendered afresh from the stack, so actions rewrite it.
 
     `specialists` join or replace the two defaults. `retries` replies with no readable action are forgiven.
     With `tags`, a small model writes <researcher>task</researcher> or <finish>answer</finish>, and no JSON.
+    With `plain_answer`, a whole reply that calls no tool is the answer.
     """
     research = functools.partial(run_researcher, mode=researcher, turns=researcher_turns, k=k)
     members: dict[str, Any] = {"researcher": research, "reporter": run_reporter, **(specialists or {})}
@@ -156,6 +158,8 @@ async def central(
         else:  # the question comes last: the memory above it then grows as a prefix, which the trie shares
             messages = conversation(prompt, f"Memory:\n{team.render()}\nQuestion: {question}")
             reply = await env.chat(messages, role="central", tools=tools)
+        if plain_answer and not reply.actions and reply.finish != "length":
+            return reply.conclusion
         readable = any(not action.error for action in reply.actions)
 
         # Each action starts on the stack that the last left. Delegates run in parallel, and report last.

@@ -9,7 +9,6 @@ Start at `rollout`, then `play`. `EpisodeEnv` is the `env` that a harness is giv
 import asyncio
 import copy
 import functools
-import math
 import random
 from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from contextvars import ContextVar
@@ -31,6 +30,7 @@ from nanocapo.errors import PolicyFailure, ServiceError, UserError, warn
 from nanocapo.losses import overlong_penalty
 from nanocapo.plugins import load_plug, with_env
 from nanocapo.records import Call, Delegation, Env, Episode, Message, Passage, Reply, Search, Task, Tool, Turn
+from nanocapo.rewards import total_and_parts
 from nanocapo.runtime import LocalModel, Query, Runtime
 from nanocapo.sampler import Request
 from nanocapo.storage import seed_of
@@ -114,15 +114,7 @@ async def _answer(task: Task, episode: Episode, env: "EpisodeEnv") -> None:
 async def _score(task: Task, episode: Episode, env: "EpisodeEnv") -> None:
     config = env.runtime.config
     result = await env.runtime.reward(task, episode, env.aside("reward"))
-    try:
-        named = result if isinstance(result, dict) else {"total": result}
-        parts = {name: float(value) for name, value in named.items()}
-    except (TypeError, ValueError):
-        parts = {}
-    total = parts.pop("total", math.nan)
-    if not math.isfinite(total):
-        raise UserError(f"the reward of question {task.id!r} is {result}; return numbers with a finite total")
-    parts = {name: value for name, value in parts.items() if math.isfinite(value)}  # the rest are unmeasured
+    total, parts = total_and_parts(result, task)
     if config.overlong and config.kind == "rl":
         length = sum(len(call.sampled_ids) for call in episode.trained_calls)
         penalty = overlong_penalty(length, config.overlong.limit, config.overlong.buffer)
@@ -249,6 +241,7 @@ class EpisodeEnv:
         latest_call.set(index)  # only now, since a teacher's own calls move it
         call.text = reply.text
         call.finish = reply.finish
+        call.only_thought = bool(reply.text.strip()) and not reply.conclusion
         call.actions = [action.name for action in reply.actions]
         call.prompt_tokens = reply.prompt_tokens
         call.reply_tokens = reply.reply_tokens
@@ -279,12 +272,7 @@ class EpisodeEnv:
             call.sampled_ids = sampled.ids
             call.logprobs = request.logprobs
             call.pieces = sampled.pieces()  # each id's text, for the report
-            call.routes = label_routes(sampled.spans, actions)
-            if self.runtime.relabel:  # a user's `capo.labels`
-                call.routes = list(map(int, self.runtime.relabel(sampled.text, sampled.spans, call.routes)))
-                routes = range(len(self.runtime.config.capo.routes))
-                if len(call.routes) != len(sampled.ids) or not set(call.routes) <= set(routes):
-                    raise UserError("capo.labels must give each token the number of one of capo.routes")
+            call.routes = self.runtime.relabelled(sampled, label_routes(sampled.spans, actions))
         return Reply(
             sampled.text,
             request.finish,

@@ -14,6 +14,7 @@ every episode, so all derive the same advantages and denominators. Each then com
 
 import argparse
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
@@ -24,13 +25,13 @@ import torch
 from nanocapo import capo, cpu, distributed, losses, ppo, preflight
 from nanocapo.config import Config, load_stages
 from nanocapo.errors import UserError, run_command
-from nanocapo.eval import score_stage, validate
-from nanocapo.learner import Learner, load_policy, make_minibatches
+from nanocapo.eval import score_stage, score_start, validate
+from nanocapo.learner import Learner, load_policy, make_minibatches, schedule
 from nanocapo.records import Episode, group_episodes
 from nanocapo.rollout import TaskDraw, rollout, task_source
 from nanocapo.run import folders
 from nanocapo.run.monitor import Monitor, Row, episode_metrics, token_sums, update_metrics
-from nanocapo.run.scores import format_runs
+from nanocapo.run.report import closing_words
 from nanocapo.runtime import Runtime, lost_too_many
 from nanocapo.sft import Demonstrations
 
@@ -55,6 +56,8 @@ def train_stage(config: Config, folder: Path) -> None:
     policy.copy_to(runtime.policy.model)
 
     with Monitor(folder, config, last_step, policy, critic) as monitor:
+        if config.eval.every and last_step == 0 and not monitor.rows:
+            monitor.log_and_save(0, validate(runtime, data.valid))
         for step in range(last_step + 1, config.steps + 1):
             with monitor.timing("rollout"):
                 if config.kind == "sft":
@@ -68,14 +71,13 @@ def train_stage(config: Config, folder: Path) -> None:
             if config.kind == "rl":
                 folders.save_episodes(folder, step, played)
             try:
-                if config.eval.every and step % config.eval.every == 0:
+                if config.eval.every and (step % config.eval.every == 0 or step == config.steps):
                     with monitor.timing("eval"):
                         metrics |= validate(runtime, data.valid)
             finally:  # the step is finished, whatever a plug-in does in validation
                 monitor.log_and_save(step, metrics)
 
-    weights = policy.gather_weights()
-    distributed.broadcast_from_main(lambda: folders.export_model(folder, weights, config))
+    folders.export(folder, policy)  # the last weights, or those of `checkpoints.best`
 
 
 def explore(
@@ -139,21 +141,27 @@ def update(
                 batch.set_column("ref", [runtime.reference.logprobs(pack) for pack in batch.my_packs])
             if critic:
                 batch.set_column("value", [ppo.values(critic, pack) for pack in batch.my_packs])
+    lr_share = schedule(step, config)
     if critic and batches:  # PPO: each token's advantage comes from the critic, in place of its group
         ppo.assign_advantages(batches, episodes, config)
+        if reason := ppo.policy_waits(episodes, step, config):
+            rows = [ppo.train_critic(critic, batch, lr_share) for batch in batches * config.optim.epochs]
+            return update_metrics(rows, batches) | {reason: 1.0}
 
-    lr_share = schedule(step, config)
     rows = []
     for batch in batches * config.optim.epochs:
         gradients = capo.RouteGradients(policy.model, routing)  # without CAPO: one route, and W = 1
         sums: Row = defaultdict(float)
+        loss = runtime.loss  # by default, losses.clipped. It sees one pack, unless it asks for `minibatch`
+        if "minibatch" in inspect.signature(loss).parameters:
+            loss = functools.partial(loss, minibatch=batch.all_tokens(policy))
         for pack in batch.my_packs:
             logprob, entropy = policy.logprobs(pack)  # one forward pass: tree.token_logprobs
             if not pack.members:  # padding: a zero loss, so that this rank joins the others' collectives
                 gradients.backward([logprob.sum()] * len(gradients.routes))
                 continue
             tokens = batch.tokens(pack, logprob, entropy)
-            terms, loss_metrics = losses.checked_loss(runtime.loss, tokens)  # by default, losses.clipped
+            terms, loss_metrics = losses.checked_loss(loss, tokens)
             terms = terms * batch.column("weight", pack, terms.device)  # 1 / the minibatch's denominator
             token_sums(sums, tokens, terms, loss_metrics)
             terms = terms * distributed.world_size()  # FSDP averages over ranks, and we want the sum
@@ -167,16 +175,6 @@ def update(
         if not runtime.needs_reference:
             rows[-1].pop("kl", None)  # it was not measured
     return update_metrics(rows, batches)
-
-
-def schedule(step: int, config: Config) -> float:
-    """The share of the learning rate at a step, counted from 1."""
-    warmup = config.optim.warmup
-    if step <= warmup:
-        return step / warmup
-    if config.optim.decay == "linear":
-        return (config.steps - step + 1) / (config.steps - warmup)
-    return 1.0
 
 
 def find_routing(
@@ -238,12 +236,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name, config in stages.items():  # each starts from the weights of the one before
             is_finished = functools.partial(folders.is_finished, run / name, config.steps)
             if not distributed.broadcast_from_main(is_finished):
+                score_start(run / name, stages)
                 train_stage(config, run / name)
             score_stage(run / name, config)
         if distributed.is_main():
-            if any(run.glob("*/eval/summary.json")):
-                print(format_runs([run]))
-            print(f"report: {run / 'report.html'}")
+            print(closing_words(run))
 
 
 if __name__ == "__main__":

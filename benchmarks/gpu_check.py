@@ -39,6 +39,14 @@ SHAPES = {
     "3B": (36, 2048, 11008, 16, 2, 151936),
     "tiny": (2, 64, 128, 4, 2, 768),
 }
+# The smoke config's RL stage, trained again in other ways.
+VARIANTS = {
+    "LoRA, with activation checkpointing": [
+        "stages.rl.lora={rank: 4}",
+        "stages.rl.optim.activation_checkpointing=true",
+    ],
+    "a critic, with CAPO layers": ["stages.rl.critic={lr: 1e-4}", "stages.rl.capo.mode=layers"],
+}
 ROWS, PROMPT, REPLY = 32, 400, 96  # of the decode check
 PARITY = {"fp32": 1e-3, "bf16": 0.1}  # the largest mean gap in log-probs, and relative error of the gradient
 
@@ -78,7 +86,7 @@ def kernel_parity(config: Config, flash: bool) -> str:
     device = distributed.pick_device(config.device)
     calls = []
     for number in range(4):
-        prompt = workloads.ids(40, "shared") + workloads.ids(10 + number, number // 2)
+        prompt = workloads.ids(300, "shared") + workloads.ids(150 + number, number // 2)  # past flash's tiles
         calls.append(workloads.as_call(prompt, workloads.ids(12, number)))
 
     results = []
@@ -161,6 +169,10 @@ def capo_step(config: Config) -> str:
         metrics.update(train.update(runtime, learner, None, routing, play(), step=1))
         learner.copy_to(policy.model)
 
+    sum(learner.logprobs(tree.Pack())).sum().backward()  # the padding of a rank that has run out of packs
+    assert not any(weight.grad.any() for weight in learner.parameters.values()), "padding has a gradient"
+    learner.optimizer.zero_grad()
+
     figures = f"{seconds(step):.1f} s, sampler gap {metrics['sampler_gap']:.1e}"
     if config.device == "cuda":
         figures += f", peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
@@ -168,7 +180,7 @@ def capo_step(config: Config) -> str:
     return figures
 
 
-def whole_run(device: str, out: Path) -> str:
+def whole_run(device: str, out: Path, *overrides: str) -> str:
     """train.py under torchrun: FSDP, the ranks' collectives, a checkpoint, the export and the evaluation."""
     count = torch.cuda.device_count() if device == "cuda" else 1
     torchrun = [
@@ -184,6 +196,7 @@ def whole_run(device: str, out: Path) -> str:
         f"out={out}",
         f"device={device}",
         "precision=bf16",
+        *overrides,
     ]
     # Its errors and warnings are shown as they come, so that a run that hangs has said why.
     subprocess.run([sys.executable, *torchrun, *script], stdout=subprocess.DEVNULL, timeout=240, check=True)
@@ -218,7 +231,11 @@ def main() -> None:
 
     results = []
     with tempfile.TemporaryDirectory() as scratch, distributed.joined(args.device):
-        results.append(passes("smoke config", whole_run, args.device, Path(scratch, "run")))
+        run = Path(scratch, "run")
+        results.append(passes("smoke config", whole_run, args.device, run))
+        for number, (name, overrides) in enumerate(VARIANTS.items()):
+            reuse = ["--from-stage=rl", f"--from-run={run}", *overrides]
+            results.append(passes(name, whole_run, args.device, Path(scratch, f"run-{number}"), *reuse))
         for shape in args.shapes:
             model = save_random_model(shape, Path(scratch, shape), distributed.pick_device(args.device))
             bf16 = Config(model=model, device=args.device, precision="bf16")

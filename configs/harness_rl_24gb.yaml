@@ -1,6 +1,6 @@
-# harness_rl_capo on one 24 GB card, with the retriever elsewhere: LoRA, a shorter context and smaller packs.
+# harness_rl_units on one 24 GB card, with the retriever elsewhere: LoRA, a shorter context and smaller packs.
 # The learning rate is ours. Adapters need a far higher one than the paper's full training.
-extends: harness_rl_capo
+extends: harness_rl_units
 out: runs/harness_rl_24gb
 lora: {rank: 16}
 optim: {lr: 1e-5}

@@ -1,4 +1,6 @@
-# Harness-RL's second experiment: the central agent alone, with CAPO.
+# Harness-RL's second experiment: the central agent alone, with CAPO as the authors' code has it.
 extends: harness_rl_central
 out: runs/harness_rl_capo
-capo: {mode: units, probe_rollouts: 8}  # mode: layers is what the authors' code does
+capo: {mode: layers, probe_rollouts: 8}
+loss: {kl: 0.001, estimator: k1}
+optim: {lr: 2e-7}

@@ -4,6 +4,7 @@
 # Step counts, batch sizes and learning rates are ours, not the paper's.
 out: runs/masksearch
 model: Qwen/Qwen2.5-7B-Instruct
+device: cuda
 data:
   corpus: hf://datasets/PeterJinGo/wiki-18-corpus/wiki-18.jsonl.gz
   train: ramp.py:from_corpus?limit=100000

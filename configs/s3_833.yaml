@@ -2,6 +2,7 @@
 # Of eight 80 GB GPUs it trains on seven. The eighth has a Search-R1 retriever, and the generator's endpoint.
 out: runs/s3_833
 model: Qwen/Qwen2.5-7B-Instruct
+device: cuda
 data:
   train:
     - hf://datasets/RUC-NLPIR/FlashRAG_datasets/nq/train.jsonl

@@ -25,11 +25,11 @@ stages:
       min_reward: null
   rl:
     kind: rl
-    steps: 5
+    steps: 6
     batch_size: 12
     group_size: 1
     roles: {generator: frozen}  # the warm start's weights
     tasks: {name: s3.py:rag_misses, rag_k: 2, limit: 72}
     reward: s3.py:gain
-    critic: {lr: 1e-5}
+    critic: {lr: 1e-5, warmup: 1}
     optim: {lr: 2e-5}

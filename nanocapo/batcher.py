@@ -1,7 +1,7 @@
 """Run many episodes at once, and batch what they ask of the retriever and the models.
 
 A batch is served when every live episode waits for one, in (episode, call) order. So the batches, and with
-them the arithmetic, are the same on every run.
+them the arithmetic, are the same on every run, unless it has an endpoint: no batch waits for one of those.
 """
 
 import asyncio
@@ -43,9 +43,7 @@ class BatchCache:
 
 class Batcher:
     def __init__(self, stall: float = math.inf) -> None:
-        self.stall = (
-            stall  # seconds that a job may keep us waiting, after which its timeout is made to expire
-        )
+        self.stall = stall  # seconds that a job may keep us waiting; then its timeout is made to expire
         self.timeouts: dict[int, asyncio.Timeout] = {}  # by job
         self._idle = defaultdict[int, float](float)  # by job: seconds since it last asked for anything
         self._waiting: list[_Waiting] = []
@@ -62,8 +60,9 @@ class Batcher:
 
     @contextlib.contextmanager
     def remote(self, job: int) -> Iterator[None]:
-        """Hold batches back meanwhile: sampling blocks the loop, and would use up the request's deadline."""
+        """Meanwhile the job waits for an endpoint: no batch waits for it, and it has not stalled."""
         self._remote.append(job)
+        self._changed.set()
         try:
             yield
         finally:
@@ -108,17 +107,17 @@ class Batcher:
 
     async def _ready(self, live: set[int]) -> bool:
         """Whether to serve a batch now: every live job waits for one, or the others have had their time."""
-        elsewhere = live - {waiting.order[1] for waiting in self._waiting}
-        if not self._remote and not elsewhere:
+        elsewhere = live - {waiting.order[1] for waiting in self._waiting} - set(self._remote)
+        if self._waiting and not elsewhere:
             return True
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), PATIENCE)
             return False
-        for job in elsewhere.difference(self._remote):  # time spent on batches does not count
+        for job in elsewhere:  # time spent on batches does not count
             self._idle[job] += PATIENCE
             if self._idle[job] >= self.stall and job in self.timeouts:
                 self.timeouts.pop(job).reschedule(0)
-        return bool(self._waiting) and not self._remote
+        return bool(self._waiting)
 
     def _serve(self) -> None:
         self._waiting.sort(key=lambda waiting: waiting.order)

@@ -72,6 +72,7 @@ class Data(Section):
     sample: Count | None = None  # questions drawn from each valid and test set
     seed: int = 0  # of the split and the sample: apart from the run's, so that seeds can be compared
     chunk_words: Count = 100  # passage length for a folder of text
+    markdown: Literal["parsed", "verbatim"] = "parsed"  # verbatim keeps front matter, URLs and markup
 
 
 class Retrieval(Section):
@@ -214,6 +215,7 @@ class Critic(Section):
     value_clip: Positive = 0.5
     kl: NonNegative = 0.0  # taken from the reward, token by token
     whiten: bool = True
+    warmup: Natural = 0  # steps in which the critic learns, and the policy does not move
 
 
 class Overlong(Section):
@@ -253,11 +255,13 @@ class Memory(Section):
 class Evaluation(Section):
     every: Natural = 0  # steps between scorings of data.valid; 0 is never
     judge: bool = False  # also score with roles.judge
+    start: bool = True  # score the starting model on data.test, to compare the stage with
 
 
 class Checkpoints(Section):
     every: Count = 50
     keep: Count = 1
+    best: Literal["valid/em", "valid/f1", "valid/judge", "valid/retrieval_recall"] | None = None  # to export
 
 
 class Config(Section):
@@ -301,6 +305,7 @@ class Config(Section):
     eval: Evaluation = Evaluation()
     checkpoints: Checkpoints = Checkpoints()
     wandb: str | None = None  # a Weights & Biases project that also gets the metrics
+    tensorboard: bool = False  # also log them in each stage's folder
 
     @property
     def loss_temperature(self) -> float:
@@ -332,6 +337,10 @@ class Config(Section):
             raise ValueError("eval.judge needs roles.judge.url and roles.judge.model")
         if self.eval.every and not (self.data.valid or self.data.split.valid):
             raise ValueError("eval.every needs data.valid or data.split.valid")
+        if self.checkpoints.best and not self.eval.every:
+            raise ValueError("checkpoints.best needs validation scores; set eval.every")
+        if self.checkpoints.best == "valid/judge" and not self.eval.judge:
+            raise ValueError("checkpoints.best: valid/judge needs eval.judge")
         if self.kind == "sft" and self.demonstrations.rounds > self.steps:
             raise ValueError("each round of demonstrations needs a step; raise steps")
         if self.kind == "rl" and self.group_size == 1:
@@ -340,6 +349,8 @@ class Config(Section):
                 raise ValueError("GRPO and refills compare the episodes of a group; raise group_size")
         if self.overlong and self.overlong.buffer > self.overlong.limit:
             raise ValueError("overlong.buffer is the last part of overlong.limit; lower it")
+        if self.critic and self.critic.warmup >= self.steps:
+            raise ValueError("the policy would never move; lower critic.warmup")
         if self.critic and self.kind == "sft":
             raise ValueError("a critic belongs under an rl stage")
         return self
@@ -461,7 +472,11 @@ def _read_with_parents(file: str | Path, children: Sequence[Path] = ()) -> list[
     settings = _parse_yaml(path.read_bytes(), path)
     if not isinstance(settings, dict):
         raise UserError(f"{path} holds no settings; write lines such as `model: tiny`")
-    check_version(settings.pop("version", 1), 1, path)  # a file that a person wrote has none
+    if "version" in settings:  # a file that a person wrote has none
+        check_version(settings.pop("version"), 1, path)
+        for stage in [settings, *(settings.get("stages") or {}).values()]:
+            if "chunk_words" in ((stage or {}).get("data") or {}):  # a run keeps the passages that it had
+                stage["data"].setdefault("markdown", "verbatim")
     parent = str(settings.pop("extends", None) or "")
     if not parent:
         return [settings]

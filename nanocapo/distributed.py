@@ -33,9 +33,17 @@ def is_main() -> bool:
     return rank() == 0
 
 
+def device_type(setting: str) -> str:
+    if setting == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    return setting
+
+
 def pick_device(setting: str) -> torch.device:
-    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+    if device_type(setting) == "cpu":
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError("torch sees no GPU; install a build for this driver's CUDA, or set device=cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
         raise UserError(f"GPU {index} does not exist; start fewer processes, or set device=cpu")

@@ -2,10 +2,12 @@
 
 import asyncio
 import base64
+import functools
 import json
 import re
 import socket
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -115,8 +117,20 @@ class Service(httpx2.AsyncClient):
         return response
 
 
+@functools.cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+async def _in_background(work: Coroutine[Any, Any, Any]) -> Any:
+    """Sampling blocks the episodes' event loop. On another, a request goes on and keeps its deadline."""
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _background_loop()))
+
+
 class Endpoint:
-    """A role's server, with replies shaped like a local model's. Use and close it in one `asyncio.run`."""
+    """A role's server, with replies shaped like a local model's."""
 
     def __init__(self, role: Role) -> None:
         self.role = role
@@ -141,6 +155,7 @@ class Endpoint:
             "messages": list(messages),
             "temperature": self.role.temperature,
             "max_tokens": max_tokens,
+            "repetition_penalty": 1.0,  # or vLLM takes the model's own, which for Qwen is not 1
         }
         if stop:
             request["stop"] = list(stop)[:4]  # the protocol's limit; `_end_at_stop` applies them all
@@ -152,23 +167,32 @@ class Endpoint:
         if messages and messages[-1].get("prefix"):  # as vLLM and SGLang ask for it
             request |= {"continue_final_message": True, "add_generation_prompt": False}
 
-        async with self._slots:  # held between attempts, so that a struggling server gets less traffic
-            reply = await self._negotiate(request | self._extra_body, self._refused)
+        async def send() -> Reply:
+            async with self._slots:  # held between attempts, so that a struggling server gets less traffic
+                return await self._negotiate(request | self._extra_body, self._refused)
+
+        reply = await _in_background(send())
         if reply.finish == "length" and not reply.text.strip():  # hidden reasoning used up every token
             raise PolicyFailure("length")
         return _end_at_stop(reply, stop)
 
     async def close(self) -> None:
-        await self._service.aclose()
+        await _in_background(self._service.aclose())
 
     async def _negotiate(self, request: dict[str, Any], without: set[str]) -> Reply:
         """Send the request. If the server refuses an optional field, do without it from then on."""
         body = {name: value for name, value in request.items() if name not in without}
-        if "max_tokens" in without:
+        if "max_tokens" in without and "max_tokens" in request:
             body["max_completion_tokens"] = request["max_tokens"]
         try:
             reply: Reply = await self._service.ask(body)
         except RequestFailed as failure:
+            if failure.status in (400, 422, 501) and _TOO_LONG.search(failure.reason):
+                if "max_tokens" not in request:
+                    raise PolicyFailure("length") from None
+                # The prompt alone may fit. Given no limit, a server uses the room that is left.
+                del request["max_tokens"]
+                return await self._negotiate(request, without)
             if field := _refused_field(failure, body):
                 return await self._negotiate(request, without | {field})
             raise
@@ -184,14 +208,12 @@ def _refused_field(failure: RequestFailed, body: dict[str, Any]) -> str | None:
     """The field that an error may be about, if we can do without it."""
     if failure.status not in (400, 422, 501) and "response_format" not in failure.reason:
         return None
-    if _TOO_LONG.search(failure.reason):
-        raise PolicyFailure("length") from None
     if "max_tokens" in body and "max_completion_tokens" in failure.reason:
         return "max_tokens"
-    for name in ("temperature", "stop", "seed"):  # some hosted reasoning models refuse them
+    for name in ("repetition_penalty", "temperature", "stop", "seed"):  # hosted models refuse some
         if name in body and re.search(rf"\b{name}(_sequences)?\b", failure.reason, re.IGNORECASE):
             return name
-    return "response_format" if "response_format" in body else None
+    return next((name for name in ("response_format", "repetition_penalty") if name in body), None)
 
 
 def _reply(completion: dict[str, Any]) -> Reply:

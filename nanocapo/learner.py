@@ -43,6 +43,16 @@ def load_policy(config: Config, engine: str, routing: Routing | None) -> Any:
     return model
 
 
+def schedule(step: int, config: Config) -> float:
+    """The share of the learning rate at a step, counted from 1."""
+    warmup = config.optim.warmup
+    if step <= warmup:
+        return step / warmup
+    if config.optim.decay == "linear":
+        return (config.steps - step + 1) / (config.steps - warmup)
+    return 1.0
+
+
 class Learner:
     """A policy or a critic. Trained weights stay in fp32, where small steps are not rounded away."""
 
@@ -172,6 +182,16 @@ class Minibatch:
             episode=own["episode"],
             sampler_logprob=own.get("sampler"),
         )
+
+    @torch.no_grad()
+    def all_tokens(self, policy: Learner) -> Tokens:
+        """A collective: a loss's `minibatch`. It costs a forward pass, on the present weights."""
+        results = [policy.logprobs(pack) for pack in self.my_packs]
+        self.set_column("logprob", [logprob for logprob, _ in results])
+        self.set_column("entropy", [entropy for _, entropy in results])
+        everything = Pack(members=list(range(len(self.calls))))
+        device = results[0][0].device
+        return self.tokens(everything, self.columns["logprob"].to(device), self.columns["entropy"].to(device))
 
     def means(self, sums: dict[str, float]) -> dict[str, float]:
         """A collective: means over the tokens of all ranks. `loss` has its denominator already."""

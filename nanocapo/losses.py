@@ -18,7 +18,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -183,7 +183,12 @@ Terms = tuple[Tensor, dict[str, Tensor]]  # the loss of each token, and metrics 
 
 
 def clipped(
-    tokens: Tokens, clip_low: float = 0.2, clip_high: float = 0.2, kl: float = 0.0, entropy: float = 0.0
+    tokens: Tokens,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    kl: float = 0.0,
+    entropy: float = 0.0,
+    estimator: Literal["k3", "k1"] = "k3",
 ) -> Terms:
     """Equations 2 to 5: the loss of GRPO and PPO, and of DAPO with `clip_high: 0.28`.
 
@@ -194,6 +199,8 @@ def clipped(
     plain = -ratio * tokens.advantage
     limited = -ratio.clamp(1 - clip_low, 1 + clip_high) * tokens.advantage
     divergence = kl_estimate(tokens.logprob, tokens.ref_logprob)
+    if estimator == "k1":  # Harness-RL's; on the policy's own samples, its gradient averages 0
+        divergence = tokens.logprob - tokens.ref_logprob
     terms = torch.maximum(plain, limited) + kl * divergence
     if entropy:  # its backward pass runs over the whole vocabulary, so do not pay for it at weight 0
         terms = terms - entropy * tokens.entropy

@@ -24,8 +24,8 @@ from nanocapo.attention import KVPool
 from nanocapo.chat import ChatFormat
 from nanocapo.config import Config, Memory, stage_folder, stage_named, stage_settings
 from nanocapo.data.toy import make_world
-from nanocapo.distributed import pick_device
-from nanocapo.errors import UserError, require, warn
+from nanocapo.distributed import device_type
+from nanocapo.errors import UserError, require
 from nanocapo.records import Call
 from nanocapo.storage import cache_folder, digest, file_stamps, read_json, replacing
 from nanocapo.tree import model_inputs, pack_calls, token_logprobs
@@ -218,8 +218,8 @@ def compute_dtype(config: Config) -> torch.dtype:
     """bf16 where it is the faster of the two."""
     if config.precision != "auto":
         return torch.bfloat16 if config.precision == "bf16" else torch.float32
-    if pick_device(config.device).type == "cuda":
-        faster = torch.cuda.is_bf16_supported(including_emulation=False)
+    if device_type(config.device) == "cuda":  # a dry run may be on a machine with no GPU
+        faster = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # Intel's cores run AVX-512's bf16 products at half their fp32 rate, and gain only from AMX
         chip = torch.cpu.get_capabilities()
         faster = bool(chip.get("amx_bf16") or (chip.get("avx512_bf16") and "Intel" not in chip["cpu_name"]))
@@ -269,8 +269,11 @@ def without_adapters(model: Any) -> Iterator[None]:
             layer.enable_adapters(True)
 
 
-def save_model(trained: dict[str, Tensor], config: Config, folder: Path, stage: Path | None = None) -> None:
-    """Write the starting model with `trained` put in and adapters merged. All else is kept bit for bit."""
+def save_model(trained: dict[str, Tensor], config: Config, folder: Path, stage: Path | None = None) -> float:
+    """Write the starting model with `trained` put in and adapters merged. All else is kept bit for bit.
+
+    It gives the share of the change that survives in the compute dtype.
+    """
     start = locate(config.model, config)
     model = load_model(start, "hf", torch.float32)
     if stage and (config.lora or config.capo.by_units):  # the frozen weights are in no checkpoint
@@ -287,12 +290,9 @@ def save_model(trained: dict[str, Tensor], config: Config, folder: Path, stage: 
     after = torch.cat(_weight_samples(model))
     change = (after - before).double()
     rounded_change = after.bfloat16().double() - before.bfloat16().double()
-    share = float(rounded_change @ change / (change @ change))
-    if compute_dtype(config) == torch.bfloat16 and share < 0.5:
-        warn(
-            f"only {share:.0%} of this stage's change to the weights survives rounding to bf16, so its "
-            "scores understate it; score it with precision=fp32, or train with a higher optim.lr"
-        )
+    if compute_dtype(config) != torch.bfloat16 or not change.any():
+        return 1.0
+    return float(rounded_change @ change / (change @ change))
 
 
 def _export(model: Any, tokenizer_path: str, folder: Path) -> None:

@@ -92,6 +92,22 @@ def assign_advantages(batches: Sequence[Minibatch], episodes: Sequence[Episode],
             call.advantage = batch.columns["advantage"][places].mean().item()  # for the record
 
 
+def policy_waits(episodes: Sequence[Episode], step: int, config: Config) -> str | None:
+    """The metric that says why only the critic learns in this step, if that is so.
+
+    Where no episode did better than another, the advantages are the critic's error alone, and whitening or
+    Adam would make a full step of that.
+    """
+    if config.critic and step <= config.critic.warmup:
+        return "critic_warmup"
+    returns = set()
+    for episode in episodes:
+        process = sum(call.process_reward or 0.0 for call in episode.trained_calls)
+        returns.add((episode.reward or 0.0) + config.process_weight * process)
+    is_tied = len(returns) == 1 and (len(episodes) > 1 or returns == {0})
+    return "skipped" if is_tied else None
+
+
 def train_critic(critic: Learner, batch: Minibatch, lr_share: float) -> dict[str, float]:
     """One optimiser step, and its metrics."""
     settings = critic.config.critic

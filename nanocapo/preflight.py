@@ -14,7 +14,7 @@ from nanocapo.attention import flash_attn_2
 from nanocapo.config import Config, Stages, dump_stages, stage_named
 from nanocapo.data import Splits, is_function, listed, load_data
 from nanocapo.data.tasks import SOURCES
-from nanocapo.distributed import pick_device
+from nanocapo.distributed import device_type
 from nanocapo.errors import UserError, require, warn
 from nanocapo.model import choose_engine, compute_dtype, decoder_layers, load_config, locate
 from nanocapo.plugins import load_plug
@@ -41,7 +41,10 @@ def check(stages: Stages, kept: dict[str, Path] | None = None, dry: bool = False
 
 def _check_settings(config: Config) -> None:
     if not config.data.train:
-        raise UserError("there are no questions; set data.train")
+        raise UserError(
+            "there are no questions; set data.train. With only documents, "
+            "data.train='ramp.py:from_corpus?max_masks=1' makes fill-in questions from them"
+        )
     for path in _data_paths(config):
         is_file = not (path.startswith(("toy:", "hf://")) or is_function(path))
         if is_file and not Path(path).expanduser().exists():
@@ -61,6 +64,8 @@ def _check_models(name: str, stages: Stages, kept: dict[str, Path], dry: bool) -
     config = stages[name]
     if config.wandb:
         require("wandb", "wandb")
+    if config.tensorboard:
+        require("tensorboard", "tensorboard")
     files = {
         "capo.file": config.capo.mode != "off" and config.capo.file,
         "demonstrations.file": config.kind == "sft" and config.demonstrations.file,
@@ -132,7 +137,8 @@ def dry_run(stages: Stages) -> None:
     """Print the resolved config, then a few comment lines a stage. No weights or data are downloaded."""
     print(dump_stages(stages))
     for name, config in stages.items():
-        print(f"# stage {name}: {config.kind}, {config.steps} steps, harness {config.harness.name}")
+        work = f"{config.kind}, {config.steps} steps, harness {config.harness.name}"
+        print(f"# stage {name}: {work}, on {device_type(config.device)}")
         if not any(path.startswith("hf://") for path in _data_paths(config)):
             print(f"#   {_counts(load_data(config.data, config.retriever))}")
         path = _stand_in(config.model, stages, {}, may_lack=True)
@@ -151,7 +157,7 @@ def estimate_memory(config: Config, path: str, ranks: int) -> dict[str, float]:
     model = _without_weights(path)
     shape = model.config.get_text_config()
     memory = config.memory
-    on_cpu = pick_device(config.device).type == "cpu"
+    on_cpu = device_type(config.device) == "cpu"
     size = compute_dtype(config).itemsize  # bytes a number
     total = trained = model.num_parameters()
     if config.lora or config.capo.by_units:
@@ -209,7 +215,7 @@ def describe_stage(runtime: Runtime, name: str, data: Splits) -> None:
     policy = runtime.policy
     dtype = str(compute_dtype(config)).removeprefix("torch.")
     print(
-        f"stage {name}: {config.kind} from {config.model} in {dtype};",
+        f"stage {name}: {config.kind} from {config.model} on {device_type(config.device)} in {dtype};",
         f"engine {policy.engine} ({policy.why}); {policy.chat.syntax.name} tool calls",
     )
     print(_counts(data))

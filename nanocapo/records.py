@@ -1,7 +1,7 @@
 """What flows through the loop: tasks in, episodes of calls out, and the `Env` that a harness sees."""
 
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -105,6 +105,7 @@ class Call:
     pieces: list[str] = field(default_factory=list)  # the text of each sampled id, for display
     process_reward: float | None = None  # the harness's, which a reward function may change
     advantage: float = 0.0
+    only_thought: bool = False  # it never got past its reasoning
 
 
 @dataclass
@@ -221,7 +222,7 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
 
 def write_episodes(path: Path | str, episodes: Iterable[Episode]) -> None:
     try:
-        write_rows(Path(path), map(asdict, episodes))
+        write_rows(Path(path), map(_row, episodes))
     except TypeError as error:
         raise UserError(f"an episode cannot be saved ({error}); keep only JSON values in env.notes") from None
 
@@ -236,6 +237,11 @@ def read_episodes(path: Path | str) -> list[Episode]:
         return [_episode(row) for file in files for row in read_rows(file, whole=True)]
     except (TypeError, KeyError) as error:
         raise UserError(f"{path} does not hold episodes ({error}); name a stage's episodes folder") from None
+
+
+def _row(episode: Episode) -> dict[str, Any]:
+    """As `asdict` gives it, without its copy of every message and id."""
+    return asdict(replace(episode, calls=[])) | {"calls": list(map(vars, episode.calls))}
 
 
 def _episode(row: dict[str, Any]) -> Episode:

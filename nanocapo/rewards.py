@@ -18,7 +18,7 @@ import regex
 from pydantic import PositiveInt
 
 from nanocapo.data.layouts import page_key
-from nanocapo.errors import PolicyFailure, ServiceError
+from nanocapo.errors import PolicyFailure, ServiceError, UserError
 from nanocapo.records import Call, Env, Episode, Message, Passage, Search, Task
 from nanocapo.storage import digest
 from nanocapo.syntaxes import conclusion, is_thinking
@@ -293,3 +293,16 @@ def _policy_call(episode: Episode, search: Search) -> Call | None:
 
 REWARDS: dict[str, Any] = {name: partial(text_reward, name) for name in METRICS}
 REWARDS.update(judge=judge, evidence=evidence)
+
+
+def total_and_parts(result: Any, task: Task) -> tuple[float, dict[str, float]]:
+    """From what a reward function returned. A part that is not finite was not measured."""
+    try:
+        named = result if isinstance(result, dict) else {"total": result}
+        parts = {name: float(value) for name, value in named.items()}
+    except (TypeError, ValueError):
+        parts = {}
+    total = parts.pop("total", math.nan)
+    if not math.isfinite(total):
+        raise UserError(f"the reward of question {task.id!r} is {result}; return numbers with a finite total")
+    return total, {name: value for name, value in parts.items() if math.isfinite(value)}

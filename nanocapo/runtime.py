@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nanocapo import harness, losses, rewards
 from nanocapo.batcher import BatchCache
+from nanocapo.chat import ReplyText
 from nanocapo.config import Config, Role
 from nanocapo.data import corpus_of
 from nanocapo.distributed import pick_device
@@ -109,12 +110,12 @@ class Runtime:
     def loss(self) -> Any:
         if self.config.kind == "sft":
             return losses.nll
-        return load_plug(self.config.loss, "loss", losses.LOSSES, takes=1)
+        return load_plug(self.config.loss, "loss", losses.LOSSES, takes=1, offers=["minibatch"])
 
     def _may_use(self, term: str) -> bool:
         """Only of `losses.clipped`, as shipped, can the settings show that a term of the loss is unused."""
         settings = inspect.signature(self.loss).parameters
-        is_known = self.loss.func is losses.clipped and len(settings) == 5
+        is_known = self.loss.func is losses.clipped and len(settings) == 6
         return not is_known or bool(settings[term].default)
 
     @property
@@ -127,6 +128,14 @@ class Runtime:
         """Whether even the calls with no advantage have a gradient."""
         config = self.config
         return config.kind == "sft" or bool(config.critic) or self._may_use("kl") or self._may_use("entropy")
+
+    def relabelled(self, reply: ReplyText, routes: list[int]) -> list[int]:
+        """Each token's route, after a user's `capo.labels` if there is one."""
+        if self.relabel:
+            routes = list(map(int, self.relabel(reply.text, reply.spans, routes)))
+            if len(routes) != len(reply.ids) or not set(routes) <= set(range(len(self.config.capo.routes))):
+                raise UserError("capo.labels must give each token the number of one of capo.routes")
+        return routes
 
     def role(self, name: str) -> Role:
         if name not in self.config.roles:

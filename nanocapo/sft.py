@@ -7,6 +7,7 @@ import json
 import math
 import random
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -145,10 +146,8 @@ def missing_evidence(task: Task, seen: Sequence[Passage]) -> list[str]:
     if titles:
         found = {page_key(passage.title) for passage in seen}
         return [title for title in titles if page_key(title) not in found]
-    raise UserError(
-        f"question {task.id} has no gold evidence for the scripted teacher; "
-        "set demonstrations.teacher to model, or to null to sample the policy"
-    )
+    # With neither, any passage that holds the answer is the evidence.
+    return [] if _holds_answer(task, [passage.text for passage in seen]) else [""]
 
 
 def adds_evidence(task: Task, seen: list[Passage], new: list[Passage]) -> bool:
@@ -296,7 +295,7 @@ class Demonstrations:
             else:
                 episodes = self.play(number, steps)
             kept = good_episodes(episodes, settings.min_reward)
-            problem = cannot_teach(kept, config) if number == 0 else None
+            problem = cannot_teach(episodes, kept, config) if number == 0 else None
 
             def save() -> None:
                 print(f"round {number + 1}: kept {len(kept)} of {len(episodes)} demonstrations")
@@ -366,8 +365,7 @@ def recorded(file: str, runtime: Runtime) -> list[Episode]:
                 reply = ReplyText(runtime.policy.chat)
                 for token in call.sampled_ids:
                     reply.push(token)
-                labels = runtime.relabel(reply.text, reply.spans, call.routes)
-                call.routes = list(map(int, labels))
+                call.routes = runtime.relabelled(reply, call.routes)
             if len(call.routes) != len(call.sampled_ids) or not routes.issuperset(call.routes):
                 raise UserError(f"a token of {file} has no route in capo.routes; check those and capo.labels")
     return episodes
@@ -432,26 +430,36 @@ def _chat_messages(row: dict[str, Any]) -> list[Message]:
     return messages
 
 
+def fault(episode: Episode, min_reward: float | None) -> str | None:
+    """Why it is no demonstration; None if it is one."""
+    if episode.status == "no_evidence":
+        return "found no evidence for the answer"
+    if episode.status != "ok":
+        return f"ended as {episode.status}"
+    if not episode.trained_calls:
+        return "had no reply of the policy's"
+    if min_reward is not None and any(MALFORMED in call.actions for call in episode.trained_calls):
+        return "had a malformed action"  # SFT would teach that too
+    if min_reward is not None and (episode.reward or 0.0) < min_reward:
+        return f"had a reward below {min_reward:g}"
+    return None
+
+
 def good_episodes(episodes: list[Episode], min_reward: float | None) -> list[Episode]:
-    kept = []
-    for episode in episodes:
-        calls = episode.trained_calls
-        if episode.status != "ok" or not calls:
-            continue
-        malformed = any(MALFORMED in call.actions for call in calls)  # SFT would teach that too
-        reward = episode.reward or 0.0
-        if min_reward is None or (reward >= min_reward and not malformed):
-            kept.append(episode)
+    kept = [episode for episode in episodes if not fault(episode, min_reward)]
+    for episode in kept:
         for call in episode.calls:
             call.logprobs = []  # they go stale as SFT runs, and would pass for a sampler gap
     return kept
 
 
-def cannot_teach(kept: list[Episode], config: Config) -> str | None:
+def cannot_teach(episodes: list[Episode], kept: list[Episode], config: Config) -> str | None:
     """Why the first round is of no use; None if it will do."""
     if not kept:
+        reasons = Counter(fault(episode, config.demonstrations.min_reward) for episode in episodes)
+        counts = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
         return (
-            "none of the demonstrations finished with enough reward; "
+            f"none of the demonstrations was kept ({counts}); "
             "use a better teacher, raise demonstrations.samples or lower demonstrations.min_reward"
         )
     settings = config.demonstrations

@@ -26,10 +26,13 @@ PAPER_SIZED = [
     "harness_rl_central",
     "harness_rl_capo",
     "harness_rl_joint",
+    "harness_rl_units",
     "harness_rl_24gb",
     "s3_833",
     "masksearch",
 ]
+
+LOT = "async def reward(task, episode, env): return env.seed % 7 / 6"  # it varies, whatever the model writes
 
 
 def test_stages_override_the_base_and_the_command_line_overrides_both():
@@ -156,6 +159,8 @@ def test_a_paper_sized_config_runs_a_step_with_a_tiny_model(name, warm_model, tm
 
     small = [f"model={warm_model}", f"out={tmp_path}", "steps=1", "batch_size=4", "budget.reply=12"]
     small += ["retriever={kind: bm25, url: null}", "data={corpus: 'toy:corpus?size=10', sample: 2}"]
+    (tmp_path.parent / "lot.py").write_text(LOT)
+    small += ["device=cpu", f"reward={tmp_path.parent}/lot.py:reward", "eval.start=false"]
     small += ["memory.pool_tokens=16384", "capo={probe_reward: -1, probe_rollouts: 1}"]
     toy = "data={train: 'toy:train?size=10', test: 'toy:test?size=10'}"
     with openai_mock(serve) as mock:

@@ -6,13 +6,16 @@ import threading
 import traceback
 
 import pytest
+from common import make_config
 from servers import HANG_UP, STALL, TRICKLE, Response, completion, error, openai_mock
 
 from nanocapo.config import Config, Role
 from nanocapo.endpoint import _LOOPBACK, Endpoint
 from nanocapo.errors import PolicyFailure, ServiceError, UserError
 from nanocapo.keys import body_with_keys
-from nanocapo.records import Reply
+from nanocapo.records import Reply, Task
+from nanocapo.rollout import rollout
+from nanocapo.runtime import Runtime
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "object"}
@@ -315,3 +318,29 @@ def test_which_hosts_are_loopback():
     here = ["127.9.0.1", "127.1", "::1", "::", "::ffff:127.0.0.1", "0.0.0.0", "a.localhost."]
     assert all(map(_LOOPBACK.fullmatch, here))
     assert not any(map(_LOOPBACK.fullmatch, ["192.0.2.1", "localhost.example", "127.0.0.1.example"]))
+
+
+def test_a_prompt_that_fits_is_answered_though_max_tokens_does_not():
+    too_large = "'max_tokens' is too large: 9. This model's maximum context length is 12 tokens"
+    with openai_mock(error(400, too_large), "Oz") as mock:
+        chat(mock, times=2)
+    assert ["max_tokens" in request for request in mock.requests] == [True, False, True]
+    assert all(request["repetition_penalty"] == 1 for request in mock.requests)
+
+
+def test_no_policy_call_waits_for_a_slow_endpoint():
+    """The server replies only when another episode's three policy calls are done."""
+    sampled = threading.Event()
+
+    async def harness(question, env):
+        if question == "slow":
+            return (await env.chat(MESSAGES, role="far")).text
+        for _ in range(3):
+            await env.chat(MESSAGES, max_tokens=2)
+        sampled.set()
+
+    with openai_mock(lambda _: f"sampled: {sampled.wait(20)}") as mock:
+        runtime = Runtime(make_config(roles={"far": {"url": mock.url, "model": "m"}}))
+        runtime.harness = harness
+        slow, _ = rollout(runtime, [Task(name, name, ["a"]) for name in ("slow", "local")], "key")
+    assert slow.answer == "sampled: True"

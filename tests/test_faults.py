@@ -24,7 +24,7 @@ from nanocapo.errors import ServiceError, UserError, run_command
 from nanocapo.keys import with_keys
 from nanocapo.records import read_episodes
 from nanocapo.run import folders
-from nanocapo.run.monitor import Monitor, collapses
+from nanocapo.run.monitor import Monitor
 from nanocapo.runtime import Runtime
 from nanocapo.storage import digest, write_json
 
@@ -310,11 +310,6 @@ def test_a_slip_in_a_plug_in_is_one_line(rl, tmp_path, key, message):
         rl("run", "steps=1", "group_size=2", f"{key}={tmp_path}/slips.py:{key}")
 
 
-def test_a_skipped_non_finite_step_is_warned_of():
-    assert collapses([{"nonfinite_steps": 0.0}]) == []
-    assert "NaN or inf" in collapses([{"nonfinite_steps": 1.0}])[0]
-
-
 def test_a_full_disk_leaves_the_last_checkpoint(rl, tmp_path, monkeypatch):
     rl("straight", "steps=2")
     rl("run", "steps=1")
@@ -368,22 +363,6 @@ def test_with_all_requests_failing_it_stops_soon_and_says_why(rl, tmp_path):
             f"roles.judge={{url: '{mock.url}', model: m, retries: 0}}",
         )
     assert len(metrics(tmp_path / "run")) <= 1
-
-
-@pytest.mark.parametrize(
-    ("metric", "late", "words"),
-    [
-        ("groups_with_variance", 0.0, "no reward variance"),
-        ("entropy", 0.1, "entropy is falling"),
-        ("action/malformed", 0.3, "malformed actions are rising"),
-        ("sampler_gap", 0.2, "sampler gap is growing"),
-    ],
-)
-def test_collapses_are_named(metric, late, words):
-    healthy = {"groups_with_variance": 0.5, "entropy": 1.0, "sampler_gap": 0.01}
-    assert collapses([healthy] * 10) == []
-    [message] = collapses([healthy] * 5 + [healthy | {metric: late}] * 5)
-    assert words in message
 
 
 def test_a_dead_judge_behind_empty_answers_stops_the_run_with_no_update(rl, tmp_path):
@@ -472,11 +451,6 @@ def test_no_key_reaches_a_file(rl, tmp_path, capsys):
     assert "belongs in api_key_env" in said.err and "hunter2" not in said.err + said.out
     saved = load_stages(tmp_path / "run/config.yaml")["rl"].roles
     assert all(with_keys(saved[name].url) == roles[name]["url"] for name in roles)
-
-
-def test_the_first_skipped_update_is_warned_of():
-    [message] = collapses([{"groups_with_variance": 0.0, "skipped": 1.0}])
-    assert "no reward variance" in message
 
 
 def test_writing_demonstrations_is_left_out_of_the_time_estimate(tmp_path, monkeypatch):

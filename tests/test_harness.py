@@ -361,3 +361,10 @@ def test_a_rollout_works_inside_a_running_event_loop():
         return rollout(runtime, [TASK], "key")
 
     assert asyncio.run(notebook_cell()) == rollout(runtime, [TASK], "key")
+
+
+def test_a_plain_reply_is_the_answer_only_if_asked():
+    for plain, status in (True, "ok"), (False, "malformed"):
+        config = make_config(harness={"name": "central", "plain_answer": plain, "retries": 0})
+        episode = play_script(config, ["Ozma"])
+        assert (episode.status, episode.reward) == (status, plain)

@@ -231,7 +231,7 @@ def test_a_folder_is_chunked_and_skipped_files_are_listed(tmp_path, capsys):
     for name, content in {"c.png": b"x", "d.md": b" ", ".hidden.md": b"x"}.items():
         (notes / name).write_bytes(content)
     assert list(read_passages(str(notes.parent), chunk_words=4)) == [
-        Passage("notes/a.md#0", "Mill", "Mill One two."),
+        Passage("notes/a.md#0", "Mill", "Mill. One two."),
         Passage("notes/a.md#1", "Mill", "Three four five."),
         Passage("notes/sub/b.TXT#0", "b", "1 2 3 4"),
         Passage("notes/sub/b.TXT#1", "b", "5 6"),
@@ -312,3 +312,35 @@ def test_a_table_saved_as_txt_is_known_by_its_mapped_columns(tmp_path):
     (tmp_path / "c.txt").write_text("id\tname\tpage\n1\tOtter\tIt swims.\n")
     passages = read_passages(str(tmp_path / "c.txt"), {"text": "page", "title": "name"})
     assert list(passages) == [Passage("1", "Otter", "It swims.")]
+
+
+NOTE = """---
+owner: secret
+---
+Billing *notes*
+===============
+
+Run by [Priya Nair](https://example.com/priya)
+since 2019
+
+| port | use |
+|---|---|
+| 8443 | `api` |
+
+- first item
+
+```sh
+# no heading
+```
+"""
+
+
+def test_markdown_is_read_as_a_reader_sees_it(tmp_path):
+    (tmp_path / "a.md").write_text(NOTE)
+    [passage] = read_passages(str(tmp_path))
+    assert passage.title == "Billing notes"
+    assert passage.text == (
+        "Billing notes. Run by Priya Nair since 2019. port | use. 8443 | api. first item. # no heading"
+    )
+    [verbatim] = read_passages(str(tmp_path), markdown="verbatim")
+    assert "owner: secret" in verbatim.text and "https://example.com/priya" in verbatim.text

@@ -9,9 +9,8 @@ from pytest import approx
 
 from nanocapo import losses, ppo
 from nanocapo.errors import UserError
-from nanocapo.learner import Minibatch
+from nanocapo.learner import Minibatch, schedule
 from nanocapo.losses import assign_advantages
-from nanocapo.train import schedule
 
 
 def tokens(ratios, advantages, ref_gaps=None, entropy=None):

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 
 import peft
 import pytest
@@ -339,18 +338,16 @@ def test_a_family_that_fails_it_does_not(family, tmp_path):
 
 @pytest.mark.parametrize(
     ("moved", "precision", "share"),
-    [(0, "bf16", None), (1, "bf16", "0%"), (1, "fp32", None), (200, "bf16", None)],
+    [(0, "bf16", 1), (1, "bf16", 0), (1, "fp32", 1), (200, "bf16", 1)],
 )
-def test_a_change_that_bf16_rounds_away_is_reported(moved, precision, share, tmp_path, capsys):
+def test_a_change_that_bf16_rounds_away_is_reported(moved, precision, share, tmp_path):
     path = save_random_model(tmp_path / "start")
     start = stock_model(path).bfloat16()
     start.save_pretrained(path)
     # A step of bf16's grid is at least 0.4% of a weight.
     trained = {name: weight.float() * (1 + moved * 1e-4) for name, weight in start.state_dict().items()}
-    save_model(trained, make_config(model=path, precision=precision), tmp_path / "end")
-    assert re.findall(r"only (\S+) of this stage's change", capsys.readouterr().err) == (
-        [share] if share else []
-    )
+    survives = save_model(trained, make_config(model=path, precision=precision), tmp_path / "end")
+    assert survives == pytest.approx(share, abs=0.05)
 
 
 def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(tmp_path):

@@ -38,6 +38,7 @@ CASES = {
     "layers, after a pass without gradients": UNITS | {"capo": {"mode": "layers"}, "optim": {"epochs": 2}},
     "lora": UNITS | {"lora": {"rank": 3}, "loss": {"name": "clipped", "kl": 0.1}},
     "ppo": {"memory": {"pack_nodes": 20}, "critic": {"kl": 0.1}},
+    "a loss that reads its minibatch": UNITS | {"loss": {"name": "examples/cispo.py:cispo", "share": 0.3}},
     "hf": UNITS | {"engine": "hf"},
     "one pack": {"capo": {"mode": "units"}},  # the second rank has only padding
     "a pack without actions": {"capo": {"mode": "units"}, "memory": {"pack_nodes": 1}},

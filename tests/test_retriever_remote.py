@@ -20,8 +20,7 @@ from nanocapo import endpoint
 from nanocapo.config import Data, Retrieval
 from nanocapo.errors import ServiceError, UserError
 from nanocapo.records import Passage
-from nanocapo.retriever import open_retriever
-from nanocapo.search.remote import MAX_BODY_BYTES, Remote
+from nanocapo.retriever import MAX_BODY_BYTES, Remote, open_retriever
 
 HIT = {"document": {"id": 7, "contents": '"Otter"\nIt swims.\nIt dives.'}, "score": 0.5}
 

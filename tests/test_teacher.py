@@ -49,9 +49,9 @@ def test_an_imperfect_teacher_stops_early_on_multi_hop_questions_only():
     assert [episode.reward for episode in episodes] == [len(task.supporting_ids) == 1 for task in tasks]
 
 
-def test_the_scripted_teacher_needs_evidence():
-    with pytest.raises(UserError, match="no gold evidence"):
-        demonstrate([TASK], harness="search")
+def test_with_no_gold_evidence_the_scripted_teacher_needs_a_passage_with_the_answer():
+    _, [episode] = demonstrate([TASK], harness="search")
+    assert episode.status == "no_evidence"
 
 
 def test_the_team_is_written_down_as_one_agent():

@@ -184,11 +184,18 @@ def test_layer_signals(tmp_path):
     nll = -stock_logprobs(model, call)[1]  # the action token, which position 3 predicts
     hook.remove()
     states, scale = outputs[0][0], torch.tensor([1, 1, 1, 0.9, 1, 1])[:, None]
-    separation = (states[3] - (states[2] + states[4]) / 2).norm() / 32**0.5
+    separation = (states[4] - (states[3] + states[5]) / 2).norm() / 32**0.5
     gradient = torch.autograd.grad(nll, outputs[0])[0][0, 3].norm()
     model.model.layers[1].register_forward_hook(lambda _, __, output: output * scale)
     damping = (-stock_logprobs(model, call)[1] - nll).abs()
     assert found.tolist() == approx([separation.item(), gradient.item(), damping.item()], abs=1e-4)
+
+
+def test_layer_signals_weigh_each_call_alike_whatever_its_length(tmp_path):
+    model = loading.load_model(save_random_model(tmp_path), "tree", torch.float32)
+    calls = [make_call([5, 6], [8, 9], routes=[0, 1]), make_call([7], [5, 6, 7, 8], routes=[0, 1, 1, 1])]
+    first, second = (capo.layer_signals(model, "tree", [call])[1:] for call in calls)
+    assert torch.allclose(capo.layer_signals(model, "tree", calls)[1:], (first + second) / 2)
 
 
 def test_layer_weights():
@@ -449,3 +456,37 @@ def test_an_advantage_function_is_called_once_for_a_tied_group():
     runtime.advantage = lambda rewards: groups.append(rewards) or torch.zeros(len(rewards))
     played, chosen, _ = train.explore(runtime, lambda step, attempt: [TASK], "rl", 1)
     assert (len(groups), len(played), chosen) == (2, 8, [])
+
+
+def test_a_loss_that_reads_its_minibatch_does_not_depend_on_the_packs(tmp_path):
+    path, episodes = save_random_model(tmp_path), random_episodes()
+    loss = {"name": "examples/cispo.py:cispo", "share": 0.3}
+    calls = [call for episode in episodes for call in episode.calls]
+    model, entropies = stock_model(path), []
+    for call in calls:
+        logits = model(torch.tensor([call.prompt_ids + call.sampled_ids])).logits[0]
+        entropies += torch.distributions.Categorical(logits=logits).entropy()[len(call.prompt_ids) - 1 : -1]
+    entropy = torch.stack(entropies).detach()
+    kept = entropy >= entropy.quantile(0.7) - 1e-5
+    terms = torch.cat([-call.advantage * stock_logprobs(model, call) for call in calls])
+    expected = gradients(model, (terms * kept).mean())
+    for positions in (4, 1024):
+        config = make_config(model=path, loss=loss, memory={"pack_positions": positions})
+        found, row = update_gradient(config, episodes)
+        assert relative_error(found, expected) < 1e-4 and 0.25 < row["tokens_kept"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("rewards", "step", "reason"), [([0, 0], 2, "skipped"), ([0, 1], 1, "critic_warmup")]
+)
+def test_only_the_critic_learns_while_it_warms_up_or_no_episode_gains(rewards, step, reason):
+    updater = make_updater(make_config(critic={"lr": 0.1, "warmup": 1}))
+
+    def play(rewards):
+        return [episode_of(make_call([5, 6], [7 + i, 9]), reward=reward) for i, reward in enumerate(rewards)]
+
+    assert updater.update(play([1, 0]), step=2)["grad_norm"] > 0  # the critic now errs, and Adam has momentum
+    before = {name: weight.clone() for name, weight in updater.policy.parameters.items()}
+    row = updater.update(play(rewards), step)
+    assert row[reason] == 1 and row["value_loss"] > 0 and updater.critic.steps == 2
+    assert all(torch.equal(weight, before[name]) for name, weight in updater.policy.parameters.items())

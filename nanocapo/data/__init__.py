@@ -134,7 +134,7 @@ def _made_tasks(path: str, config: Data, corpus: list[str]) -> list[Task]:
     name, _, query = path.partition("?")
     plug = Plug.model_validate(dict(parse_qsl(query), name=name))
     make = load_plug(plug, "data", {}, takes=1)
-    passages = read_passages(corpus, config.columns, config.chunk_words)  # lazy: a function may need none
+    passages = read_passages(corpus, config.columns, config.chunk_words, config.markdown)  # read lazily
     rows = ((f"{name}: row {number}", row) for number, row in enumerate(make(passages), 1))
     return read_tasks(path, dataset="made", rows=rows)
 

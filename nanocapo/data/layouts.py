@@ -17,6 +17,10 @@ from string import ascii_uppercase
 from typing import Any
 from urllib.parse import unquote
 
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+from mdit_py_plugins.front_matter import front_matter_plugin
+
 from nanocapo.data import files
 from nanocapo.data.files import MAX_ROW_CHARS, Cell, Row, Rows, column_name, list_files, located
 from nanocapo.errors import UserError, warn, warn_once
@@ -452,7 +456,7 @@ _HEADING = re.compile(r"^(```|~~~)(?s:.*?)(?:^\1|\Z)|^ {0,3}#{1,6}[ \t]+(?P<head
 
 
 def read_passages(
-    paths: str | list[str], columns: Columns = None, chunk_words: int = 100
+    paths: str | list[str], columns: Columns = None, chunk_words: int = 100, markdown: str = "parsed"
 ) -> Iterator[Passage]:
     """The passages of corpus files, folders of text, and question files that carry their paragraphs.
 
@@ -464,7 +468,7 @@ def read_passages(
     seen: set[str] = set()
     for path in [paths] if isinstance(paths, str) else paths:
         if is_prose(local := files.resolve(path), columns):
-            yield from _prose_passages(local, chunk_words)
+            yield from _prose_passages(local, chunk_words, markdown)
         elif carries_paragraphs(path, columns):
             for passage in _carried_passages(path, columns):
                 if passage.id not in seen:
@@ -539,7 +543,7 @@ def is_prose(local: Path, columns: Columns = None) -> bool:
     return any(file.suffix.lower() in _PROSE for file in found)
 
 
-def _prose_passages(local: Path, chunk_words: int) -> Iterator[Passage]:
+def _prose_passages(local: Path, chunk_words: int, markdown: str) -> Iterator[Passage]:
     empty = True
     for file in list_files(local):
         suffix = file.suffix.lower()
@@ -551,15 +555,38 @@ def _prose_passages(local: Path, chunk_words: int) -> Iterator[Passage]:
         title = file.stem
         if opening := re.match(r"(?s:---\s.*?\n---\s++)?# +(?P<heading>.+)", text):  # or after front matter
             title = _unmarked(opening)
-        title = _text(title)
         name = _text(file.relative_to(local.parent).as_posix())
-        if suffix in _MARKDOWN:
+        if suffix in _MARKDOWN and markdown == "parsed":
+            heading, text = _parse_markdown(text)
+            title = heading or file.stem
+        elif suffix in _MARKDOWN:
             text = _HEADING.sub(_unmarked, text)
         for number, chunk in enumerate(_chunks(text, chunk_words)):
             empty = False
-            yield Passage(f"{name}#{number}", title, chunk)
+            yield Passage(f"{name}#{number}", _text(title), chunk)
     if empty:
         raise UserError(f"{local} holds no text that can be read; check the path")
+
+
+def _parse_markdown(source: str) -> tuple[str, str]:
+    """Its opening heading, if any, and the words that a reader sees: each block or table row a sentence."""
+    parser = MarkdownIt("js-default").use(front_matter_plugin)
+    tree = SyntaxTreeNode(parser.parse(source))
+
+    def words(node: SyntaxTreeNode) -> str:
+        if not node.children:
+            return " " if node.type.endswith("break") else node.content
+        return (" | " if node.type == "tr" else "").join(map(words, node.children))
+
+    kinds = ("heading", "paragraph", "tr", "fence", "code_block")
+    blocks = [node for node in tree.walk() if node.type in kinds]
+    sentences = []
+    for block in blocks:
+        text = words(block).strip()
+        is_code = not block.children
+        sentences.append(f"{text}." if text[-1:].isalnum() and not is_code else text)
+    title = words(blocks[0]) if blocks and blocks[0].tag == "h1" else ""
+    return title, "\n\n".join(sentences)
 
 
 def _unmarked(match: re.Match[str]) -> str:

@@ -11,7 +11,7 @@ import subprocess
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,8 +33,10 @@ from nanocapo.errors import UserError, warn
 from nanocapo.model import check_start, fingerprint, save_model
 from nanocapo.plugins import keep_plug_files
 from nanocapo.records import Episode, write_episodes
+from nanocapo.run.diagnosis import causes, logged_rows
 from nanocapo.storage import (
     HOME,
+    Record,
     digest,
     lock_folder,
     read_json,
@@ -57,6 +59,7 @@ MAY_CHANGE = {
     "eval",
     "checkpoints",
     "wandb",
+    "tensorboard",
 }
 
 
@@ -110,7 +113,7 @@ def _start(run: Path, stages: Stages) -> None:
     config = run / "config.yaml"
     is_ours = config.exists() and config.read_bytes().startswith(b"version:")  # and not a person's own file
     stored = [*run.glob("*/checkpoints/step-*"), *run.glob("*/model")]
-    if not is_ours or stored or read_rows(run / "metrics.jsonl"):
+    if not is_ours or stored or any(row["step"] for row in read_rows(run / "metrics.jsonl")):
         _require_empty(run)
         return
     saved = _saved_stages(run, stages)  # it failed before its first step, and may simply be started again
@@ -145,6 +148,9 @@ def _resume(run: Path, stages: Stages) -> Stages:
             )
         steps = saved[name].steps
         if stages[name].steps == steps:
+            other_best = stages[name].checkpoints.best != saved[name].checkpoints.best
+            if other_best and is_finished(run / name, steps):
+                raise UserError(f"stage {name} has exported its model; for another, pass --from-stage {name}")
             continue
         checkpoints = checkpoint_steps(run / name)
         done = steps if is_finished(run / name, steps) else max(checkpoints, default=0)
@@ -164,12 +170,13 @@ def _resume(run: Path, stages: Stages) -> Stages:
 
 
 def with_recipe_of(saved: Config, config: Config) -> Config:
-    """Left unset, pooling and length are the encoder's own. A stage that began with others keeps those."""
+    """A stage keeps its encoder's pooling and length, unless they are set, and its reading of Markdown."""
     recipe = {
         "pooling": config.retriever.pooling or saved.retriever.pooling,
         "max_tokens": config.retriever.max_tokens or saved.retriever.max_tokens,
     }
-    return config.model_copy(update={"retriever": config.retriever.model_copy(update=recipe)})
+    data = config.data.model_copy(update={"markdown": saved.data.markdown})
+    return config.model_copy(update={"retriever": config.retriever.model_copy(update=recipe), "data": data})
 
 
 def _saved_stages(run: Path, now: Stages) -> Stages:
@@ -346,30 +353,41 @@ def save_checkpoint(folder: Path, step: int, policy: Any, critic: Any) -> None:
     if distributed.is_main():
         write_json(partial / "checkpoint.json", {"step": step})
         partial.rename(final)
-        for old in checkpoint_steps(folder)[: -policy.config.checkpoints.keep]:
+        settings = policy.config.checkpoints
+        saved = checkpoint_steps(folder)
+        best = best_step(logged_rows(folder), settings.best, among=saved)
+        for old in set(saved[: -settings.keep]) - {best}:
             remove(final.with_name(f"step-{old:06d}"))
+
+
+def best_step(rows: list[Record], metric: str | None, among: Collection[int]) -> int | None:
+    """The first of these steps with the highest value; None if none has one."""
+    scores = {row["step"]: row[metric] for row in rows if metric and metric in row and row["step"] in among}
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 def restore(folder: Path, policy: Any, critic: Any) -> int:
     """Load the last checkpoint, whatever number of ranks saved it, and forget what was logged after it."""
-    step = max(checkpoint_steps(folder), default=0)
-    if step:
-        path = folder / "checkpoints" / f"step-{step:06d}"
-        read_json(path / "checkpoint.json")  # for its format version
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                dcp.load(_state(policy, critic), checkpoint_id=path)
-        except dcp.CheckpointException as error:
-            raise UserError(
-                f"could not load {path} ({_cause(error)}); delete it to go back further"
-            ) from None
+    step = max(checkpoint_steps(folder), default=-1)  # step 0 is the first validation
+    if step >= 0:
+        load_checkpoint(folder, step, policy, critic)
     if distributed.is_main():
         log = folder.parent / "metrics.jsonl"
         write_rows(log, [row for row in read_rows(log) if row["stage"] != folder.name or row["step"] <= step])
         for file in folder.glob("episodes/step-*.jsonl"):
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
-    return step
+    return max(step, 0)
+
+
+def load_checkpoint(folder: Path, step: int, policy: Any, critic: Any = None) -> None:
+    path = folder / "checkpoints" / f"step-{step:06d}"
+    read_json(path / "checkpoint.json")  # for its format version
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(_state(policy, critic), checkpoint_id=path)
+    except dcp.CheckpointException as error:
+        raise UserError(f"could not load {path} ({_cause(error)}); delete it to go back further") from None
 
 
 def _state(policy: Any, critic: Any) -> dict[str, Any]:
@@ -381,12 +399,28 @@ def _cause(error: dcp.CheckpointException) -> str:
     return (str(failure).splitlines() or [type(failure).__name__])[0]
 
 
-def export_model(folder: Path, weights: dict[str, Any], config: Config) -> None:
+def export(folder: Path, policy: Any) -> None:
+    """A collective: write the stage's model, from its last weights or from its best checkpoint."""
+    config = policy.config
+    rows = distributed.broadcast_from_main(lambda: logged_rows(folder))
+    if not any("grad_norm" in row for row in rows):
+        raise UserError(f"stage {folder.name} made no update: {causes(rows, config)[0]}")
+    step = best_step(rows, config.checkpoints.best, among=checkpoint_steps(folder))
+    if step is not None:
+        load_checkpoint(folder, step, policy)
+    elif config.checkpoints.best:
+        raise UserError(f"no step has a {config.checkpoints.best}; change checkpoints.best, then resume")
+    weights = policy.gather_weights()
+    distributed.broadcast_from_main(lambda: _write_model(folder, weights, config, step))
+
+
+def _write_model(folder: Path, weights: dict[str, Any], config: Config, best: int | None) -> None:
     cpu.release_memory()  # a further copy of the model is about to be loaded
     remove(folder / "eval")  # a stage that was given more steps has scores of an older model
     try:
         with replacing(folder / "model") as partial:
-            save_model(weights, config, partial, folder)
+            survives = save_model(weights, config, partial, folder)
+            write_json(folder / "export.json", {"best_step": best, "survives_rounding": survives})
             save_settings(config, partial)
     except Exception as error:
         # The tokenizer's writer raises a bare Exception.

@@ -1,13 +1,15 @@
-"""What a stage says as it runs: its metrics, the progress bar, and warnings of the usual collapses."""
+"""What a stage says as it runs: its metrics, the progress bar, and what diagnosis.py finds."""
 
 import contextlib
 import math
+import re
 import signal
 import sys
 import threading
 import time
+import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -21,32 +23,12 @@ from nanocapo.config import Config
 from nanocapo.errors import require, warn
 from nanocapo.losses import Tokens
 from nanocapo.records import Episode
-from nanocapo.run.folders import save_checkpoint
+from nanocapo.run.diagnosis import WINDOW, diagnose, logged_rows
+from nanocapo.run.folders import best_step, checkpoint_steps, save_checkpoint
 from nanocapo.run.report import write_report
-from nanocapo.storage import append_rows, read_rows
+from nanocapo.storage import append_rows, read_json, write_json
 
 Row = dict[str, float]
-WINDOW = 5  # steps at the start of a stage, and at its present end, that are compared
-
-# metric -> (is this a collapse, given its early and its recent mean; what to tell the user)
-COLLAPSES: dict[str, tuple[Callable[[float, float], bool], str]] = {
-    "groups_with_variance": (
-        lambda early, recent: recent == 0,
-        "no reward variance in any group; raise group_size or the temperature, or change the questions",
-    ),
-    "entropy": (
-        lambda early, recent: recent < early / 4,
-        "entropy is falling away; lower optim.lr, or set loss.kl or loss.entropy",
-    ),
-    "action/malformed": (
-        lambda early, recent: recent > early + 0.1,
-        "malformed actions are rising; lower optim.lr, or set loss.kl",
-    ),
-    "sampler_gap": (
-        lambda early, recent: recent > max(3 * early, 0.05),
-        "the sampler gap is growing; try precision=fp32 to see whether rounding is the cause",
-    ),
-}
 
 
 def episode_metrics(episodes: Sequence[Episode], outage: bool = False) -> Row:
@@ -54,17 +36,19 @@ def episode_metrics(episodes: Sequence[Episode], outage: bool = False) -> Row:
     row = _shares("status", [episode.status for episode in episodes])
     if outage:  # no reward is logged: the outage chose which episodes have one
         return row | {"outage": 1.0}
-    actions = []
+    calls = [call for episode in episodes for call in episode.trained_calls]
     rewards = defaultdict(list)
     for episode in episodes:
-        for call in episode.trained_calls:
-            actions += call.actions
         if episode.reward is not None:
             rewards["reward"].append(episode.reward)
             for part, value in episode.reward_parts.items():
                 rewards[f"reward/{part}"].append(value)
 
-    row |= _shares("action", actions)
+    row |= _shares("action", [action for call in calls for action in call.actions])
+    if calls:
+        row["reply_tokens"] = fmean(len(call.sampled_ids) for call in calls)
+        row["replies_cut"] = fmean(call.finish == "length" for call in calls)
+        row["no_action"] = fmean(map(ended_without_action, episodes))
     delegated = Counter(record.specialist for episode in episodes for record in episode.delegations)
     for name, count in sorted(delegated.items()):
         row[f"delegations/{name}"] = count / len(episodes)
@@ -74,6 +58,14 @@ def episode_metrics(episodes: Sequence[Episode], outage: bool = False) -> Row:
     if rewards:
         row["nonzero_rewards"] = fmean(reward != 0 for reward in rewards["reward"])
     return row
+
+
+def ended_without_action(episode: Episode) -> bool:
+    """A reply that the limit cut inside an action or a thought does not count."""
+    if episode.status not in ("malformed", "length") or not episode.trained_calls:
+        return False
+    last = episode.trained_calls[-1]
+    return episode.status == "malformed" or not (last.actions or last.only_thought)
 
 
 def token_sums(sums: Row, tokens: Tokens, terms: Tensor, loss_metrics: dict[str, Tensor]) -> None:
@@ -103,22 +95,6 @@ def _shares(prefix: str, names: list[str]) -> Row:
     return {f"{prefix}/{name}": count / len(names) for name, count in sorted(Counter(names).items())}
 
 
-def collapses(rows: Sequence[Row]) -> list[str]:
-    found = []
-    if rows and "outage" in rows[-1]:
-        found.append("too many episodes were lost to a failing service, so the update is skipped")
-    elif rows and "skipped" in rows[-1]:  # nothing at all was learned, so do not wait for a trend
-        found.append(COLLAPSES["groups_with_variance"][1])
-    if rows and rows[-1].get("nonfinite_steps"):
-        found.append("a gradient is NaN or inf, so its update is skipped; check the loss, or lower optim.lr")
-    for metric, (collapsed, message) in COLLAPSES.items():
-        # An action that was never taken has no column; any other metric is absent only from a skipped step.
-        values = [row.get(metric, 0.0) for row in rows if metric in row or metric.startswith("action/")]
-        if len(values) >= WINDOW and collapsed(fmean(values[:WINDOW]), fmean(values[-WINDOW:])):
-            found.append(message)
-    return list(dict.fromkeys(found))
-
-
 class Monitor:
     """Around a stage's loop. A SIGTERM or Ctrl-C lets the step end and be saved; a second acts at once."""
 
@@ -126,9 +102,10 @@ class Monitor:
         self.folder = folder
         self.config = config
         self.log = folder.parent / "metrics.jsonl"
-        self.rows = [row for row in read_rows(self.log) if row["stage"] == folder.name]
+        self.rows = distributed.broadcast_from_main(lambda: logged_rows(folder))
         self.times: Row = {}
-        self.warned: set[str] = set()
+        self.warned: set[str] = set()  # remedies
+        self.shown: dict[str, str] = {}  # beside the bar
         self.signal = 0
         self.policy = policy
         self.critic = critic
@@ -139,12 +116,21 @@ class Monitor:
         self.bar = tqdm(
             desc=folder.name, total=config.steps, initial=last_step, mininterval=pause, disable=hidden
         )
-        self.wandb = None
+        self.wandb = self.board = None
         if config.wandb and distributed.is_main():
-            name = f"{folder.parent.name}/{folder.name}"
+            record = folder / "wandb.json"
+            if not self.rows or not record.exists():
+                write_json(record, {"id": uuid.uuid4().hex})
             self.wandb = require("wandb", "wandb").init(
-                project=config.wandb, name=name, config=config.model_dump()
+                project=config.wandb,
+                name=f"{folder.parent.name}/{folder.name}",
+                config=config.model_dump(),
+                id=read_json(record)["id"],
+                resume="allow",
             )
+        if config.tensorboard and distributed.is_main():
+            writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
+            self.board = writer(folder / "tensorboard", purge_step=last_step + 1 if self.rows else 0)
 
     def __enter__(self) -> Self:
         self.handlers = {}
@@ -166,7 +152,7 @@ class Monitor:
             isinstance(error, Exception)
             and is_shared
             and self.unsaved
-            and self.unsaved[1] == self.policy.steps
+            and self.unsaved[1] == self._optimiser_steps()
         ):
             self._save(self.unsaved[0])
         for number, handler in self.handlers.items():
@@ -174,6 +160,8 @@ class Monitor:
         self.bar.close()
         if self.wandb:
             self.wandb.finish()
+        if self.board:
+            self.board.close()
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -191,15 +179,21 @@ class Monitor:
         row = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
         row |= self.times
         self.times = {}
+        self.rows.append({"step": step, **row})
         if distributed.is_main():
             self._log(step, row)
         if config.memory.release_every and step % config.memory.release_every == 0:
             cpu.release_memory()
 
         stop = max(distributed.all_gather(self.signal))
-        if "outage" not in row:  # a step lost to an outage is not saved, so that a resume takes it again
-            self.unsaved = step, self.policy.steps
-        due = step % config.checkpoints.every == 0 and "outage" not in row
+        if (
+            step and "outage" not in row
+        ):  # a step lost to an outage is not saved, so that a resume takes it again
+            self.unsaved = step, self._optimiser_steps()
+        due = step > 0 and step % config.checkpoints.every == 0 and "outage" not in row
+        if config.checkpoints.best in row:
+            rivals = distributed.broadcast_from_main(lambda: checkpoint_steps(self.folder))
+            due |= best_step(self.rows, config.checkpoints.best, among=[*rivals, step]) == step
         if due or stop or step == config.steps:
             self._save(step)
         if stop:
@@ -208,6 +202,9 @@ class Monitor:
                 lambda: print("stopped and saved; go on with --resume", file=sys.stderr)
             )
             sys.exit(128 + stop)
+
+    def _optimiser_steps(self) -> int:
+        return self.policy.steps + (self.critic.steps if self.critic else 0)
 
     def _save(self, step: int) -> None:
         self.unsaved = None
@@ -218,11 +215,16 @@ class Monitor:
         append_rows(self.log, [{"stage": self.folder.name, "step": step, **row}])
         if self.wandb:
             self.wandb.log(row, step=step)
-        shown: dict[str, str] = {key: f"{row[key]:.3f}" for key in ("loss", "reward") if key in row}
-        self.bar.set_postfix(shown, refresh=False)
-        self.bar.update()
-        self.rows.append(row)
-        for message in collapses(self.rows) if self.config.kind == "rl" else []:
-            if message not in self.warned:
-                self.warned.add(message)
-                warn(f"step {step}: {message}")
+        if self.board:
+            for name, value in row.items():
+                self.board.add_scalar(name, value, step)
+        shown = ("loss", "reward", self.config.checkpoints.best or "valid/f1")
+        self.shown |= {name: f"{row[name]:.3f}" for name in shown if name in row}
+        self.bar.set_postfix(self.shown, refresh=False)
+        self.bar.update(step > 0)
+        if step == WINDOW or step % self.config.checkpoints.every == 0 or "valid/f1" in row:
+            for finding in diagnose(self.folder, self.rows, self.config):
+                remedy = re.split("[;:]", finding)[-1]
+                if remedy not in self.warned:
+                    self.warned.add(remedy)
+                    warn(f"step {step}: {finding}")

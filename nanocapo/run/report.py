@@ -1,8 +1,12 @@
 """report.html, for a run or a sweep: tables, a chart of all that was logged, and sample episodes.
 
+    nanocapo report RUN [--step N | --test]
+
 The page needs no network. Its layout is in report.html.jinja, which escapes every value.
 """
 
+import argparse
+import contextlib
 import math
 from collections import Counter, defaultdict
 from itertools import chain
@@ -12,11 +16,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from nanocapo.config import load_stages
 from nanocapo.errors import UserError
 from nanocapo.records import ACTION, Call, Episode, read_episodes
-from nanocapo.run.scores import Row, read_evaluation, score_table
+from nanocapo.run import scores
+from nanocapo.run.diagnosis import diagnose, logged_rows
+from nanocapo.run.scores import Row, Table, read_evaluation, score_table
 from nanocapo.storage import read_json, read_rows, write_text
 
+HEADLINE = ("em", "f1", "judge", "retrieval_recall")
 MAX_POINTS = 100  # of a curve; past that, each is a mean of neighbouring steps
 MAX_GROUPS = 2  # shown from one file of episodes
 MAX_EPISODES = 4  # of one group
@@ -26,16 +34,67 @@ Curve = list[tuple[int, float]]  # (step, value); a step comes once for each see
 Charts = dict[str, dict[str, Curve]]  # by title, then by label
 
 
-def write_report(run: Path) -> None:
-    """Write `run`/report.html from what the folder holds now."""
+def write_report(run: Path, show: str = "") -> None:
+    """Write `run`/report.html from what the folder holds now. `show` is a pattern for files of episodes."""
     rows = read_rows(run / "metrics.jsonl")
     names = [row["stage"] for row in rows]
     names += sorted(path.parent.name for path in run.glob("*/episodes"))
-    sections = [stage_section(run / name, rows) for name in dict.fromkeys(names)]
+    sections = [stage_section(run / name, rows, show) for name in dict.fromkeys(names)]
+    try:
+        table, findings = outcome(run)
+    except UserError as error:
+        table, findings = [], [str(error)]
+    if table or findings:
+        sections.insert(
+            0, {"title": "Did it help?", "findings": findings, "tables": [table] if table else []}
+        )
     write_page(run, sections)
 
 
-def stage_section(stage: Path, rows: list[Row]) -> dict[str, Any]:
+def outcome(run: Path) -> tuple[Table, list[str]]:
+    """Each stage's test scores beside its start's, and what went wrong in it."""
+    stages = load_stages(run / "config.yaml") if (run / "config.yaml").exists() else {}
+    lines = []
+    findings = []
+    for name, config in stages.items():
+        found = diagnose(run / name, logged_rows(run / name), config)
+        before, after = scores.start_evaluation(run / name, stages), run / name / "eval"
+        changes = {}
+        if (before / "summary.json").exists():
+            if before.parent.name == name:
+                lines.append((f"start of {name}" if lines else "start", read_evaluation(before)[0], {}))
+            with contextlib.suppress(UserError):  # the stage is unscored, or the questions have changed since
+                changes = scores.compare([after], [before])["measures"]
+        if not found and "f1" in changes and changes["f1"]["interval"][1] < 0:
+            found.append("its test F1 is below its start's; lower optim.lr, or set checkpoints.best")
+        if (after / "summary.json").exists():
+            export = run / name / "export.json"
+            best = read_json(export)["best_step"] if export.exists() else None
+            label = name if best is None else f"{name}, best at step {best}"
+            lines.append((label, read_evaluation(after)[0], changes))
+        findings += [f"stage {name}: {finding}" for finding in found]
+
+    measures = [name for name in HEADLINE if any(line[1].get(name) is not None for line in lines)]
+    table = [["", "n", "failed"]]
+    for measure in measures:
+        table[0] += [measure, "change [95%]"]
+    for label, summary, changes in lines:
+        cells = [label, str(summary["n"]), scores.format_failed(summary)]
+        for measure in measures:
+            cells.append("-" if summary.get(measure) is None else f"{summary[measure]:.3f}")
+            cells.append(scores.format_difference(measure, changes[measure]) if measure in changes else "")
+        table.append(cells)
+    return table if lines else [], findings
+
+
+def closing_words(run: Path) -> str:
+    table, findings = outcome(run)
+    lines = [scores.format_table(table)] if table else []
+    lines += [f"warning: {finding}" for finding in findings]
+    return "\n".join([*lines, f"report: {run / 'report.html'}"])
+
+
+def stage_section(stage: Path, rows: list[Row], show: str = "") -> dict[str, Any]:
     curves = logged_curves(rows, stage.name)
     charts: Charts = defaultdict(dict)
     for key, curve in curves.items():
@@ -56,6 +115,9 @@ def stage_section(stage: Path, rows: list[Row]) -> dict[str, Any]:
         files = sorted(stage.glob("episodes/*.jsonl"))
         for file in files[:1] + files[1:][-1:]:
             episodes[file.stem] = sample_groups(read_episodes(file))
+        if show:
+            chosen = [episode for file in sorted(stage.glob(show)) for episode in read_episodes(file)]
+            episodes = {show: sample_groups(chosen, limit=None)} if chosen else {}
     except UserError as error:  # a damaged record belongs on the page; it is no reason to stop training
         notes.append(str(error))
     title = f"Stage {stage.name}"
@@ -131,7 +193,7 @@ def plot(curves: dict[str, Curve]) -> dict[str, Any]:
     return {"lines": drawn, "x": [first, last], "y": [high, (low + high) / 2, low]}
 
 
-def sample_groups(episodes: list[Episode]) -> list[list[Episode]]:
+def sample_groups(episodes: list[Episode], limit: int | None = MAX_GROUPS) -> list[list[Episode]]:
     """The groups whose rewards differ most, since they teach most: of each, its best and worst episodes."""
 
     def reward(episode: Episode) -> float:
@@ -142,7 +204,7 @@ def sample_groups(episodes: list[Episode]) -> list[list[Episode]]:
         by_draw[episode.group, episode.task_id].append(episode)
     groups = list(by_draw.values())
     groups.sort(key=lambda group: reward(group[0]) - reward(group[-1]))
-    return [[best, *others][:MAX_EPISODES] for *others, best in groups[:MAX_GROUPS]]
+    return [[best, *others][: limit and MAX_EPISODES] for *others, best in groups[:limit]]
 
 
 def by_route(call: Call) -> list[tuple[str, str]]:
@@ -159,3 +221,21 @@ def number(value: float | None) -> str:
     if value is None:
         return "–"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Rebuild a run's report.html, and print its closing table.")
+    parser.add_argument("run", type=Path)
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--step", type=int, help="show every group of this RL step")
+    shown.add_argument("--test", action="store_true", help="show every test episode")
+    args = parser.parse_args()
+    if not (args.run / "launches.json").exists() and not (args.run / "metrics.jsonl").exists():
+        raise UserError(f"{args.run} is no run folder; name the `out` of a run")
+    show = "eval/episodes/*.jsonl" if args.test else ""
+    if args.step is not None:
+        show = f"episodes/step-{args.step:06d}.jsonl"
+    if show and not any(args.run.glob(f"*/{show}")):
+        raise UserError(f"no stage of {args.run} has {show}; choose among the files that it has")
+    write_report(args.run, show)
+    print(closing_words(args.run))

@@ -16,7 +16,7 @@ from scipy.special import stdtrit as t_quantile
 from tqdm import tqdm
 
 from nanocapo.batcher import run_async
-from nanocapo.config import Budget, Role, load_stages
+from nanocapo.config import Budget, Role, Stages, load_stages, stage_named
 from nanocapo.endpoint import Endpoint
 from nanocapo.errors import PolicyFailure, ServiceError, UserError, printable, warn
 from nanocapo.records import Message, Task
@@ -273,6 +273,16 @@ def find_evaluations(folder: Path) -> dict[str, Path]:
     return {str(stage): stage / "eval" for stage in stages}
 
 
+def start_evaluation(stage: Path, stages: Stages) -> Path:
+    """The folder with the scores of a stage's starting model. The stage before may have the same task."""
+    config = stages[stage.name]
+    earlier = stage_named(config.model) or ""
+    task = {"data", "retriever", "harness", "budget"}
+    if earlier in stages and stages[earlier].model_dump(include=task) == config.model_dump(include=task):
+        return stage.parent / earlier / "eval"
+    return stage / "eval-start"
+
+
 def read_evaluation(folder: Path) -> tuple[Summary, dict[str, Row]]:
     """Its summary, and its rows by question id, with its predictions scored by today's metrics."""
     if not (folder / "summary.json").is_file():
@@ -377,6 +387,12 @@ def format_difference(measure: str, pair: Summary) -> str:
     return format_score(measure, pair["difference"], pair["interval"], "+")
 
 
+def format_failed(summary: Summary) -> str:
+    """The share of episodes that the policy ended with no answer."""
+    failed = sum(count for status, count in summary["statuses"].items() if status not in ("ok", "void"))
+    return f"{failed / summary['n']:.0%}"
+
+
 def score_table(summaries: dict[str, Summary]) -> Table:
     """A line for each summary, and under it one for each of its data sets if it has several."""
     entries = []
@@ -388,7 +404,7 @@ def score_table(summaries: dict[str, Summary]) -> Table:
             entries.append(("  macro average", summary["macro"]))
     measures = [name for name in MEASURES if any(name in part for _, part in entries)]
 
-    table = [["", "n", *measures, ""]]
+    table = [["", "n", *measures, "failed", ""]]
     for name, part in entries:
         line = [name, str(part["n"])]
         for measure in measures:
@@ -396,6 +412,7 @@ def score_table(summaries: dict[str, Summary]) -> Table:
             # Every interval would not fit a terminal.
             interval = part["intervals"].get(measure) if measure in ("em", "f1", "judge") else ()
             line.append("-" if mean is None else format_score(measure, mean, interval))
+        line.append(format_failed(part))
         unscored = [f"{count} unscored ({cause})" for cause, count in part["unscored"].items() if count]
         line.append(", ".join(unscored))
         table.append(line)

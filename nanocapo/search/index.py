@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from nanocapo.config import Data
 from nanocapo.data.files import resolve
-from nanocapo.data.layouts import read_passages
+from nanocapo.data.layouts import is_prose, read_passages
 from nanocapo.errors import UserError, warn
 from nanocapo.records import Passage
 from nanocapo.storage import cache_folder, digest, file_stamps, read_json, write_json
@@ -87,12 +87,17 @@ def open_index(
         files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
         stamps.append(file_stamps(files))
     stamp = digest(stamps, data.columns, data.chunk_words)
+    saved = manifest(root)
+    markdown = saved.get("markdown", "verbatim") if place and saved else data.markdown
+    if markdown == "parsed" and any(is_prose(path, data.columns) for path in paths):
+        stamp += " parsed"
     if not _is_current(root, recipe, stamp):  # asked before locking, so that a read-only folder opens
         with FileLock(root / _LOCK):
             if not _is_current(root, recipe, stamp):  # another rank may have built it while this one waited
-                passages = read_passages(names, data.columns, data.chunk_words)
+                passages = read_passages(names, data.columns, data.chunk_words, markdown)
                 corpus_hash = _refresh(root, passages, build, replace=not place)
-                write_json(root / _MANIFEST, {"recipe": recipe, "corpus": corpus_hash, "stamp": stamp})
+                record = {"recipe": recipe, "corpus": corpus_hash, "stamp": stamp, "markdown": markdown}
+                write_json(root / _MANIFEST, record)
     return Index(root / (_DATA + manifest(root)["corpus"]))
 
 
