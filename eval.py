@@ -104,6 +104,7 @@ def evaluate(
         searched = any(row["searches"] for row in predictions)
         retriever = runtime.retriever.identity if searched else None
         setup.update(retriever=retriever, temperature=temperature, evidence_rules=scores.EVIDENCE_RULES)
+        setup["frozen_roles"] = runtime.has_used_frozen
         judge = config.roles["judge"] if config.eval.judge else None
         return scores.score_predictions(tasks, predictions, folder, judge, setup)
 
@@ -162,7 +163,8 @@ def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
         warn(f"this step has no validation scores: {error}")
         return {}
     names = ("em", "f1", "judge", "retrieval_recall")
-    return {f"valid/{name}": summary[name] for name in names if summary.get(name) is not None}
+    row = {f"valid/{name}": summary[name] for name in names if summary.get(name) is not None}
+    return row | {"valid_questions": len(tasks)}
 
 
 def has_test(config: Config) -> bool:
@@ -199,7 +201,7 @@ def score_start(folder: Path, stages: Stages) -> None:
     out = scores.start_evaluation(folder, stages)
     is_wanted = config.eval.start and has_test(config) and out.parent == folder
     if is_wanted and not distributed.broadcast_from_main(lambda: has_trained(folder)):
-        evaluate(Runtime(config), load_data(config.data, config.retriever).test, out)
+        evaluate(Runtime(config), load_data(config.data, config.retriever).test, out, resume=True)
         cpu.release_memory()
 
 

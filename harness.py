@@ -182,7 +182,7 @@ async def central(
                 raise _unreadable(reply)
             retries -= 1
         if not reply.actions:
-            team.stack.append(Entry("error", "Reply with a tool call."))
+            team.stack.append(Entry("error", "Reply with a tag." if tags else "Reply with a tool call."))
     raise PolicyFailure("out_of_turns")
 
 

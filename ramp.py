@@ -27,7 +27,8 @@ from tqdm import tqdm
 from nanocapo.actions import unlisted
 from nanocapo.batcher import run_async
 from nanocapo.config import Config, Data, Role
-from nanocapo.data.layouts import read_passages
+from nanocapo.data.files import resolve
+from nanocapo.data.layouts import is_prose, read_passages
 from nanocapo.data.tasks import TaskEnv
 from nanocapo.endpoint import Endpoint
 from nanocapo.errors import PolicyFailure, UserError, run_command
@@ -52,6 +53,7 @@ EXTRACT_PROMPT = (
 )
 CLOZE_PROMPT = f"Write the words that {MASK} stands for."
 CHUNK_WORDS = Data().chunk_words
+MAX_HELD = 250_000  # passages in memory while sampling
 BATCH = 64  # passages whose spans an LLM is asked for at once
 
 
@@ -238,7 +240,7 @@ def model_surprise(name: str) -> Surprise:
     return surprise
 
 
-def shuffled(read: Callable[[], Iterable[Passage]], seed: int, chunk: int = 250_000) -> Iterator[Passage]:
+def shuffled(read: Callable[[], Iterable[Passage]], seed: int, chunk: int = MAX_HELD) -> Iterator[Passage]:
     """Every passage once. The corpus is read again for each chunk, since it may not fit in memory."""
     last_key = (-1, -1)
     while True:
@@ -267,14 +269,17 @@ def write_tasks(args: argparse.Namespace) -> int:
     options = [args.seed, args.max_masks, args.llm_model, args.perplexity, args.hide_source, args.target]
     if args.chunk_words != CHUNK_WORDS:
         options.append(args.chunk_words)
-    read = partial(read_passages, args.corpus, chunk_words=args.chunk_words)
+    if args.markdown == "parsed" and is_prose(resolve(args.corpus)):
+        options.append("parsed")
+    read = partial(read_passages, args.corpus, chunk_words=args.chunk_words, markdown=args.markdown)
     last = last_row(args.out)
     # With a limit, passages come in a random order, so that the tasks are a sample. A file keeps its order.
     is_sample = last.get("recipe") != digest(*options) if last else bool(args.limit)
     if is_sample:
         options.append("shuffled")
     recipe = digest(*options)
-    passages = enumerate(shuffled(read, args.seed) if is_sample else read())
+    chunk = min(10 * (args.limit or MAX_HELD), MAX_HELD)  # most passages give a task
+    passages = enumerate(shuffled(read, args.seed, max(chunk, 1000)) if is_sample else read())
     if last:
         found = last.get("recipe") == recipe and next(islice(passages, last["position"], None), None)
         if not found or found[1].id != last["passage_id"]:
@@ -308,6 +313,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-masks", type=int, default=4)
     parser.add_argument("--chunk-words", type=int, default=CHUNK_WORDS, help="as data.chunk_words will be")
+    parser.add_argument("--markdown", choices=["parsed", "verbatim"], default="parsed", help="likewise")
     parser.add_argument("--llm-url", help="find spans with the model at this endpoint, not by rules")
     parser.add_argument("--llm-model")
     parser.add_argument("--llm-key-env", metavar="VARIABLE", help="the variable that holds its key")

@@ -102,7 +102,10 @@ def check_arms(arms: Arms) -> None:
 
 def trained_as(config: Config) -> dict[str, Any]:
     """A stage's settings, without those that a resume may change to no effect on what is learned."""
-    return config.model_dump(exclude=set(MAY_CHANGE) - {"steps"}, exclude_defaults=True)
+    settings = config.model_dump(exclude=set(MAY_CHANGE) - {"steps"}, exclude_defaults=True)
+    if config.checkpoints.best:  # these choose the model that is exported
+        settings["best"] = [config.checkpoints.best, config.eval.every]
+    return settings
 
 
 def stage_hashes(job: Job) -> list[str]:

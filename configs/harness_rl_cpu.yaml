@@ -25,7 +25,7 @@ stages:
     batch_size: 10
     tasks: {name: with_steps, limit: 1000, longest: 2}
     optim: {lr: 2e-4, warmup: 4, decay: linear}
-    demonstrations: {teacher: {name: steps, whole: 0.15}, min_reward: null}
+    demonstrations: {teacher: {name: steps, whole: 0.5}, min_reward: null}
   rl:
     kind: rl
     steps: 100

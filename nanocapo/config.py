@@ -72,7 +72,7 @@ class Data(Section):
     sample: Count | None = None  # questions drawn from each valid and test set
     seed: int = 0  # of the split and the sample: apart from the run's, so that seeds can be compared
     chunk_words: Count = 100  # passage length for a folder of text
-    markdown: Literal["parsed", "verbatim"] = "parsed"  # verbatim keeps front matter, URLs and markup
+    markdown: Literal["parsed", "verbatim"] = "parsed"  # verbatim keeps front matter and markup
 
 
 class Retrieval(Section):

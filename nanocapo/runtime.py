@@ -157,6 +157,10 @@ class Runtime:
         return self._frozen[name]
 
     @property
+    def has_used_frozen(self) -> bool:
+        return bool(self._frozen)
+
+    @property
     def reference(self) -> LocalModel:
         """The model behind a loss's `ref_logprob`. It reads the policy's ids, so they must mean the same."""
         name = self.config.reference

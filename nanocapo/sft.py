@@ -111,14 +111,16 @@ def _finish(turn: Turn, answer: str) -> str:
 async def steps(task: Task, episode: Episode, turn: Turn, env: Env, whole: Share = 0.0) -> str:
     """Give a researcher the data set's own steps, each filled in with what it has really reported so far.
 
-    The answer is the last report, or for a comparison the gold one. A share `whole` of the questions are
-    asked whole instead, so that RL can try both ways. A question with no steps gets the scripted teacher.
+    The answer is the last report, or for a comparison the gold one. A share `whole` of MuSiQue's questions
+    are asked whole instead, so that RL can try both ways; one search seldom answers 2Wiki's. A question with
+    no steps gets the scripted teacher.
     """
     plan = published_steps(task)
     if not plan or turn.role != "central":
         return await scripted(task, episode, turn, env, k=2)
     is_chain = span_match(plan[-1][1], task.answers) and "#" in plan[-1][0]
-    if is_chain and random.Random(task.id).random() < whole:
+    is_musique = "question_decomposition" in (task.extra.get("metadata") or {}) | task.extra
+    if is_chain and is_musique and random.Random(task.id).random() < whole:
         plan = [(task.question, task.answers[0])]
     reports = [delegation.report for delegation in episode.delegations]
     if len(reports) >= len(plan):

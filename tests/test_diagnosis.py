@@ -11,11 +11,13 @@ from common import HOME, call_main, make_config, metrics, same_weights, train
 
 from nanocapo import __main__ as launcher
 from nanocapo import train as train_script
+from nanocapo.config import load_stages
 from nanocapo.errors import UserError
+from nanocapo.model import tiny_model
 from nanocapo.records import Task
 from nanocapo.run import folders, report
 from nanocapo.run.diagnosis import causes, diagnose
-from nanocapo.run.scores import score_predictions
+from nanocapo.run.scores import score_predictions, start_evaluation
 from nanocapo.storage import write_json
 
 HEALTHY = {"reward": 0.4, "status/ok": 1.0, "groups_with_variance": 0.5, "nonzero_rewards": 0.5}
@@ -44,11 +46,12 @@ def commands(heading):
         ({"status/ok": 0.1, "no_action": 0.9}, "finish collapsed from 1.00 to 0.10"),
         ({"reward": 0.1}, "reward collapsed from 0.40 to 0.10"),
         ({"sampler_gap": 0.2}, "sampler gap is growing"),
-        ({"nonfinite_steps": 1.0}, "5 of 10 updates were skipped: they had a NaN"),
+        ({"nonfinite_steps": 1.0}, "5 of 10 updates were skipped for a NaN"),
+        ({"status/length": 0.6}, "ran out of room"),
     ],
 )
 def test_each_fault_has_one_finding(late, words):
-    [finding] = causes(rows_of(*[{}] * 5, *[late] * 5), make_config())
+    [(finding, _)] = causes(rows_of(*[{}] * 5, *[late] * 5), make_config())
     assert words in finding
 
 
@@ -57,9 +60,15 @@ def test_a_noisy_reward_and_one_tied_step_are_healthy():
     assert causes(rows_of(*noisy, TIED | {"skipped": 1.0}), make_config()) == []
 
 
+def test_a_fall_within_a_small_validation_sets_noise_is_no_collapse():
+    for questions, count in (10, 0), (200, 1):
+        rows = rows_of(*({"valid/f1": f1, "valid_questions": questions} for f1 in (0.1, 0.2, 0.0)))
+        assert len(causes(rows, make_config())) == count
+
+
 def test_a_change_that_bf16_rounds_away_is_named(tmp_path):
     write_json(tmp_path / "export.json", {"best_step": None, "survives_rounding": 0.12})
-    [finding] = diagnose(tmp_path, [], make_config())
+    [(finding, _)] = diagnose(tmp_path, [], make_config())
     assert finding.startswith("only 12% of the change")
 
 
@@ -108,10 +117,11 @@ def test_your_documents_start_to_finish(tmp_path, monkeypatch, capsys):
 def test_the_closing_table_pairs_each_stage_with_its_start(smoke_run, tmp_path):
     assert [line[:3] for line in report.outcome(smoke_run)[0][1:2]] == [["start", "8", "100%"]]
     shutil.copy(smoke_run / "config.yaml", tmp_path)
+    stages = load_stages(tmp_path / "config.yaml")
     tasks = [Task(str(number), f"Q{number}", ["a1"]) for number in range(4)]
     for folder, right in {"warm/eval-start": 1, "warm/eval": 4, "rl/eval": 0}.items():
         rows = [{"id": number, "prediction": "a1" if number < right else "b"} for number in range(4)]
-        score_predictions(tasks, rows, tmp_path / folder)
+        score_predictions(tasks, rows, tmp_path / folder, setup={"frozen_roles": False})
     table, [finding] = report.outcome(tmp_path)
     # The differences 0, 1, 1, 1 have a standard error of 0.25, and t(3) is 3.182.
     assert [[line[0], *line[5:]] for line in table[1:]] == [
@@ -120,6 +130,9 @@ def test_the_closing_table_pairs_each_stage_with_its_start(smoke_run, tmp_path):
         ["rl", "0.000", "-1.000 [-1.000, -1.000]"],
     ]
     assert finding.startswith("stage rl: its test F1 is below its start's")
+
+    score_predictions(tasks, rows, tmp_path / "warm/eval", setup={"frozen_roles": True})
+    assert start_evaluation(tmp_path / "rl", stages) == tmp_path / "rl/eval-start"
 
 
 @pytest.fixture
@@ -155,6 +168,13 @@ def test_the_best_checkpoint_is_exported_after_a_kill(peaked, capsys):
 
     events = EventAccumulator(str(run / "warm/tensorboard")).Reload().Scalars("valid/f1")
     assert [event.step for event in events] == list(range(7))
+
+
+def test_a_stage_that_only_does_harm_exports_its_start(peaked, monkeypatch):
+    scores = iter([0.5, 0.4, 0.3])
+    monkeypatch.setattr(train_script, "validate", lambda *_: {"valid/f1": next(scores)})
+    run = peaked("run", "data.valid=toy:valid?size=10", "eval.every=3", "checkpoints.best=valid/f1")
+    assert same_weights(run / "warm/model", tiny_model())
 
 
 def test_a_resume_goes_on_with_the_same_wandb_run(peaked, monkeypatch):

@@ -344,3 +344,10 @@ def test_markdown_is_read_as_a_reader_sees_it(tmp_path):
     )
     [verbatim] = read_passages(str(tmp_path), markdown="verbatim")
     assert "owner: secret" in verbatim.text and "https://example.com/priya" in verbatim.text
+
+
+def test_markdown_keeps_its_text_between_rules_and_in_html(tmp_path):
+    text = "---\n\n<img src='https://example.com'>\n\n# C#\nIt is <b>good</b>"
+    text += "\n\n---\n<!-- draft --><p>A &amp; B</p>"
+    (tmp_path / "a.md").write_text(text)
+    assert [(p.title, p.text) for p in read_passages(str(tmp_path))] == [("C#", "C#. It is good. A & B.")]

@@ -451,6 +451,7 @@ def published_steps(task: Task) -> list[tuple[str, str]]:
 
 _MARKDOWN = (".md", ".markdown", ".mdx")
 _PROSE = (*_MARKDOWN, ".rst", ".txt")
+_HTML_MARKUP = re.compile(r"<!--.*?(?:-->|\Z)|<[^<>]*>", re.DOTALL)
 # Fenced code is matched too, so that a # in it, which is a comment, is no heading.
 _HEADING = re.compile(r"^(```|~~~)(?s:.*?)(?:^\1|\Z)|^ {0,3}#{1,6}[ \t]+(?P<heading>[^\r\n]*)", re.MULTILINE)
 
@@ -570,21 +571,25 @@ def _prose_passages(local: Path, chunk_words: int, markdown: str) -> Iterator[Pa
 
 def _parse_markdown(source: str) -> tuple[str, str]:
     """Its opening heading, if any, and the words that a reader sees: each block or table row a sentence."""
-    parser = MarkdownIt("js-default").use(front_matter_plugin)
+    parser = MarkdownIt("js-default", {"html": True})
+    if re.match(r"---\s+[\w-]+:", source):  # or those dashes are only a rule
+        parser.use(front_matter_plugin)
     tree = SyntaxTreeNode(parser.parse(source))
 
     def words(node: SyntaxTreeNode) -> str:
+        if node.type.startswith("html"):
+            return html.unescape(_HTML_MARKUP.sub(" " if node.block else "", node.content))
         if not node.children:
             return " " if node.type.endswith("break") else node.content
         return (" | " if node.type == "tr" else "").join(map(words, node.children))
 
-    kinds = ("heading", "paragraph", "tr", "fence", "code_block")
-    blocks = [node for node in tree.walk() if node.type in kinds]
+    kinds = ("heading", "paragraph", "tr", "fence", "code_block", "html_block")
+    blocks = [node for node in tree.walk() if node.type in kinds and words(node).strip()]
     sentences = []
     for block in blocks:
         text = words(block).strip()
-        is_code = not block.children
-        sentences.append(f"{text}." if text[-1:].isalnum() and not is_code else text)
+        is_code = block.type in ("fence", "code_block")
+        sentences.append(f"{text}." if text[-1] not in ".!?:" and not is_code else text)
     title = words(blocks[0]) if blocks and blocks[0].tag == "h1" else ""
     return title, "\n\n".join(sentences)
 

@@ -11,38 +11,41 @@ import torch
 import transformers
 from pydantic import PositiveInt
 
-from nanocapo.config import Config
 from nanocapo.distributed import pick_device
 from nanocapo.model import compute_dtype
-from nanocapo.records import Env, Passage
+from nanocapo.records import Passage
+from nanocapo.rollout import EpisodeEnv
 
 READER = "deepset/roberta-base-squad2"
 MAX_TOKENS = 320  # of a question with its passage
 MAX_SPAN = 15  # tokens
 MARGIN = 3.0  # a passage that scores this far below the best seldom wins, and is not worth reading
+Reader = tuple[str, torch.device, torch.dtype]
 
 
-async def extractive(task: str, env: Env, k: PositiveInt = 2, reader: str = READER) -> str:
+async def extractive(task: str, env: EpisodeEnv, k: PositiveInt = 2, reader: str = READER) -> str:
     """Answers one simple question in a few words."""
     hits = await env.search(task, k)
     passages = [hit for hit in hits if hit.score >= hits[0].score - MARGIN]
-    spans = await asyncio.gather(*(env.batched(best_spans, (reader, task, hit)) for hit in passages))
+    config = env.runtime.config
+    model = (reader, pick_device(config.device), compute_dtype(config))
+    spans = await asyncio.gather(*(env.batched(best_spans, (model, task, hit)) for hit in passages))
     # A reranker's score and the reader's are both logits, so they add.
     scored = [(hit.score + score, text) for hit, (score, text) in zip(passages, spans)]
     return max(scored)[1] if scored else "Nothing was found."
 
 
-async def one_search(question: str, env: Env, k: PositiveInt = 2, reader: str = READER) -> str:
+async def one_search(question: str, env: EpisodeEnv, k: PositiveInt = 2, reader: str = READER) -> str:
     """The baseline, as a harness: the researcher gets the whole question, and its report is the answer."""
     return await extractive(question, env, k, reader)
 
 
 @torch.no_grad()
-def best_spans(requests: list[tuple[str, str, Passage]]) -> list[tuple[float, str]]:
+def best_spans(requests: list[tuple[Reader, str, Passage]]) -> list[tuple[float, str]]:
     """For each (reader, question, passage): the best span's score, and its text."""
     results = []
     for reader, question, passage in requests:  # on a CPU, padding would cost more than a batch saves
-        tokenizer, model = load_reader(reader)
+        tokenizer, model = load_reader(*reader)
         text = f"{passage.title}: {passage.text}"
         inputs = tokenizer(
             question,
@@ -67,7 +70,6 @@ def best_spans(requests: list[tuple[str, str, Passage]]) -> list[tuple[float, st
 
 
 @functools.cache
-def load_reader(name: str) -> tuple[Any, Any]:
-    dtype = compute_dtype(Config(model=name))
+def load_reader(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(name, dtype=dtype)
-    return transformers.AutoTokenizer.from_pretrained(name), model.to(pick_device("auto"))
+    return transformers.AutoTokenizer.from_pretrained(name), model.to(device)

@@ -136,6 +136,7 @@ def _resume(run: Path, stages: Stages) -> Stages:
     begun = [name for name in saved if has_trained(run / name)]
     if list(stages)[: len(begun)] != begun:
         raise UserError(f"{run} has trained stages {begun}; keep them first, or choose another out")
+    stages = {name: with_markdown_of(saved, config) for name, config in stages.items()}
     free: Any = dict.fromkeys(MAY_CHANGE, True) | {"budget": {"stall"}}
     for name in begun:
         stages[name] = with_recipe_of(saved[name], stages[name])
@@ -175,8 +176,18 @@ def with_recipe_of(saved: Config, config: Config) -> Config:
         "pooling": config.retriever.pooling or saved.retriever.pooling,
         "max_tokens": config.retriever.max_tokens or saved.retriever.max_tokens,
     }
-    data = config.data.model_copy(update={"markdown": saved.data.markdown})
+    data = with_markdown_of({"": saved}, config).data
     return config.model_copy(update={"retriever": config.retriever.model_copy(update=recipe), "data": data})
+
+
+def with_markdown_of(saved: Stages, config: Config) -> Config:
+    """Unless it is set, a run goes on reading Markdown as it began, since that decides the passages' ids."""
+    if not saved or "markdown" in config.data.model_fields_set:
+        return config
+    first = next(iter(saved.values()))
+    return config.model_copy(
+        update={"data": config.data.model_copy(update={"markdown": first.data.markdown})}
+    )
 
 
 def _saved_stages(run: Path, now: Stages) -> Stages:
@@ -216,6 +227,7 @@ def _branch(run: Path, stages: Stages, reused: list[str], source: Path) -> Stage
                     source / name, copy, ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True
                 )
     write_rows(run / "metrics.jsonl", rows)
+    stages = {name: with_markdown_of(saved if reused else {}, config) for name, config in stages.items()}
     return stages | {name: saved[name] for name in reused}
 
 
@@ -355,7 +367,7 @@ def save_checkpoint(folder: Path, step: int, policy: Any, critic: Any) -> None:
         partial.rename(final)
         settings = policy.config.checkpoints
         saved = checkpoint_steps(folder)
-        best = best_step(logged_rows(folder), settings.best, among=saved)
+        best = best_step(logged_rows(folder), settings.best, among=[0, *saved])
         for old in set(saved[: -settings.keep]) - {best}:
             remove(final.with_name(f"step-{old:06d}"))
 
@@ -368,16 +380,17 @@ def best_step(rows: list[Record], metric: str | None, among: Collection[int]) ->
 
 def restore(folder: Path, policy: Any, critic: Any) -> int:
     """Load the last checkpoint, whatever number of ranks saved it, and forget what was logged after it."""
-    step = max(checkpoint_steps(folder), default=-1)  # step 0 is the first validation
-    if step >= 0:
+    step = max(checkpoint_steps(folder), default=0)
+    if step:
         load_checkpoint(folder, step, policy, critic)
     if distributed.is_main():
         log = folder.parent / "metrics.jsonl"
-        write_rows(log, [row for row in read_rows(log) if row["stage"] != folder.name or row["step"] <= step])
+        last = step or -1  # a fresh start is validated again: its settings may have been mended
+        write_rows(log, [row for row in read_rows(log) if row["stage"] != folder.name or row["step"] <= last])
         for file in folder.glob("episodes/step-*.jsonl"):
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
-    return max(step, 0)
+    return step
 
 
 def load_checkpoint(folder: Path, step: int, policy: Any, critic: Any = None) -> None:
@@ -403,14 +416,16 @@ def export(folder: Path, policy: Any) -> None:
     """A collective: write the stage's model, from its last weights or from its best checkpoint."""
     config = policy.config
     rows = distributed.broadcast_from_main(lambda: logged_rows(folder))
-    if not any("grad_norm" in row for row in rows):
-        raise UserError(f"stage {folder.name} made no update: {causes(rows, config)[0]}")
-    step = best_step(rows, config.checkpoints.best, among=checkpoint_steps(folder))
-    if step is not None:
-        load_checkpoint(folder, step, policy)
-    elif config.checkpoints.best:
+    is_whole = any(row["step"] == 1 for row in rows)  # the log may have been deleted
+    if is_whole and not any("grad_norm" in row for row in rows):
+        evidence, remedy = causes(rows, config)[0]
+        raise UserError(f"stage {folder.name} made no update: {evidence}; {remedy}")
+    step = best_step(rows, config.checkpoints.best, among=[0, *checkpoint_steps(folder)])
+    if config.checkpoints.best and step is None:
         raise UserError(f"no step has a {config.checkpoints.best}; change checkpoints.best, then resume")
-    weights = policy.gather_weights()
+    if step:
+        load_checkpoint(folder, step, policy)
+    weights = {} if step == 0 else policy.gather_weights()  # at step 0, the start is best as it is
     distributed.broadcast_from_main(lambda: _write_model(folder, weights, config, step))
 
 

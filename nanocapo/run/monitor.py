@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import signal
 import sys
 import threading
@@ -186,15 +185,14 @@ class Monitor:
             cpu.release_memory()
 
         stop = max(distributed.all_gather(self.signal))
-        if (
-            step and "outage" not in row
-        ):  # a step lost to an outage is not saved, so that a resume takes it again
+        is_finished = step > 0 and "outage" not in row  # a resume takes a step that an outage cost again
+        if is_finished:
             self.unsaved = step, self._optimiser_steps()
-        due = step > 0 and step % config.checkpoints.every == 0 and "outage" not in row
-        if config.checkpoints.best in row:
+        due = is_finished and step % config.checkpoints.every == 0
+        if step and config.checkpoints.best in row:
             rivals = distributed.broadcast_from_main(lambda: checkpoint_steps(self.folder))
-            due |= best_step(self.rows, config.checkpoints.best, among=[*rivals, step]) == step
-        if due or stop or step == config.steps:
+            due |= best_step(self.rows, config.checkpoints.best, among=[0, *rivals, step]) == step
+        if due or (stop and step) or step == config.steps:
             self._save(step)
         if stop:
             self.bar.close()
@@ -223,8 +221,7 @@ class Monitor:
         self.bar.set_postfix(self.shown, refresh=False)
         self.bar.update(step > 0)
         if step == WINDOW or step % self.config.checkpoints.every == 0 or "valid/f1" in row:
-            for finding in diagnose(self.folder, self.rows, self.config):
-                remedy = re.split("[;:]", finding)[-1]
+            for evidence, remedy in diagnose(self.folder, self.rows, self.config):
                 if remedy not in self.warned:
                     self.warned.add(remedy)
-                    warn(f"step {step}: {finding}")
+                    warn(f"step {step}: {evidence}; {remedy}")

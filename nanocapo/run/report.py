@@ -66,13 +66,13 @@ def outcome(run: Path) -> tuple[Table, list[str]]:
             with contextlib.suppress(UserError):  # the stage is unscored, or the questions have changed since
                 changes = scores.compare([after], [before])["measures"]
         if not found and "f1" in changes and changes["f1"]["interval"][1] < 0:
-            found.append("its test F1 is below its start's; lower optim.lr, or set checkpoints.best")
+            found.append(("its test F1 is below its start's", "lower optim.lr, or set checkpoints.best"))
         if (after / "summary.json").exists():
             export = run / name / "export.json"
             best = read_json(export)["best_step"] if export.exists() else None
             label = name if best is None else f"{name}, best at step {best}"
             lines.append((label, read_evaluation(after)[0], changes))
-        findings += [f"stage {name}: {finding}" for finding in found]
+        findings += [f"stage {name}: {evidence}; {remedy}" for evidence, remedy in found]
 
     measures = [name for name in HEADLINE if any(line[1].get(name) is not None for line in lines)]
     table = [["", "n", "failed"]]
@@ -142,7 +142,7 @@ def logged_curves(rows: list[Row], stage: str) -> dict[str, Curve]:
     for key in sorted(keys, key=lambda key: (not key.startswith("reward"), key)):
         is_share = key.startswith(("action/", "status/"))  # one that a step did not log did not happen
         for row in rows:
-            value = row.get(key, 0.0 if is_share else None)
+            value = row.get(key, 0.0 if is_share and row["step"] else None)
             if isinstance(value, int | float) and math.isfinite(value):
                 curves[key].append((row["step"], value))
     return curves

@@ -274,12 +274,16 @@ def find_evaluations(folder: Path) -> dict[str, Path]:
 
 
 def start_evaluation(stage: Path, stages: Stages) -> Path:
-    """The folder with the scores of a stage's starting model. The stage before may have the same task."""
+    """The folder with the scores of a stage's starting model: the stage before's, if that was run alike."""
     config = stages[stage.name]
     earlier = stage_named(config.model) or ""
-    task = {"data", "retriever", "harness", "budget"}
-    if earlier in stages and stages[earlier].model_dump(include=task) == config.model_dump(include=task):
-        return stage.parent / earlier / "eval"
+    scored = stage.parent / earlier / "eval/summary.json"
+    if earlier in stages and scored.exists():
+        task = {"data", "retriever", "harness", "budget", "roles", "template", "precision"}
+        is_alike = stages[earlier].model_dump(include=task) == config.model_dump(include=task)
+        # A frozen role has its own stage's starting weights, and their change is not this stage's doing.
+        if is_alike and not read_json(scored)["setup"].get("frozen_roles", True):
+            return scored.parent
     return stage / "eval-start"
 
 

@@ -73,7 +73,9 @@ def open_index(
     names = [data.corpus] if isinstance(data.corpus, str) else data.corpus
     # A link keeps its own name, since a text file's passages are named by its path as given.
     paths = [path.parent.resolve() / path.name for path in map(resolve, names)]
-    root = cache_folder() / "indexes" / digest(paths, data.columns, data.chunk_words, recipe)
+    has_prose = any(is_prose(path, data.columns) for path in paths)
+    parsed = ["parsed"] if has_prose and data.markdown == "parsed" else []
+    root = cache_folder() / "indexes" / digest(paths, data.columns, data.chunk_words, recipe, *parsed)
     if place:
         root = Path(place).expanduser()
     entries = {entry.name for entry in root.glob("*")}
@@ -89,8 +91,8 @@ def open_index(
     stamp = digest(stamps, data.columns, data.chunk_words)
     saved = manifest(root)
     markdown = saved.get("markdown", "verbatim") if place and saved else data.markdown
-    if markdown == "parsed" and any(is_prose(path, data.columns) for path in paths):
-        stamp += " parsed"
+    if has_prose and markdown != data.markdown:
+        warn(f"{root} keeps the passages that it was built with; for their ids, set data.markdown={markdown}")
     if not _is_current(root, recipe, stamp):  # asked before locking, so that a read-only folder opens
         with FileLock(root / _LOCK):
             if not _is_current(root, recipe, stamp):  # another rank may have built it while this one waited
