@@ -20,6 +20,7 @@ from nanocapo.runtime import Runtime
 from nanocapo.storage import read_rows
 
 HOME = Path(__file__).resolve().parent.parent
+LOT = f"{HOME}/tests/lot.py:reward"
 FAMILIES = ["llama", "qwen2", "qwen3"]
 CPU = torch.device("cpu")
 TASK = Task("q", "Who governs Oz?", ["Ozma"])

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import transformers
-from common import HOME, make_config, metrics, play_script, run_script, train
+from common import HOME, LOT, make_config, metrics, play_script, run_script, train
 from pydantic import BaseModel
 from servers import openai_mock
 
@@ -31,8 +31,6 @@ PAPER_SIZED = [
     "s3_833",
     "masksearch",
 ]
-
-LOT = "async def reward(task, episode, env): return env.seed % 7 / 6"  # it varies, whatever the model writes
 
 
 def test_stages_override_the_base_and_the_command_line_overrides_both():
@@ -159,13 +157,16 @@ def test_a_paper_sized_config_runs_a_step_with_a_tiny_model(name, warm_model, tm
 
     small = [f"model={warm_model}", f"out={tmp_path}", "steps=1", "batch_size=4", "budget.reply=12"]
     small += ["retriever={kind: bm25, url: null}", "data={corpus: 'toy:corpus?size=10', sample: 2}"]
-    (tmp_path.parent / "lot.py").write_text(LOT)
-    small += ["device=cpu", f"reward={tmp_path.parent}/lot.py:reward", "eval.start=false"]
+    small += ["device=cpu", f"reward={LOT}", "eval.start=false"]
     small += ["memory.pool_tokens=16384", "capo={probe_reward: -1, probe_rollouts: 1}"]
     toy = "data={train: 'toy:train?size=10', test: 'toy:test?size=10'}"
     with openai_mock(serve) as mock:
         if name == "masksearch":
-            small += [f"stages.qa_rl.{toy}", "demonstrations.rounds=1", "stages.ramp_sft.budget.reply=200"]
+            small += [
+                f"stages.qa_rl.{toy}",
+                "demonstrations={rounds: 1, min_reward: null}",
+                "stages.ramp_sft.budget.reply=200",
+            ]
             small += [f"roles.{role}.url={mock.url}" for role in ("teacher", "judge")]
         elif name == "s3_833":
             small += [toy, "tasks={limit: 8, keep_hits: true}"]
@@ -180,7 +181,7 @@ def test_a_paper_sized_config_runs_a_step_with_a_tiny_model(name, warm_model, tm
 
 def test_the_calculator_example(tmp_path):
     small = ["model=tiny", "data.sample=2", "stages.warm.steps=2", "stages.rl.steps=1", "capo.mode=off"]
-    train("examples/calculator.yaml", f"out={tmp_path}", *small, "budget.reply=80")
+    train("examples/calculator.yaml", f"out={tmp_path}", *small, "budget.reply=80", f"stages.rl.reward={LOT}")
     episode = read_episodes(tmp_path / "warm/episodes")[0]
     assert [call.actions for call in episode.calls] == [["multiply"], ["answer"]]
     assert episode.calls[1].messages[-1]["content"] == f"<information>{episode.answers[0]}</information>"
@@ -235,6 +236,7 @@ def test_an_option_on_a_role_does_not_change_who_serves_it(config, overrides, se
 def test_a_cpu_config_goes_through_its_stages_with_a_tiny_model(name, tmp_path):
     small = [f"stages.{stage}.model=tiny" for stage in load_stages(name)]
     small += ["steps=1", "batch_size=2", "data.sample=2", "demonstrations.tasks=4", "capo.mode=random"]
+    small += [f"stages.{stage}.reward={LOT}" for stage in load_stages(name) if stage.endswith("rl")]
     if name == "single_hop_cpu":  # a tiny reader never finds the answer
         small += ["stages.warm.demonstrations.teacher.guess=true", "retriever.reranker=null"]
     train(name, f"out={tmp_path}", *small)
@@ -299,7 +301,7 @@ def test_a_gpu_config_is_estimated_to_fit_the_cards_that_it_names(
     ]
     shape = dict(zip([*keys, "vocab_size", "tie_word_embeddings"], QWEN_2_5[size]))
     transformers.Qwen2Config(**shape).save_pretrained(tmp_path)
-    monkeypatch.setattr(preflight, "pick_device", lambda setting: torch.device("cuda"))
+    monkeypatch.setattr(preflight, "device_type", lambda setting: "cuda")
     for config in load_stages(name, ["precision=bf16"]).values():
         assert sum(preflight.estimate_memory(config, str(tmp_path), cards).values()) < 0.95 * gigabytes
 
@@ -309,7 +311,7 @@ def test_the_estimate_for_a_gpu_counts_each_gathered_key(flash_attn_2, heads, tm
     transformers.Qwen2Config(
         num_hidden_layers=3, hidden_size=60, num_attention_heads=6, num_key_value_heads=2
     ).save_pretrained(tmp_path)
-    monkeypatch.setattr(preflight, "pick_device", lambda setting: torch.device("cuda"))
+    monkeypatch.setattr(preflight, "device_type", lambda setting: "cuda")
     monkeypatch.setattr(preflight, "flash_attn_2", lambda: flash_attn_2)
 
     def activations(keys):

@@ -57,7 +57,7 @@ def test_request_and_reply():
     with openai_mock("Hi") as mock:
         assert chat(mock) == Reply("Hi", "eos", prompt_tokens=11, reply_tokens=5)
         chat(mock, {"temperature": 0.5}, stop=list("vwxyz"), seed=2**40 + 3)
-    plain = {"model": "m", "messages": MESSAGES, "temperature": 0, "max_tokens": 9}
+    plain = {"model": "m", "messages": MESSAGES, "temperature": 0, "max_tokens": 9, "repetition_penalty": 1}
     assert mock.requests[0] == plain
     assert mock.requests[1] == plain | {"temperature": 0.5, "stop": list("vwxy"), "seed": 3}
 
@@ -89,7 +89,8 @@ def test_retry_after_is_obeyed_up_to_a_limit(monkeypatch):
 def test_a_refusal_is_not_retried(status):
     with openai_mock(status) as mock, pytest.raises(ServiceError, match=f"HTTP {status}"):
         chat(mock)
-    assert len(mock.requests) == 1
+    # A 400 may be about the one field that the protocol lacks.
+    assert ["repetition_penalty" in sent for sent in mock.requests] == [True] + [False] * (status == 400)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_a_refusal_is_not_retried(status):
 def test_a_prompt_that_is_too_long_is_the_policys_failure(message):
     with openai_mock(error(400, message)) as mock, pytest.raises(PolicyFailure, match="length"):
         chat(mock, schema=SCHEMA)
-    assert len(mock.requests) == 1
+    assert ["max_tokens" in request for request in mock.requests] == [True, False]
 
 
 def test_concurrency_is_reached_and_not_passed():

@@ -390,13 +390,14 @@ def test_a_resume_retries_the_final_evaluations_voids_and_rewrites_the_report(rl
             "    return (await env.chat([{'role': 'user', 'content': question}], role=role)).text\n"
         )
         arguments = ["steps=1", f"harness={tmp_path}/h.py:h", role, f"data.test={tmp_path}/q.csv"]
+        arguments.append("eval.start=false")
         rl("run", *arguments)
-        assert "1 void" in (tmp_path / "run/report.html").read_text()
+        assert "1 unscored" in (tmp_path / "run/report.html").read_text()
         rl("run", *arguments, "--resume")
-        assert len(mock.requests) == 7 and "1 void" not in (tmp_path / "run/report.html").read_text()
+        assert len(mock.requests) == 7 and "1 unscored" not in (tmp_path / "run/report.html").read_text()
         (tmp_path / "run/report.html").write_text("stale")
         rl("run", *arguments, "--resume")
-    assert "Test scores" in (tmp_path / "run/report.html").read_text()
+    assert "test questions" in (tmp_path / "run/report.html").read_text()
 
 
 def test_test_questions_that_always_fail_do_not_stop_a_resume(rl, tmp_path):
@@ -411,7 +412,7 @@ def test_test_questions_that_always_fail_do_not_stop_a_resume(rl, tmp_path):
     arguments = ["steps=1", f"harness={tmp_path}/h.py:h", f"data.test={tmp_path}/test.csv"]
     rl("run", *arguments)
     rl("run", *arguments, "--resume")
-    assert "10 void" in (tmp_path / "run/report.html").read_text()
+    assert "10 unscored" in (tmp_path / "run/report.html").read_text()
 
 
 def test_a_full_disk_during_the_export_is_one_line_and_loses_nothing(rl, tmp_path, monkeypatch):

@@ -131,3 +131,9 @@ def test_the_overlong_penalty_is_linear_over_the_buffer():
 def test_warm_up_then_linear_decay():
     config = make_config(steps=6, optim={"warmup": 2, "decay": "linear"})
     assert [schedule(step, config) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_the_k1_estimator_is_the_plain_log_ratio():
+    logprob, zeros = torch.tensor([-1.0, -3.0]), torch.zeros(2)
+    tokens = losses.Tokens(logprob, logprob, torch.tensor([-2.0, -2.0]), *[zeros] * 5)
+    assert losses.clipped(tokens, kl=0.5, estimator="k1")[0].tolist() == [0.5, -0.5]

@@ -292,7 +292,13 @@ def test_the_command_trains_tables_and_goes_on_where_it_stopped(tmp_path, monkey
     monkeypatch.setattr(multihop_baselines, "RULES", ("asked", "read"))
     write_questions_and_reader(tmp_path)
     out = tmp_path / "out"
-    arguments = [tmp_path / "hotpot.json", "model=tiny", "group_size=2", "budget.reply=40"]
+    arguments = [
+        tmp_path / "hotpot.json",
+        "model=tiny",
+        "group_size=2",
+        "budget.reply=40",
+        "loss.entropy=0.01",
+    ]
     arguments += ["--out", out, "--reader", tmp_path / "reader"]
     call_main(multihop_recipe, *arguments)
     said = capsys.readouterr().out
@@ -311,6 +317,7 @@ def test_the_s3_command_serves_its_generator_and_gives_it_each_arms_passages(tmp
     out = tmp_path / "out"
     arguments = [tmp_path / "hotpot.json", "--out", out, "model=tiny", "budget.reply=40"]
     arguments += ["steps=1", "batch_size=2", "group_size=2", "demonstrations.tasks=2"]
+    arguments += ["stages.rl.critic=null", "loss.entropy=0.01"]  # a random searcher gains nothing
     arguments += [f"stages.rl.roles.generator={{url: '{url}', model: {tmp_path / 'reader'}}}"]
     said = run_script("benchmarks/s3_recipe.py", *arguments, "--seeds", "0").stdout
     assert (out / "table.md").read_text() in said and (out / "curve.png").exists()

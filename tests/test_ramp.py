@@ -150,7 +150,7 @@ def test_the_curriculum_rises_and_survives_a_resume(ramp_config, tmp_path, monke
             raise KeyboardInterrupt
         return real(step, env)
 
-    settings = ["steps=6", "checkpoints.every=2"]
+    settings = ["steps=6", "checkpoints.every=2", "loss.entropy=0.01"]
     train(ramp_config, *settings, f"out={tmp_path / 'a'}")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ramp, "curriculum", dies_at_step_4)
@@ -172,7 +172,8 @@ def test_a_hidden_source_is_never_returned():
 
 def test_refills_are_bounded_then_the_step_is_skipped(ramp_config, tmp_path):
     dapo = ["refills=2", "overlong={limit: 5, buffer: 4}", "steps=1"]
-    train(ramp_config, *dapo, f"out={tmp_path / 'run'}")
+    with pytest.raises(UserError, match="made no update"):
+        train(ramp_config, *dapo, f"out={tmp_path / 'run'}")
     [row] = metrics(tmp_path / "run")
     episodes = read_episodes(tmp_path / "run/rl/episodes")
     assert (row["refills"], row["skipped"], len(episodes)) == (2, 1, 3 * 3 * 2)

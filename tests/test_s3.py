@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from common import (
+    LOT,
     TASK,
     FixedRetriever,
     make_config,
@@ -133,7 +134,7 @@ def test_the_baseline_is_computed_once_and_only_misses_are_trained_on(tmp_path):
     (tmp_path / "c.txt").write_text("Who is who.")
     data = f"data={{train: {tmp_path}/q.csv, corpus: {tmp_path}/c.txt, test: null}}"
     (tmp_path / "s3.yaml").write_text(
-        "model: tiny\nharness: s3.py:searcher\nbudget: {reply: 4}\nbatch_size: 2"
+        "model: tiny\nharness: s3.py:searcher\nbudget: {reply: 4}\nbatch_size: 2\nloss: {entropy: 0.01}"
     )
     settings = [data, f"out={tmp_path / 'run'}", "tasks=s3.py:rag_misses", "reward=s3.py:gain"]
     with openai_mock("Ozma") as generator:
@@ -188,9 +189,10 @@ def test_ppo_with_capo_resumes_exactly_and_grpo_works_too(tmp_path):
     small = ["model=tiny", "data.test=null", "stages.warm.optim.lr=6e-3", "stages.rl.tasks.limit=16"]
     small += ["stages.rl.batch_size=4", "stages.rl.capo={mode: units, probe_reward: -2}", "budget.reply=12"]
     small += ["stages.rl.loss.entropy=0.01", "stages.rl.critic.kl=0.1", "stages.rl.optim.decay=constant"]
+    small += [f"stages.rl.reward={LOT}"]
     train("s3_cpu", *small, f"out={tmp_path / 'a'}", "stages.rl.steps=3")
     branch = ["--from-stage=rl", f"--from-run={tmp_path / 'a'}"]
-    train("s3_cpu", *small, f"out={tmp_path / 'b'}", "stages.rl.steps=1", *branch)
+    train("s3_cpu", *small, f"out={tmp_path / 'b'}", "stages.rl.steps=2", *branch)
     train("s3_cpu", *small, f"out={tmp_path / 'b'}", "stages.rl.steps=3", "--resume")
     assert metrics(tmp_path / "a") == metrics(tmp_path / "b")
     assert same_weights(tmp_path / "a/rl/model", tmp_path / "b/rl/model")

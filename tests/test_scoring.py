@@ -66,7 +66,7 @@ def test_summary_by_hand(tmp_path):
     header, total, *parts = [
         line.split() for line in format_table(score_table({"run": summary})).splitlines()
     ]
-    assert header == ["n", "em", "f1", "recall", "span", "retrieval_recall", "searches"]
+    assert header == ["n", "em", "f1", "recall", "span", "retrieval_recall", "searches", "failed"]
     assert total[:3] == ["run", "4", "0.500"]
     assert [part[0] for part in parts] == ["a", "b", "macro"]
 
@@ -376,7 +376,7 @@ def test_a_split_is_evaluated_on_the_questions_that_the_run_held_out(tiny_config
         call_main(eval_script, "--config", tiny_config, *overrides, "--out", tmp_path / "e")
         return {row["id"]: row["question"] for row in read_rows(tmp_path / "e/scores.jsonl")}
 
-    train(tiny_config)
+    train(tiny_config, "loss.entropy=0.01")
     held_out = {row["id"]: row["question"] for row in read_rows(tmp_path / "run/rl/eval/scores.jsonl")}
     header, *rows = (tmp_path / "q.csv").read_text().splitlines()
     more = [f"Where is {n}?,{n}" for n in range(12)]

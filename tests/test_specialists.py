@@ -1,5 +1,6 @@
 """The central agent's specialists, the teacher that follows published steps, and chat demonstrations."""
 
+import functools
 import json
 
 import pytest
@@ -114,7 +115,7 @@ def test_the_extractive_reader_gives_the_best_span_outside_the_title_and_the_que
             end = torch.tensor([[{"3": 4.0, "7": 9.0}.get(piece, 0.0) for piece in pieces]])
             return transformers.modeling_outputs.QuestionAnsweringModelOutput(None, start, end)
 
-    monkeypatch.setattr(researcher, "load_reader", lambda name: (words, Reader()))
+    monkeypatch.setattr(researcher, "load_reader", lambda *_: (words, Reader()))
     assert researcher.best_spans([("", "7?", Passage("a", "7", "03 0123 0"))]) == [(9.0, "123")]
     hits = FixedRetriever([Passage("a", "", "123", score=0.0), Passage("b", "", "12", score=4.5)])
     episode = play_script(make_config(harness="researcher.py:one_search"), [], retriever=hits)
@@ -146,6 +147,15 @@ def test_the_steps_teacher_fills_in_what_was_really_reported(gold, answer, plugs
     [episode] = rollout(runtime, [Task("q", "?", [gold], extra=CHAIN)], "key", teacher=sft.steps)
     assert episode.delegations[1].task == "What is the father of WHAT IS THE RULER OF OZ??"
     assert episode.answer == answer
+
+
+def test_only_musiques_chains_are_asked_whole(plugs):
+    runtime = Runtime(central(tags=True, specialists={"researcher": f"{plugs}:crier"}))
+    teacher = functools.partial(sft.steps, whole=1.0)
+    tasks = [Task("m", "Whole?", [DECOMPOSED[-1]["answer"]], extra={"question_decomposition": DECOMPOSED})]
+    tasks += [Task("w", "Whole?", [CHAIN["evidences"][-1][-1]], extra=CHAIN)]
+    episodes = rollout(runtime, tasks, "key", teacher=teacher)
+    assert [episode.delegations[0].task == "Whole?" for episode in episodes] == [True, False]
 
 
 def test_without_steps_that_teacher_follows_gold_evidence():

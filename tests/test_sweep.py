@@ -262,7 +262,9 @@ def small_sweep(tmp_path):
     )
 
     def run(line):
-        (tmp_path / "r.py").write_text(f"async def r(task, episode, env):\n    {line}\n    return 1\n")
+        (tmp_path / "r.py").write_text(
+            f"async def r(task, episode, env):\n    {line}\n    return env.seed % 101\n"
+        )
         arguments = [f"--config={tmp_path}/c.yaml", "--vary=optim.lr=0.1,0.2", "--seeds=1"]
         sweep_here("sweep.py", *arguments, f"--out={tmp_path}/out")
 

@@ -77,7 +77,7 @@ def test_variants_train(smoke_run, tmp_path, overrides):
 
 def test_periodic_evaluation_uses_the_validation_set(smoke_run, tmp_path):
     branch(smoke_run, tmp_path, "data.valid=toy:valid?size=10", "eval.every=2")
-    assert ["valid/em" in row for row in metrics(tmp_path, "rl")] == [False, True, False, True]
+    assert ["valid/em" in row for row in metrics(tmp_path, "rl")] == [True, False, True, False, True]
     assert same_weights(tmp_path / "rl/model", smoke_run / "rl/model")
 
 
@@ -224,7 +224,7 @@ def test_a_run_keeps_its_plug_ins_and_answers_from_any_folder(tmp_path, monkeypa
     Path("c.yaml").write_text(
         "{model: tiny, steps: 1, harness: 'h.py:h', data: {train: q.csv, corpus: words.csv}}"
     )
-    train("c.yaml", "out=run")
+    train("c.yaml", "out=run", "loss.entropy=0.01")
     Path("kept_neighbour.py").write_text("MARK = 'second'")
     Path("elsewhere").mkdir()
     assert "answer: firstOz" in run_script("ask.py", "../run", "Who rules?", cwd="elsewhere").stdout

@@ -316,7 +316,7 @@ def test_a_kl_term_from_an_edit_to_losses_has_its_reference(edit, tmp_path, monk
     if edit == "a new entry":
         monkeypatch.setitem(losses.LOSSES, "anchored", lambda tokens: losses.clipped(tokens, kl=0.1))
     else:
-        monkeypatch.setattr(losses.clipped, "__defaults__", (0.2, 0.2, 0.1, 0.0))
+        monkeypatch.setattr(losses.clipped, "__defaults__", (0.2, 0.2, 0.1, 0.0, "k3"))
     loss = "anchored" if edit == "a new entry" else "clipped"
     updater = make_updater(make_config(model=save_random_model(tmp_path), loss=loss, optim={"lr": 0.003}))
     updater.update(random_episodes(), 1)

@@ -89,14 +89,14 @@ def test_kilts_corpus_and_markdown_lose_their_marks(save):
     kilt = {"_id": "1", "wikipedia_title": "Oz", "text": ["Oz\n", "Section::::Land.\n", "It is green.\n"]}
     markdown = "# Oz #\n## In C#\nSee issue #4.\n```\n# a comment\n```\n"
     found = read_passages([save(kilt), save(markdown, "oz.md")])
-    expected = ["Land. It is green.", "Oz In C# See issue #4. ``` # a comment ```"]
+    expected = ["Land. It is green.", "Oz. In C#. See issue #4. # a comment"]
     assert [(passage.title, passage.text) for passage in found] == [("Oz", text) for text in expected]
 
 
 @pytest.mark.parametrize("end", ["\r", "\r\n"])
 def test_markdown_with_other_line_ends(save, end):
     [passage] = read_passages(save(end.join(["# Oz", "It is green.", "## Land", "Flat."]), "oz.md"))
-    assert (passage.title, passage.text) == ("Oz", "Oz It is green. Land Flat.")
+    assert (passage.title, passage.text) == ("Oz", "Oz. It is green. Land. Flat.")
 
 
 TEXTS = {

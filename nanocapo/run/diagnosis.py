@@ -83,7 +83,7 @@ def weak_signal(rows: list[Record]) -> Finding | None:
     if (share := mean("no_action")) > 0.5:
         return (
             f"{share:.0%} of episodes ended on a reply that is no action",
-            "add a warm start (an sft stage)",
+            "add a warm start, by SFT",
         )
     if (share := mean("replies_cut")) > 0.25:
         return f"{share:.0%} of replies were cut at the limit", "raise budget.reply"

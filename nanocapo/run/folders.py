@@ -185,9 +185,8 @@ def with_markdown_of(saved: Stages, config: Config) -> Config:
     if not saved or "markdown" in config.data.model_fields_set:
         return config
     first = next(iter(saved.values()))
-    return config.model_copy(
-        update={"data": config.data.model_copy(update={"markdown": first.data.markdown})}
-    )
+    data = config.data.model_copy(update={"markdown": first.data.markdown})
+    return config.model_copy(update={"data": data})
 
 
 def _saved_stages(run: Path, now: Stages) -> Stages:

@@ -79,7 +79,9 @@ def outcome(run: Path) -> tuple[Table, list[str]]:
     for measure in measures:
         table[0] += [measure, "change [95%]"]
     for label, summary, changes in lines:
-        cells = [label, str(summary["n"]), scores.format_failed(summary)]
+        unscored = sum(summary["unscored"].values())
+        count = f"{summary['n']} ({unscored} unscored)" if unscored else str(summary["n"])
+        cells = [label, count, scores.format_failed(summary)]
         for measure in measures:
             cells.append("-" if summary.get(measure) is None else f"{summary[measure]:.3f}")
             cells.append(scores.format_difference(measure, changes[measure]) if measure in changes else "")
