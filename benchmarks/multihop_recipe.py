@@ -132,7 +132,7 @@ def plot(out: Path, runs: list[Path], arms: dict[str, list[Path]], measure: str)
     left, right = figure.subplots(1, 2)
     for run in runs:
         curves = logged_curves(read_rows(run / "metrics.jsonl"), "rl")
-        rewards = list(curves["reward"].values())
+        rewards = [reward for _, reward in curves["reward"]]
         window = max(len(rewards) // 8, 1)
         ends = range(window, len(rewards) + 1)
         means = [fmean(rewards[end - window : end]) for end in ends]

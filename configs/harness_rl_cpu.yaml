@@ -28,11 +28,11 @@ stages:
     demonstrations: {teacher: {name: steps, whole: 0.5}, min_reward: null}
   rl:
     kind: rl
-    steps: 100
-    batch_size: 10
-    group_size: 8
+    steps: 50
+    batch_size: 16
+    group_size: 4
     sampling: {temperature: 0.9}
     process_weight: 0
-    optim: {lr: 3e-5, warmup: 4}
+    optim: {lr: 8e-5, warmup: 2, decay: linear}
     capo: {mode: units}
     checkpoints: {every: 10}

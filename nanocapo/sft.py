@@ -419,7 +419,8 @@ def _chat_messages(row: dict[str, Any]) -> list[Message]:
     )
     messages = []
     for part, role in zip(parts, ("user", "assistant")):
-        for given in [{"role": role, "content": part}] if isinstance(part, str) else part:
+        turns: list[Message] = [{"role": role, "content": part}] if isinstance(part, str) else part
+        for given in turns:
             message = given.get("message", given)  # ART keeps a sampled turn as OpenAI's choice
             content = message.get("content") or ""
             if isinstance(content, list):

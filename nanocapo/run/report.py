@@ -54,7 +54,7 @@ def write_report(run: Path, show: str = "") -> None:
 def outcome(run: Path) -> tuple[Table, list[str]]:
     """Each stage's test scores beside its start's, and what went wrong in it."""
     stages = load_stages(run / "config.yaml") if (run / "config.yaml").exists() else {}
-    lines = []
+    lines: list[tuple[str, Row, Row]] = []  # a label, its summary, and its changes
     findings = []
     for name, config in stages.items():
         found = diagnose(run / name, logged_rows(run / name), config)
