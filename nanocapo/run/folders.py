@@ -416,8 +416,8 @@ def export(folder: Path, policy: Any) -> None:
     config = policy.config
     rows = distributed.broadcast_from_main(lambda: logged_rows(folder))
     is_whole = any(row["step"] == 1 for row in rows)  # the log may have been deleted
-    if is_whole and not any("grad_norm" in row for row in rows):
-        evidence, remedy = causes(rows, config)[0]
+    if is_whole and not any(row.get("grad_norm") for row in rows):
+        evidence, remedy = next(iter(causes(rows, config)), ("every gradient was 0", "check the loss"))
         raise UserError(f"stage {folder.name} made no update: {evidence}; {remedy}")
     step = best_step(rows, config.checkpoints.best, among=[0, *checkpoint_steps(folder)])
     if config.checkpoints.best and step is None:
