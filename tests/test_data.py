@@ -110,3 +110,16 @@ def test_a_file_is_part_of_the_corpus_however_its_path_is_spelled(save, tmp_path
     save("d/q.jsonl", "a", context="Some text.")
     monkeypatch.chdir(tmp_path)
     assert load_data(Data(train="d/q.jsonl", corpus=corpus)).train[0].supporting_ids
+
+
+def test_tasks_are_made_from_a_corpus_once_until_it_changes(tmp_path, capsys):
+    (tmp_path / "make.py").write_text(
+        "def make(passages):\n"
+        "    print('scanned')\n"
+        "    return [{'question': 'Q?', 'answer': next(passages).text}]\n"
+    )
+    config = Data(train=f"{tmp_path}/make.py:make", corpus=f"{tmp_path}/c.txt")
+    for text in ("Otters swim.", "Larks sing loudly."):
+        (tmp_path / "c.txt").write_text(text)
+        assert [load_data(config).train[0].answers for _ in range(3)] == [[text]] * 3
+    assert capsys.readouterr().out.count("scanned") == 2

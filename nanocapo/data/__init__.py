@@ -12,15 +12,18 @@ from pathlib import Path
 from statistics import mode
 from urllib.parse import parse_qsl
 
+from tqdm import tqdm
+
 from nanocapo.config import Data, Plug, Retrieval
 from nanocapo.data.layouts import carries_paragraphs, is_prose, read_passages, read_tasks, stem
 from nanocapo.errors import UserError, warn
-from nanocapo.plugins import load_plug
+from nanocapo.plugins import load_function, load_plug
 from nanocapo.records import Task
-from nanocapo.storage import digest
+from nanocapo.storage import digest, file_stamps
 
 Paths = str | list[str] | dict[str, str] | None
 Sets = dict[str, list[Task]]  # by name
+_last_made: dict[str, list[Task]] = {}
 
 
 @dataclass
@@ -131,12 +134,21 @@ def _by_name(paths: Paths) -> dict[str, str]:
 
 
 def _made_tasks(path: str, config: Data, corpus: list[str]) -> list[Task]:
+    """The last ones are kept, since each stage asks for them again, and a corpus may take an hour to read."""
     name, _, query = path.partition("?")
     plug = Plug.model_validate(dict(parse_qsl(query), name=name))
     make = load_plug(plug, "data", {}, takes=1)
-    passages = read_passages(corpus, config.columns, config.chunk_words, config.markdown)  # read lazily
-    rows = ((f"{name}: row {number}", row) for number, row in enumerate(make(passages), 1))
-    return read_tasks(path, dataset="made", rows=rows)
+    reading = (corpus, config.columns, config.chunk_words, config.markdown)
+    folders = [Path(part).expanduser().resolve() for part in corpus]
+    files = [file for folder in folders for file in (folder, *folder.rglob("*")) if file.is_file()]
+    key = digest(path, load_function(name), reading, file_stamps(files))
+    if key not in _last_made:
+        passages = tqdm(read_passages(*reading), "making tasks", unit=" passages", delay=2)  # read lazily
+        rows = ((f"{name}: row {number}", row) for number, row in enumerate(make(iter(passages)), 1))
+        tasks = read_tasks(path, dataset="made", rows=rows)
+        _last_made.clear()
+        _last_made[key] = tasks
+    return _last_made[key]
 
 
 def _joined(sets: Sets, sampled_by: Data | None = None) -> list[Task]:
