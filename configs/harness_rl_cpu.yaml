@@ -28,11 +28,11 @@ stages:
     demonstrations: {teacher: {name: steps, whole: 0.5}, min_reward: null}
   rl:
     kind: rl
-    steps: 50
+    steps: 120
     batch_size: 16
     group_size: 4
     sampling: {temperature: 0.9}
     process_weight: 0
-    optim: {lr: 8e-5, warmup: 2, decay: linear}
+    optim: {lr: 1e-4, warmup: 2, decay: linear}
     capo: {mode: units}
     checkpoints: {every: 10}
