@@ -5,12 +5,13 @@ from unittest.mock import Mock
 
 import pytest
 import transformers
-from common import metrics, save_random_model, train
+from common import LOT, metrics, save_random_model, train
 
 from nanocapo import model as loading
 from nanocapo.errors import UserError
 
 BRIEF = ["stages.warm.steps=1", "stages.rl.steps=1", "stages.rl.capo.mode=off", "data.test=null"]
+BRIEF += [f"stages.rl.reward={LOT}"]
 MISTAKES = {
     "fused MLPs": (["model={phi3}", "stages.rl.capo.mode=units"], "set capo.mode=layers"),
     "fused MLPs, at random": (["model={phi3}", "stages.rl.capo.mode=random"], "set capo.mode=layers"),

@@ -12,7 +12,7 @@ import multihop_data
 import multihop_recipe
 import pytest
 import transformers
-from common import FixedRetriever, call_main, make_config, metrics, play_script, run_script, tokenizer
+from common import LOT, FixedRetriever, call_main, make_config, metrics, play_script, run_script, tokenizer
 
 from nanocapo.config import load_stages
 from nanocapo.data.tasks import TaskEnv
@@ -317,7 +317,7 @@ def test_the_s3_command_serves_its_generator_and_gives_it_each_arms_passages(tmp
     out = tmp_path / "out"
     arguments = [tmp_path / "hotpot.json", "--out", out, "model=tiny", "budget.reply=40"]
     arguments += ["steps=1", "batch_size=2", "group_size=2", "demonstrations.tasks=2"]
-    arguments += ["stages.rl.critic=null", "loss.entropy=0.01"]  # a random searcher gains nothing
+    arguments += [f"stages.rl.reward={LOT}"]  # a random searcher gains nothing
     arguments += [f"stages.rl.roles.generator={{url: '{url}', model: {tmp_path / 'reader'}}}"]
     said = run_script("benchmarks/s3_recipe.py", *arguments, "--seeds", "0").stdout
     assert (out / "table.md").read_text() in said and (out / "curve.png").exists()

@@ -30,7 +30,7 @@ def play(harness, questions, teacher=None, **settings):
 
 
 def test_the_search_harness_is_the_same_over_http(tmp_path):
-    train("smoke", f"out={tmp_path}", "harness={name: search, k: 1}", "stages.rl.steps=1", "data.test=null")
+    train("smoke", f"out={tmp_path}", "harness={name: search, k: 1}", "stages.rl=null", "data.test=null")
     settings = {"model": str(tmp_path / "warm" / "model"), "budget": {"reply": 16}, "kind": "rl"}
     over_http = outside("search_harness", actions=["think", "search", "answer"])
     questions = [f"Who governs {name}?" for name in ("Oz", "Ev", "Ix", "Mo")] * 3
