@@ -9,7 +9,7 @@ harness: {name: multihop.py:searcher, head_start: false, view: 90}
 retriever: {title_depth: 100, mention_weight: 1.5}
 reward: evidence
 budget: {context: 1024, reply: 20}
-# These two lines keep a run within 10 GB.
+# These two lines trade time for memory.
 memory: {pack_nodes: 1536, pack_positions: 384, pack_keys: 65536, huge_pages: false, release_every: 1}
 optim: {activation_checkpointing: true}
 
