@@ -104,7 +104,7 @@ def evaluate(
         searched = any(row["searches"] for row in predictions)
         retriever = runtime.retriever.identity if searched else None
         setup.update(retriever=retriever, temperature=temperature, evidence_rules=scores.EVIDENCE_RULES)
-        setup["frozen_roles"] = runtime.has_used_frozen
+        setup["frozen_roles"] = bool(runtime.frozen_models)
         judge = config.roles["judge"] if config.eval.judge else None
         return scores.score_predictions(tasks, predictions, folder, judge, setup)
 
@@ -149,10 +149,7 @@ def input_files(config: Config) -> list[Path]:
     files = list(itertools.chain(*plug_files(config).values()))
     names = [config.model, config.retriever.encoder, config.retriever.reranker, *corpus_of(config.data)]
     names += [role.model for role in config.roles.values() if not role.url]
-    for name in filter(None, names):
-        path = Path(name).expanduser()
-        files += [path, *path.rglob("*")]
-    return [file for file in files if file.is_file()]
+    return files + [Path(name).expanduser() for name in names if name]
 
 
 def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
@@ -162,8 +159,7 @@ def validate(runtime: "Runtime", tasks: Sequence[Task]) -> dict[str, float]:
     except ServiceError as error:
         warn(f"this step has no validation scores: {error}")
         return {}
-    names = ("em", "f1", "judge", "retrieval_recall")
-    row = {f"valid/{name}": summary[name] for name in names if summary.get(name) is not None}
+    row = {f"valid/{name}": summary[name] for name in scores.HEADLINE if summary.get(name) is not None}
     return row | {"valid_questions": len(tasks)}
 
 

@@ -56,7 +56,7 @@ def train_stage(config: Config, folder: Path) -> None:
     policy.copy_to(runtime.policy.model)
 
     with Monitor(folder, config, last_step, policy, critic) as monitor:
-        if config.eval.every and last_step == 0 and not monitor.rows:
+        if config.eval.every and last_step == 0:
             monitor.log_and_save(0, validate(runtime, data.valid))
         for step in range(last_step + 1, config.steps + 1):
             with monitor.timing("rollout"):

@@ -1,5 +1,6 @@
 """The launcher of an installed nanocapo: `nanocapo train ...`, or `torchrun -m nanocapo train ...`."""
 
+import argparse
 import importlib
 import sys
 
@@ -10,14 +11,12 @@ COMMANDS = ("train", "sweep", "eval", "ask", "serve", "retriever", "capo", "ramp
 
 
 def main() -> None:
-    if sys.argv[1:] == ["--version"]:
-        print(f"nanocapo {__version__}")
-        return
-    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
-        print(f"usage: nanocapo {{{','.join(COMMANDS)}}} [--help] ..., or nanocapo --version")
-        sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else 2)
+    parser = argparse.ArgumentParser("nanocapo", description="Each command has its own --help.")
+    parser.add_argument("--version", action="version", version=f"nanocapo {__version__}")
+    parser.add_argument("command", choices=COMMANDS)
+    command = parser.parse_args(sys.argv[1:2]).command
     del sys.argv[0]
-    module = "run.report" if sys.argv[0] == "report" else sys.argv[0]
+    module = "run.report" if command == "report" else command
     run_command(importlib.import_module(f"nanocapo.{module}").main)
 
 

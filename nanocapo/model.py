@@ -55,7 +55,7 @@ def locate(name: str, config: Config) -> str:
 
 def _exported_checkpoint(checkpoint: Path) -> Path:
     """A whole model in the cache: the stage's starting one, with a checkpoint's weights put in."""
-    folder = cache_folder() / "checkpoints" / digest(file_stamps(checkpoint.resolve().iterdir()))
+    folder = cache_folder() / "checkpoints" / digest(file_stamps([checkpoint.resolve()]))
     with FileLock(f"{folder}.lock"):
         if folder.exists():
             return folder

@@ -100,7 +100,7 @@ class Runtime:
         self.relabel = load_plug(labels, "capo.labels", {}, takes=3) if labels else None
         self.outages = Outages(config.max_void_rate)
         self.batch_caches: dict[Callable[..., Any], BatchCache] = {}  # of `env.batched`, by function
-        self._frozen: dict[str, LocalModel] = {}
+        self.frozen_models: dict[str, LocalModel] = {}  # those used so far, by name
 
     @functools.cached_property
     def advantage(self) -> Callable[..., Any]:
@@ -149,16 +149,12 @@ class Runtime:
     def frozen(self, name: str | None = None) -> LocalModel:
         """By default the stage's starting weights."""
         name = name or self.config.model
-        if name not in self._frozen:
-            frozen = self._frozen[name] = LocalModel(name, self.config)
+        if name not in self.frozen_models:
+            frozen = self.frozen_models[name] = LocalModel(name, self.config)
             if name == self.config.model and (self.config.lora or not self.training):  # no second copy
                 frozen.model = self.policy.model
                 frozen.weights = functools.partial(without_adapters, frozen.model)
-        return self._frozen[name]
-
-    @property
-    def has_used_frozen(self) -> bool:
-        return bool(self._frozen)
+        return self.frozen_models[name]
 
     @property
     def reference(self) -> LocalModel:
@@ -184,7 +180,7 @@ class Runtime:
 
     def clear_caches(self) -> None:
         self.batch_caches.clear()  # a result may depend on its batch, and a resumed run must get the same
-        for model in self._frozen.values():
+        for model in self.frozen_models.values():
             model.clear()
         if "policy" in vars(self):  # an evaluation served wholly by endpoints never loads one
             self.policy.clear()

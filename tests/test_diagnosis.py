@@ -16,9 +16,9 @@ from nanocapo.errors import UserError
 from nanocapo.model import tiny_model
 from nanocapo.records import Task
 from nanocapo.run import folders, report
-from nanocapo.run.diagnosis import causes, diagnose
+from nanocapo.run.diagnosis import diagnose
 from nanocapo.run.scores import score_predictions, start_evaluation
-from nanocapo.storage import write_json
+from nanocapo.storage import write_json, write_rows
 
 HEALTHY = {"reward": 0.4, "status/ok": 1.0, "groups_with_variance": 0.5, "nonzero_rewards": 0.5}
 HEALTHY |= {"no_action": 0.0, "replies_cut": 0.0, "sampler_gap": 0.01, "grad_norm": 1.0}
@@ -27,6 +27,15 @@ TIED = {"groups_with_variance": 0.0}
 
 def rows_of(*changes):
     return [HEALTHY | {"step": step} | change for step, change in enumerate(changes, 1)]
+
+
+@pytest.fixture
+def findings(tmp_path):
+    def of(rows):
+        write_rows(tmp_path / "metrics.jsonl", [row | {"stage": "rl"} for row in rows])
+        return diagnose(tmp_path / "rl", make_config())
+
+    return of
 
 
 def commands(heading):
@@ -50,25 +59,26 @@ def commands(heading):
         ({"status/length": 0.6}, "ran out of room"),
     ],
 )
-def test_each_fault_has_one_finding(late, words):
-    [(finding, _)] = causes(rows_of(*[{}] * 5, *[late] * 5), make_config())
+def test_each_fault_has_one_finding(late, words, findings):
+    [(finding, _)] = findings(rows_of(*[{}] * 5, *[late] * 5))
     assert words in finding
 
 
-def test_a_noisy_reward_and_one_tied_step_are_healthy():
+def test_a_noisy_reward_and_one_tied_step_are_healthy(findings):
     noisy = [{"reward": reward} for reward in (0.7, 0.1, 0.6, 0.0, 0.5, 0.1, 0.0, 0.5, 0.1, 0.2)]
-    assert causes(rows_of(*noisy, TIED | {"skipped": 1.0}), make_config()) == []
+    assert findings(rows_of(*noisy, TIED | {"skipped": 1.0})) == []
 
 
-def test_a_fall_within_a_small_validation_sets_noise_is_no_collapse():
+def test_a_fall_within_a_small_validation_sets_noise_is_no_collapse(findings):
+    curve = 0.1, 0.1, 0.1, 0.2, 0.0
     for questions, count in (10, 0), (200, 1):
-        rows = rows_of(*({"valid/f1": f1, "valid_questions": questions} for f1 in (0.1, 0.2, 0.0)))
-        assert len(causes(rows, make_config())) == count
+        rows = rows_of(*({"valid/f1": f1, "valid_questions": questions} for f1 in curve))
+        assert len(findings(rows)) == count
 
 
-def test_a_change_that_bf16_rounds_away_is_named(tmp_path):
-    write_json(tmp_path / "export.json", {"best_step": None, "survives_rounding": 0.12})
-    [(finding, _)] = diagnose(tmp_path, [], make_config())
+def test_a_change_that_bf16_rounds_away_is_named(tmp_path, findings):
+    write_json(tmp_path / "rl/export.json", {"best_step": None, "survives_rounding": 0.12})
+    [(finding, _)] = findings(rows_of(*[{}] * 5))
     assert finding.startswith("only 12% of the change")
 
 
@@ -111,23 +121,26 @@ def test_your_documents_start_to_finish(tmp_path, monkeypatch, capsys):
         call_main(train_script, *arguments, *quick)
         said = capsys.readouterr().out
         assert "kept 8 of 8 demonstrations" in said
-        assert re.search(r"^start +1 +100%.*\nwarm.*\nrl", said, re.MULTILINE)
+        assert re.search(r"^start +1 .* 100%\nwarm.*\n  change.*\nrl", said, re.MULTILINE)
 
 
 def test_the_closing_table_pairs_each_stage_with_its_start(smoke_run, tmp_path):
-    assert [line[:3] for line in report.outcome(smoke_run)[0][1:2]] == [["start", "8", "100%"]]
+    [(heading, start, *_)], _ = report.outcome(smoke_run)
+    assert start[:2] == ["start", "8"] and start[heading.index("failed")] == "100%"
     shutil.copy(smoke_run / "config.yaml", tmp_path)
     stages = load_stages(tmp_path / "config.yaml")
     tasks = [Task(str(number), f"Q{number}", ["a1"]) for number in range(4)]
     for folder, right in {"warm/eval-start": 1, "warm/eval": 4, "rl/eval": 0}.items():
         rows = [{"id": number, "prediction": "a1" if number < right else "b"} for number in range(4)]
         score_predictions(tasks, rows, tmp_path / folder, setup={"frozen_roles": False})
-    table, [finding] = report.outcome(tmp_path)
+    [table], [finding] = report.outcome(tmp_path)
     # The differences 0, 1, 1, 1 have a standard error of 0.25, and t(3) is 3.182.
-    assert [[line[0], *line[5:]] for line in table[1:]] == [
-        ["start", "0.250", ""],
-        ["warm", "1.000", "+0.750 [-0.046, +1.546]"],
-        ["rl", "0.000", "-1.000 [-1.000, -1.000]"],
+    assert [[line[0], line[table[0].index("f1")]] for line in table[1:]] == [
+        ["start", "0.250 [0.000, 1.000]"],
+        ["warm", "1.000 [1.000, 1.000]"],
+        ["  change", "+0.750 [-0.046, +1.546]"],
+        ["rl", "0.000 [0.000, 0.000]"],
+        ["  change", "-1.000 [-1.000, -1.000]"],
     ]
     assert finding.startswith("stage rl: its test F1 is below its start's")
 
@@ -203,5 +216,6 @@ def test_the_report_command_shows_any_step_or_the_test_episodes(smoke_run, tmp_p
         assert (run / "report.html").read_text().count('class="episode card"') == count
     with pytest.raises(SystemExit, match="no stage"):
         call_main(launcher, "report", run, "--step", 99)
-    call_main(launcher, "--version")
+    with pytest.raises(SystemExit, match="0"):
+        call_main(launcher, "--version")
     assert re.search(r"nanocapo \d+\.\d+\.\d+\n$", capsys.readouterr().out)

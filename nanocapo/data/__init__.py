@@ -140,8 +140,7 @@ def _made_tasks(path: str, config: Data, corpus: list[str]) -> list[Task]:
     make = load_plug(plug, "data", {}, takes=1)
     reading = (corpus, config.columns, config.chunk_words, config.markdown)
     folders = [Path(part).expanduser().resolve() for part in corpus]
-    files = [file for folder in folders for file in (folder, *folder.rglob("*")) if file.is_file()]
-    key = digest(path, load_function(name), reading, file_stamps(files))
+    key = digest(path, load_function(name), reading, file_stamps(folders))
     if key not in _last_made:
         passages = tqdm(read_passages(*reading), "making tasks", unit=" passages", delay=2)  # read lazily
         rows = ((f"{name}: row {number}", row) for number, row in enumerate(make(iter(passages)), 1))

@@ -16,19 +16,16 @@ def logged_rows(stage: Path) -> list[Record]:
     return [row for row in read_rows(stage.parent / "metrics.jsonl") if row["stage"] == stage.name]
 
 
-def diagnose(stage: Path, rows: list[Record], config: Config) -> list[Finding]:
+def exported(stage: Path) -> Record:
+    return read_json(stage / "export.json") if (stage / "export.json").exists() else {}
+
+
+def diagnose(stage: Path, config: Config) -> list[Finding]:
     """Nothing, for a healthy stage."""
-    has_run = rows and rows[-1]["step"] >= min(WINDOW, config.steps)
-    found = causes(rows, config) if has_run else []
-    export = stage / "export.json"
-    if export.exists() and (share := read_json(export)["survives_rounding"]) < 0.5:
-        evidence = f"only {share:.0%} of the change to the weights survives rounding to bf16"
-        found.append((evidence, "raise optim.lr, or score with precision=fp32"))
-    return found
-
-
-def causes(rows: list[Record], config: Config) -> list[Finding]:
+    rows = logged_rows(stage)
     steps = [row for row in rows if row["step"] and "critic_warmup" not in row]
+    if not rows or rows[-1]["step"] < min(WINDOW, config.steps):
+        return []
     # A collapse comes first, since it brings about the other faults.
     first = collapse(rows, config) or (weak_signal(steps) if config.kind == "rl" else None)
     found = [first] if first else []
@@ -46,6 +43,9 @@ def causes(rows: list[Record], config: Config) -> list[Finding]:
     gaps = series(steps, "sampler_gap")
     if gaps and fmean(gaps[-WINDOW:]) > max(3 * fmean(gaps[:WINDOW]), 0.05):
         found.append(("the sampler gap is growing", "try precision=fp32 to see if rounding is the cause"))
+    if (share := exported(stage).get("survives_rounding", 1)) < 0.5:
+        evidence = f"only {share:.0%} of the change to the weights survives rounding to bf16"
+        found.append((evidence, "raise optim.lr, or score with precision=fp32"))
     return found
 
 
@@ -81,10 +81,7 @@ def weak_signal(rows: list[Record]) -> Finding | None:
         return fmean(row.get(metric, default) for row in latest)
 
     if (share := mean("no_action")) > 0.5:
-        return (
-            f"{share:.0%} of episodes ended on a reply that is no action",
-            "add a warm start, by SFT",
-        )
+        return f"{share:.0%} of episodes ended on a reply that is no action", "add a warm start, by SFT"
     if (share := mean("replies_cut")) > 0.25:
         return f"{share:.0%} of replies were cut at the limit", "raise budget.reply"
     if (share := mean("status/length")) > 0.5:

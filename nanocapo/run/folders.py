@@ -11,7 +11,7 @@ import subprocess
 import time
 import uuid
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,10 +33,9 @@ from nanocapo.errors import UserError, warn
 from nanocapo.model import check_start, fingerprint, save_model
 from nanocapo.plugins import keep_plug_files
 from nanocapo.records import Episode, write_episodes
-from nanocapo.run.diagnosis import causes, logged_rows
+from nanocapo.run.diagnosis import diagnose, logged_rows
 from nanocapo.storage import (
     HOME,
-    Record,
     digest,
     lock_folder,
     read_json,
@@ -365,15 +364,15 @@ def save_checkpoint(folder: Path, step: int, policy: Any, critic: Any) -> None:
         write_json(partial / "checkpoint.json", {"step": step})
         partial.rename(final)
         settings = policy.config.checkpoints
-        saved = checkpoint_steps(folder)
-        best = best_step(logged_rows(folder), settings.best, among=[0, *saved])
-        for old in set(saved[: -settings.keep]) - {best}:
+        for old in set(checkpoint_steps(folder)[: -settings.keep]) - {best_step(folder, settings.best)}:
             remove(final.with_name(f"step-{old:06d}"))
 
 
-def best_step(rows: list[Record], metric: str | None, among: Collection[int]) -> int | None:
-    """The first of these steps with the highest value; None if none has one."""
-    scores = {row["step"]: row[metric] for row in rows if metric and metric in row and row["step"] in among}
+def best_step(folder: Path, metric: str | None, present: int = 0) -> int | None:
+    """The first step with the highest value, of those whose weights are at hand; None if none has one."""
+    at_hand = {0, present, *checkpoint_steps(folder)}
+    rows = logged_rows(folder) if metric else []
+    scores = {row["step"]: row[metric] for row in rows if metric in row and row["step"] in at_hand}
     return max(scores, key=scores.__getitem__, default=None)
 
 
@@ -417,9 +416,9 @@ def export(folder: Path, policy: Any) -> None:
     rows = distributed.broadcast_from_main(lambda: logged_rows(folder))
     is_whole = any(row["step"] == 1 for row in rows)  # the log may have been deleted
     if is_whole and not any(row.get("grad_norm") for row in rows):
-        evidence, remedy = next(iter(causes(rows, config)), ("every gradient was 0", "check the loss"))
+        evidence, remedy = next(iter(diagnose(folder, config)), ("every gradient was 0", "check the loss"))
         raise UserError(f"stage {folder.name} made no update: {evidence}; {remedy}")
-    step = best_step(rows, config.checkpoints.best, among=[0, *checkpoint_steps(folder)])
+    step = distributed.broadcast_from_main(lambda: best_step(folder, config.checkpoints.best))
     if config.checkpoints.best and step is None:
         raise UserError(f"no step has a {config.checkpoints.best}; change checkpoints.best, then resume")
     if step:

@@ -22,8 +22,8 @@ from nanocapo.config import Config
 from nanocapo.errors import require, warn
 from nanocapo.losses import Tokens
 from nanocapo.records import Episode
-from nanocapo.run.diagnosis import WINDOW, diagnose, logged_rows
-from nanocapo.run.folders import best_step, checkpoint_steps, save_checkpoint
+from nanocapo.run.diagnosis import WINDOW, diagnose
+from nanocapo.run.folders import best_step, save_checkpoint
 from nanocapo.run.report import write_report
 from nanocapo.storage import append_rows, read_json, write_json
 
@@ -100,8 +100,6 @@ class Monitor:
     def __init__(self, folder: Path, config: Config, last_step: int, policy: Any, critic: Any) -> None:
         self.folder = folder
         self.config = config
-        self.log = folder.parent / "metrics.jsonl"
-        self.rows = distributed.broadcast_from_main(lambda: logged_rows(folder))
         self.times: Row = {}
         self.warned: set[str] = set()  # remedies
         self.shown: dict[str, str] = {}  # beside the bar
@@ -118,7 +116,7 @@ class Monitor:
         self.wandb = self.board = None
         if config.wandb and distributed.is_main():
             record = folder / "wandb.json"
-            if not self.rows or not record.exists():
+            if not last_step or not record.exists():
                 write_json(record, {"id": uuid.uuid4().hex})
             self.wandb = require("wandb", "wandb").init(
                 project=config.wandb,
@@ -129,7 +127,7 @@ class Monitor:
             )
         if config.tensorboard and distributed.is_main():
             writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
-            self.board = writer(folder / "tensorboard", purge_step=last_step + 1 if self.rows else 0)
+            self.board = writer(folder / "tensorboard", purge_step=last_step + 1 if last_step else 0)
 
     def __enter__(self) -> Self:
         self.handlers = {}
@@ -178,7 +176,6 @@ class Monitor:
         row = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
         row |= self.times
         self.times = {}
-        self.rows.append({"step": step, **row})
         if distributed.is_main():
             self._log(step, row)
         if config.memory.release_every and step % config.memory.release_every == 0:
@@ -189,9 +186,8 @@ class Monitor:
         if is_finished:
             self.unsaved = step, self._optimiser_steps()
         due = is_finished and step % config.checkpoints.every == 0
-        if step and config.checkpoints.best in row:
-            rivals = distributed.broadcast_from_main(lambda: checkpoint_steps(self.folder))
-            due |= best_step(self.rows, config.checkpoints.best, among=[0, *rivals, step]) == step
+        if step and (best := config.checkpoints.best) in row:
+            due |= step == distributed.broadcast_from_main(lambda: best_step(self.folder, best, step))
         if due or (stop and step) or step == config.steps:
             self._save(step)
         if stop:
@@ -210,7 +206,7 @@ class Monitor:
         distributed.broadcast_from_main(lambda: write_report(self.folder.parent))
 
     def _log(self, step: int, row: Row) -> None:
-        append_rows(self.log, [{"stage": self.folder.name, "step": step, **row}])
+        append_rows(self.folder.parent / "metrics.jsonl", [{"stage": self.folder.name, "step": step, **row}])
         if self.wandb:
             self.wandb.log(row, step=step)
         if self.board:
@@ -221,7 +217,7 @@ class Monitor:
         self.bar.set_postfix(self.shown, refresh=False)
         self.bar.update(step > 0)
         if step == WINDOW or step % self.config.checkpoints.every == 0 or "valid/f1" in row:
-            for evidence, remedy in diagnose(self.folder, self.rows, self.config):
+            for evidence, remedy in diagnose(self.folder, self.config):
                 if remedy not in self.warned:
                     self.warned.add(remedy)
                     warn(f"step {step}: {evidence}; {remedy}")

@@ -20,11 +20,10 @@ from nanocapo.config import load_stages
 from nanocapo.errors import UserError
 from nanocapo.records import ACTION, Call, Episode, read_episodes
 from nanocapo.run import scores
-from nanocapo.run.diagnosis import diagnose, logged_rows
+from nanocapo.run.diagnosis import diagnose, exported
 from nanocapo.run.scores import Row, Table, read_evaluation, score_table
 from nanocapo.storage import read_json, read_rows, write_text
 
-HEADLINE = ("em", "f1", "judge", "retrieval_recall")
 MAX_POINTS = 100  # of a curve; past that, each is a mean of neighbouring steps
 MAX_GROUPS = 2  # shown from one file of episodes
 MAX_EPISODES = 4  # of one group
@@ -41,59 +40,40 @@ def write_report(run: Path, show: str = "") -> None:
     names += sorted(path.parent.name for path in run.glob("*/episodes"))
     sections = [stage_section(run / name, rows, show) for name in dict.fromkeys(names)]
     try:
-        table, findings = outcome(run)
+        tables, findings = outcome(run)
     except UserError as error:
-        table, findings = [], [str(error)]
-    if table or findings:
-        sections.insert(
-            0, {"title": "Did it help?", "findings": findings, "tables": [table] if table else []}
-        )
+        tables, findings = [], [str(error)]
+    if tables or findings:
+        sections.insert(0, {"title": "Did it help?", "findings": findings, "tables": tables})
     write_page(run, sections)
 
 
-def outcome(run: Path) -> tuple[Table, list[str]]:
-    """Each stage's test scores beside its start's, and what went wrong in it."""
+def outcome(run: Path) -> tuple[list[Table], list[str]]:
+    """A table, if there are test scores, of each stage beside its start; and what went wrong."""
     stages = load_stages(run / "config.yaml") if (run / "config.yaml").exists() else {}
-    lines: list[tuple[str, Row, Row]] = []  # a label, its summary, and its changes
+    summaries: dict[str, Row] = {}  # by label
     findings = []
     for name, config in stages.items():
-        found = diagnose(run / name, logged_rows(run / name), config)
+        found = diagnose(run / name, config)
         before, after = scores.start_evaluation(run / name, stages), run / name / "eval"
-        changes = {}
-        if (before / "summary.json").exists():
-            if before.parent.name == name:
-                lines.append((f"start of {name}" if lines else "start", read_evaluation(before)[0], {}))
-            with contextlib.suppress(UserError):  # the stage is unscored, or the questions have changed since
-                changes = scores.compare([after], [before])["measures"]
-        if not found and "f1" in changes and changes["f1"]["interval"][1] < 0:
-            found.append(("its test F1 is below its start's", "lower optim.lr, or set checkpoints.best"))
+        if before.parent.name == name and (before / "summary.json").exists():
+            summaries[f"start of {name}" if summaries else "start"], _ = read_evaluation(before)
         if (after / "summary.json").exists():
-            export = run / name / "export.json"
-            best = read_json(export)["best_step"] if export.exists() else None
-            label = name if best is None else f"{name}, best at step {best}"
-            lines.append((label, read_evaluation(after)[0], changes))
+            best = exported(run / name).get("best_step")
+            summary, _ = read_evaluation(after)
+            summaries[name if best is None else f"{name}, best at step {best}"] = summary
+            with contextlib.suppress(UserError):  # the start is unscored, or the questions have changed since
+                changes = summary["changes"] = scores.compare([after], [before])["measures"]
+                if not found and "f1" in changes and changes["f1"]["interval"][1] < 0:
+                    found = [("its test F1 is below its start's", "lower optim.lr, or set checkpoints.best")]
         findings += [f"stage {name}: {evidence}; {remedy}" for evidence, remedy in found]
-
-    measures = [name for name in HEADLINE if any(line[1].get(name) is not None for line in lines)]
-    table = [["", "n", "failed"]]
-    for measure in measures:
-        table[0] += [measure, "change [95%]"]
-    for label, summary, changes in lines:
-        unscored = sum(summary["unscored"].values())
-        count = f"{summary['n']} ({unscored} unscored)" if unscored else str(summary["n"])
-        cells = [label, count, scores.format_failed(summary)]
-        for measure in measures:
-            cells.append("-" if summary.get(measure) is None else f"{summary[measure]:.3f}")
-            cells.append(scores.format_difference(measure, changes[measure]) if measure in changes else "")
-        table.append(cells)
-    return table if lines else [], findings
+    return [score_table(summaries)] if summaries else [], findings
 
 
 def closing_words(run: Path) -> str:
-    table, findings = outcome(run)
-    lines = [scores.format_table(table)] if table else []
-    lines += [f"warning: {finding}" for finding in findings]
-    return "\n".join([*lines, f"report: {run / 'report.html'}"])
+    tables, findings = outcome(run)
+    warnings = [f"warning: {finding}" for finding in findings]
+    return "\n".join([*map(scores.format_table, tables), *warnings, f"report: {run / 'report.html'}"])
 
 
 def stage_section(stage: Path, rows: list[Row], show: str = "") -> dict[str, Any]:
@@ -103,27 +83,19 @@ def stage_section(stage: Path, rows: list[Row], show: str = "") -> dict[str, Any
         title, _, label = key.partition("/")  # `reward/f1` is drawn with `reward`
         charts[title][label or title] = curve
     notes = []
-    tables = []
     episodes = {}
     if flat := sum(tokens for _, tokens in curves.get("tokens_flat", [])):
         trie = sum(tokens for _, tokens in curves.get("tokens_trie", []))
         notes.append(f"The trie saved {1 - trie / flat:.0%} of tokens.")
     try:
-        if (stage / "eval/summary.json").exists():
-            summary, _ = read_evaluation(stage / "eval")
-            tables.append(score_table({"test questions": summary}))
         if (stage / "routing.json").exists():
             charts |= routing_chart(read_json(stage / "routing.json"))
-        files = sorted(stage.glob("episodes/*.jsonl"))
-        for file in files[:1] + files[1:][-1:]:
-            episodes[file.stem] = sample_groups(read_episodes(file))
-        if show:
-            chosen = [episode for file in sorted(stage.glob(show)) for episode in read_episodes(file)]
-            episodes = {show: sample_groups(chosen, limit=None)} if chosen else {}
+        files = sorted(stage.glob(show or "episodes/*.jsonl"))
+        for file in files if show else files[:1] + files[1:][-1:]:
+            episodes[file.stem] = sample_groups(read_episodes(file), None if show else MAX_GROUPS)
     except UserError as error:  # a damaged record belongs on the page; it is no reason to stop training
         notes.append(str(error))
-    title = f"Stage {stage.name}"
-    return {"title": title, "notes": notes, "tables": tables, "charts": charts, "files": episodes}
+    return {"title": f"Stage {stage.name}", "notes": notes, "charts": charts, "files": episodes}
 
 
 def write_page(folder: Path, sections: list[dict[str, Any]]) -> None:
@@ -195,7 +167,7 @@ def plot(curves: dict[str, Curve]) -> dict[str, Any]:
     return {"lines": drawn, "x": [first, last], "y": [high, (low + high) / 2, low]}
 
 
-def sample_groups(episodes: list[Episode], limit: int | None = MAX_GROUPS) -> list[list[Episode]]:
+def sample_groups(episodes: list[Episode], limit: int | None) -> list[list[Episode]]:
     """The groups whose rewards differ most, since they teach most: of each, its best and worst episodes."""
 
     def reward(episode: Episode) -> float:
@@ -232,12 +204,10 @@ def main() -> None:
     shown.add_argument("--step", type=int, help="show every group of this RL step")
     shown.add_argument("--test", action="store_true", help="show every test episode")
     args = parser.parse_args()
-    if not (args.run / "launches.json").exists() and not (args.run / "metrics.jsonl").exists():
-        raise UserError(f"{args.run} is no run folder; name the `out` of a run")
     show = "eval/episodes/*.jsonl" if args.test else ""
     if args.step is not None:
         show = f"episodes/step-{args.step:06d}.jsonl"
-    if show and not any(args.run.glob(f"*/{show}")):
-        raise UserError(f"no stage of {args.run} has {show}; choose among the files that it has")
+    if not any(args.run.glob(f"*/{show or 'episodes'}")):
+        raise UserError(f"no stage of {args.run} has {show or 'episodes'}; check the folder and the step")
     write_report(args.run, show)
     print(closing_words(args.run))

@@ -29,6 +29,7 @@ Table = list[list[str]]  # the heading first
 
 DIAGNOSTICS = ("retrieval_recall", "answer_retrieved", "searches", "tokens")  # given with a prediction
 MEASURES = (*METRICS, "judge", *DIAGNOSTICS)
+HEADLINE = ("em", "f1", "judge", "retrieval_recall")  # logged in validation, and compared with a start
 EVIDENCE_RULES = 2  # raise it when a passage is matched otherwise with an answer or with labelled evidence
 JUDGE_PATIENCE = 32  # failures in a row, after which a judge is taken to be down
 
@@ -391,14 +392,8 @@ def format_difference(measure: str, pair: Summary) -> str:
     return format_score(measure, pair["difference"], pair["interval"], "+")
 
 
-def format_failed(summary: Summary) -> str:
-    """The share of episodes that the policy ended with no answer."""
-    failed = sum(count for status, count in summary["statuses"].items() if status not in ("ok", "void"))
-    return f"{failed / summary['n']:.0%}"
-
-
 def score_table(summaries: dict[str, Summary]) -> Table:
-    """A line for each summary, and under it one for each of its data sets if it has several."""
+    """A line for each summary; under it, its `changes` if it has any, and its data sets if it has several."""
     entries = []
     for name, summary in summaries.items():
         entries.append((name, summary))
@@ -416,10 +411,14 @@ def score_table(summaries: dict[str, Summary]) -> Table:
             # Every interval would not fit a terminal.
             interval = part["intervals"].get(measure) if measure in ("em", "f1", "judge") else ()
             line.append("-" if mean is None else format_score(measure, mean, interval))
-        line.append(format_failed(part))
+        failed = sum(count for status, count in part["statuses"].items() if status not in ("ok", "void"))
+        line.append(f"{failed / part['n']:.0%}")  # ended by the policy, with no answer
         unscored = [f"{count} unscored ({cause})" for cause, count in part["unscored"].items() if count]
         line.append(", ".join(unscored))
         table.append(line)
+        if changes := part.get("changes"):
+            cells = {key: format_difference(key, changes[key]) for key in HEADLINE if key in changes}
+            table.append(["  change", "", *(cells.get(measure, "") for measure in measures), "", ""])
     return table
 
 

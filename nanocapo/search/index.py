@@ -82,13 +82,9 @@ def open_index(
     if root.is_file() or (entries and not entries & {_MANIFEST, _LOCK}):
         raise UserError(f"{root} is no index folder; name a new folder, or set kind=dense for a faiss file")
 
-    stamps = []
-    for path in paths:
-        if root.resolve().is_relative_to(path.resolve()):
-            raise UserError(f"the index {root} would be read as part of the corpus; keep it outside")
-        files = filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]
-        stamps.append(file_stamps(files))
-    stamp = digest(stamps, data.columns, data.chunk_words)
+    if any(root.resolve().is_relative_to(path.resolve()) for path in paths):
+        raise UserError(f"the index {root} would be read as part of the corpus; keep it outside")
+    stamp = digest([file_stamps([path]) for path in paths], data.columns, data.chunk_words)
     saved = manifest(root)
     markdown = saved.get("markdown", "verbatim") if place and saved else data.markdown
     if has_prose and markdown != data.markdown:
