@@ -3,9 +3,12 @@
 python ask.py runs/quickstart "Who does the founder of Bubov work for?" [key.sub=value ...]
 """
 
-import argparse
 import textwrap
-from pathlib import Path
+
+from nanocapo import flags
+
+if __name__ == "__main__":
+    flags.ask()  # answers --help before the slow imports
 
 from nanocapo.config import find_model, load_settings
 from nanocapo.errors import ServiceError, printable, run_command
@@ -31,11 +34,7 @@ def transcript(episode: Episode) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Ask a trained agent a question, and print its steps.")
-    parser.add_argument("model", type=Path, help="the folder of a run, a stage or its model")
-    parser.add_argument("question")
-    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
-    args = parser.parse_args()
+    args = flags.ask()
 
     config = load_settings(find_model(args.model), args.overrides)
     runtime = Runtime(as_trained(config, args.overrides))

@@ -21,7 +21,6 @@ A probe finds W from successful episodes before a stage's first step, and W then
 Start at `RouteGradients`. As a command, this probes recorded episodes and writes a routing file.
 """
 
-import argparse
 import contextlib
 import functools
 import math
@@ -32,6 +31,11 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
+
+from nanocapo import flags
+
+if __name__ == "__main__":
+    flags.capo()  # answers --help before the slow imports
 
 import torch
 from torch import Tensor, nn
@@ -432,13 +436,7 @@ _RULES = {"units": unit_scores, "random": _random_scores, "layers": _probed_laye
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Probe recorded episodes and write a CAPO routing file.")
-    parser.add_argument("--config", required=True)
-    parser.add_argument("--episodes", type=Path, required=True, help="a stage's episodes folder")
-    parser.add_argument("--out", type=Path, required=True, help="the file to write, for capo.file")
-    parser.add_argument("--stage", help="probe this stage's starting weights (default: the last with CAPO)")
-    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
-    args = parser.parse_intermixed_args()
+    args = flags.capo()
 
     stages = load_stages(args.config, args.overrides)
     names = [name for name in stages if stages[name].capo.mode != "off" and args.stage in (None, name)]

@@ -19,7 +19,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 from tqdm import tqdm
@@ -29,7 +29,6 @@ from nanocapo.batcher import run_async
 from nanocapo.config import Config, Data, Role
 from nanocapo.data.files import resolve
 from nanocapo.data.layouts import is_prose, read_passages
-from nanocapo.data.tasks import TaskEnv
 from nanocapo.endpoint import Endpoint
 from nanocapo.errors import PolicyFailure, UserError, run_command
 from nanocapo.harness import conversation, search
@@ -37,6 +36,9 @@ from nanocapo.methods.spans import MASK, find_spans, usable_spans
 from nanocapo.records import Call, Env, Episode, Passage, Task
 from nanocapo.rewards import exact_match, judged, normalize, token_recall
 from nanocapo.storage import Record, append_rows, digest, lock_folder, parse_record, seed_of
+
+if TYPE_CHECKING:  # it imports torch, which making tasks does not need
+    from nanocapo.data.tasks import TaskEnv
 
 Target = Literal["spans", "paragraph"]
 Surprise = Callable[[Passage, list[str], list[str]], list[float]]  # (passage, masked, candidates) -> NLL
@@ -67,7 +69,7 @@ async def fill(
     return await search(question, env, turns, k, FILL_PROMPT.format(ANSWER_FORMS[target]))
 
 
-def curriculum(step: int, env: TaskEnv, order: Literal["rising", "mixed"] = "rising") -> list[Task]:
+def curriculum(step: int, env: "TaskEnv", order: Literal["rising", "mixed"] = "rising") -> list[Task]:
     """Each number of masks in turn, for an equal share of the steps; or all of them mixed."""
     if order == "mixed":
         return env.draw(env.tasks, step)

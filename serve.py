@@ -5,13 +5,16 @@
 A request's model name picks a role, such as `central`. Replies are greedy unless it sets a temperature.
 """
 
-import argparse
 import asyncio
 import ipaddress
 import os
 import secrets
 import sys
-from pathlib import Path
+
+from nanocapo import flags
+
+if __name__ == "__main__":
+    flags.serve()  # answers --help before the slow imports
 
 from nanocapo.batcher import Batcher
 from nanocapo.chat_server import ANY_KEY, Account, ChatRequest, ChatServer, SearchRequest
@@ -46,13 +49,7 @@ async def serve(runtime: Runtime, server: ChatServer, key: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Serve a trained model at an OpenAI-compatible endpoint.")
-    parser.add_argument("model", type=Path, help="the folder of a run, a stage or its model")
-    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--api-key-env", metavar="VARIABLE", help="holds the key that clients must send")
-    args = parser.parse_intermixed_args()
+    args = flags.serve()
 
     config = load_settings(find_model(args.model), args.overrides)
     runtime = Runtime(as_trained(config, args.overrides))

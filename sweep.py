@@ -21,6 +21,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from nanocapo import flags
+
+if __name__ == "__main__":
+    flags.sweep()  # answers --help before the slow imports
+
 import torch
 
 from nanocapo import preflight
@@ -407,14 +412,7 @@ def write_results(by_arm: Arms, metric: str, out: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train several arms and seeds, and compare them.")
-    parser.add_argument("--config", required=True, action="append", metavar="FILE")
-    parser.add_argument("--vary", action="append", default=[], metavar="KEY=A,B")
-    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="0 to N - 1 (default: 3)")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--metric", choices=MEASURES, help="the score to lead with (default: by the reward)")
-    parser.add_argument("overrides", nargs="*", metavar="key.sub=value", help="for every arm")
-    args = parser.parse_intermixed_args()
+    args = flags.sweep()
     if args.seeds < 1:
         raise UserError("--seeds must be 1 or more")
 

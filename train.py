@@ -12,13 +12,17 @@ each rank's `Runtime` samples from a whole copy, refreshed after every step. Aft
 every episode, so all derive the same advantages and denominators. Each then computes its share of the packs.
 """
 
-import argparse
 import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+
+from nanocapo import flags
+
+if __name__ == "__main__":
+    flags.train()  # answers --help before the slow imports
 
 import torch
 
@@ -210,15 +214,7 @@ def find_routing(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Train the stages of a config.")
-    parser.add_argument("--config", required=True, help="a YAML file, or the name of a shipped one")
-    parser.add_argument("overrides", nargs="*", metavar="key.sub=value", help="or stages.NAME.key=value")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
-    mode.add_argument("--from-stage", metavar="NAME", help="train from this stage on, reusing those before")
-    parser.add_argument("--from-run", type=Path, metavar="DIR", help="where those stages are (default: out)")
-    parser.add_argument("--dry-run", action="store_true", help="check the config and estimate memory")
-    args = parser.parse_intermixed_args(None if arguments is None else list(map(str, arguments)))
+    args = flags.train(arguments)
     if args.from_run and not args.from_stage:
         raise UserError("--from-run needs --from-stage NAME")
 

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from nanocapo import __version__
+from nanocapo import __version__, flags
 from nanocapo.errors import run_command
 
 COMMANDS = ("train", "sweep", "eval", "ask", "serve", "retriever", "capo", "ramp", "report")
@@ -16,6 +16,8 @@ def main() -> None:
     parser.add_argument("command", choices=COMMANDS)
     command = parser.parse_args(sys.argv[1:2]).command
     del sys.argv[0]
+    if hasattr(flags, command):
+        getattr(flags, command)()  # answers --help before the slow imports
     module = "run.report" if command == "report" else command
     run_command(importlib.import_module(f"nanocapo.{module}").main)
 

@@ -75,3 +75,11 @@ def test_the_installed_command_trains(source, tmp_path):
         (tmp_path / name).write_text("MINE = True")
     (tmp_path / "examples.py").write_text("\n".join([*examples, OWN_MODULES]))
     run(venv / "bin/python", "examples.py", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("script", ["train", "sweep", "eval", "ask", "serve", "capo", "ramp", "retriever"])
+def test_help_does_not_wait_for_torch(script):
+    for words in [f"{script}.py"], ["-m", "nanocapo", script]:
+        command = [sys.executable, "-X", "importtime", *words, "--help"]
+        done = subprocess.run(command, cwd=HOME, capture_output=True, text=True, check=True)
+        assert "usage:" in done.stdout and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)

@@ -115,11 +115,12 @@ def test_a_sweeps_chart_has_each_arms_mean_of_seeds():
 def test_stages_stand_in_the_order_that_they_ran(tmp_path):
     write_rows(tmp_path / "metrics.jsonl", [{"stage": "warm", "step": 1}, {"stage": "second", "step": 3}])
     (tmp_path / "just_begun/episodes").mkdir(parents=True)
+    (tmp_path / "config.yaml").write_text("model: tiny\nstages: {warm: {kind: sft}}")
     score_predictions([Task("1", "?", ["a b"])], [{"id": "1", "prediction": "b c d"}], tmp_path / "warm/eval")
     page = report(tmp_path)
-    titles = ["Stage warm", "Stage second", "Stage just_begun"]
+    titles = ["Did it help?", "Stage warm", "Stage second", "Stage just_begun"]
     assert list(map(words, page.find("h2"))) == titles
-    assert [cell.text[:5] for cell in page.find("td")[:4]] == ["test ", "1", "0.000", "0.500"]
+    assert [cell.text[:5] for cell in page.find("td")[:4]] == ["warm", "1", "0.000", "0.500"]
 
 
 def test_a_share_that_a_step_did_not_log_is_zero(tmp_path):
