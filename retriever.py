@@ -24,7 +24,6 @@ from urllib.parse import urlsplit
 
 import bm25s
 import numpy as np
-import Stemmer
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 from tqdm import tqdm
@@ -94,10 +93,9 @@ class BM25:
         self.identity = {"kind": "bm25", "terms": self._version, "corpus": self._index.corpus_hash}
 
     def search(self, queries: list[str], k: int) -> list[list[Passage]]:
-        stemmer = Stemmer.Stemmer("english")  # one a call, since threads cannot share it
         results = []
         for query in queries:
-            words = terms(clean(query), stemmer, self._version)
+            words = terms(clean(query), self._version)
             ids = self._bm25.get_tokens_ids(words)
             scores = self._bm25.get_scores_from_ids(ids)  # [passages]
             rows = np.flatnonzero(scores > 0)  # a passage that shares no word is not a hit
@@ -106,12 +104,11 @@ class BM25:
 
 
 def _build_bm25(index: Index) -> None:
-    stemmer = Stemmer.Stemmer("english", 100_000)  # with a cache of that many words
     vocabulary: dict[str, int] = {}
     documents = []
     for row in tqdm(range(len(index)), "indexing", unit=" passages", delay=2):
         passage = index.passage(row)
-        words = terms(f"{passage.title}\n{passage.text}", stemmer)
+        words = terms(f"{passage.title}\n{passage.text}")
         documents.append([vocabulary.setdefault(word, len(vocabulary)) for word in words])
     if not vocabulary:
         raise UserError("the corpus has no word to search by; check data.corpus and data.columns")

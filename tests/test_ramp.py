@@ -20,7 +20,8 @@ from common import (
 )
 from servers import openai_mock
 
-from nanocapo import ramp
+from nanocapo import data, ramp
+from nanocapo.config import Data
 from nanocapo.errors import UserError
 from nanocapo.harness import conversation
 from nanocapo.records import Episode, Passage, Task, read_episodes
@@ -223,3 +224,18 @@ def test_a_task_names_its_passage_as_a_run_with_the_same_chunks_will(tmp_path):
     assert task["hidden_ids"] == ["mill.txt#1"]
     with pytest.raises(UserError, match="another corpus or options"):
         call_main(ramp, *arguments)
+
+
+def test_a_new_process_reads_the_corpus_again_only_if_it_has_changed(tmp_path, monkeypatch):
+    def questions():
+        monkeypatch.setattr(data, "_last_made", {})
+        return data.load_data(Data(train="ramp.py:from_corpus", corpus=str(corpus))).train
+
+    corpus = tmp_path / "corpus.jsonl"
+    corpus.write_text('{"id": "a", "title": "Mill", "text": "The mill by the river was built in 1854."}\n')
+    first = questions()
+    with monkeypatch.context() as patch:
+        patch.setattr(data, "read_passages", None)
+        assert questions() == first
+    corpus.write_text(corpus.read_text().replace("1854", "1902"))
+    assert [task.answers for task in first + questions()] == [["1854"], ["1902"]]

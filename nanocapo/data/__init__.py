@@ -15,11 +15,12 @@ from urllib.parse import parse_qsl
 from tqdm import tqdm
 
 from nanocapo.config import Data, Plug, Retrieval
+from nanocapo.data.files import resolve
 from nanocapo.data.layouts import carries_paragraphs, is_prose, read_passages, read_tasks, stem
 from nanocapo.errors import UserError, warn
 from nanocapo.plugins import load_function, load_plug
 from nanocapo.records import Task
-from nanocapo.storage import digest, file_stamps
+from nanocapo.storage import HOME, cache_folder, digest, file_stamps, read_json, write_json
 
 Paths = str | list[str] | dict[str, str] | None
 Sets = dict[str, list[Task]]  # by name
@@ -134,19 +135,29 @@ def _by_name(paths: Paths) -> dict[str, str]:
 
 
 def _made_tasks(path: str, config: Data, corpus: list[str]) -> list[Task]:
-    """The last ones are kept, since each stage asks for them again, and a corpus may take an hour to read."""
+    """Each stage asks for them again, as does a resume, and a corpus may take an hour to read.
+
+    So the last ones are kept. Only those of our own functions go to disk: a user's may read other files.
+    """
     name, _, query = path.partition("?")
-    plug = Plug.model_validate(dict(parse_qsl(query), name=name))
-    make = load_plug(plug, "data", {}, takes=1)
-    reading = (corpus, config.columns, config.chunk_words, config.markdown)
-    folders = [Path(part).expanduser().resolve() for part in corpus]
-    key = digest(path, load_function(name), reading, file_stamps(folders))
+    function = load_function(name)
+    make = load_plug(Plug.model_validate(dict(parse_qsl(query), name=name)), "data", {}, takes=1)
+    files = [resolve(part).resolve() for part in corpus]
+    reading = (config.columns, config.chunk_words, config.markdown)
+    file = cache_folder() / "tasks" / f"{digest(path, corpus, files, reading)}.json"
+    stamp = digest(file_stamps([*files, *HOME.rglob("*.py")]))
+    key = digest(function, file, stamp)
     if key not in _last_made:
-        passages = tqdm(read_passages(*reading), "making tasks", unit=" passages", delay=2)  # read lazily
-        rows = ((f"{name}: row {number}", row) for number, row in enumerate(make(iter(passages)), 1))
-        tasks = read_tasks(path, dataset="made", rows=rows)
+        is_ours = function.__module__.startswith("nanocapo.")
+        made = read_json(file) if is_ours and file.exists() else {}
+        if made.get("stamp") != stamp:
+            passages = tqdm(read_passages(corpus, *reading), "making tasks", unit=" passages", delay=2)
+            made = {"stamp": stamp, "rows": list(make(iter(passages)))}
+            if is_ours:
+                write_json(file, made, indent=None)
+        rows = ((f"{name}: row {number}", row) for number, row in enumerate(made["rows"], 1))
         _last_made.clear()
-        _last_made[key] = tasks
+        _last_made[key] = read_tasks(path, dataset="made", rows=rows)
     return _last_made[key]
 
 

@@ -1,5 +1,6 @@
 """The words of a query: the terms that BM25 matches, and the pages that it names as [[Title]]."""
 
+import functools
 import re
 import unicodedata
 from itertools import pairwise
@@ -7,6 +8,7 @@ from typing import Any
 
 import bm25s
 import regex
+import Stemmer
 
 from nanocapo.records import Passage
 from nanocapo.storage import well_formed
@@ -27,7 +29,7 @@ _WORD: dict[int, Any] = {
     # Single letters too, but not the end of "Ada's" or "don't".
     3: regex.compile(rf"(?V1)({_STRETCH})|({_SPACED}|(?<!\w['\u2019])\p{{L}})"),
 }
-_LETTER_A = re.compile(r"\b(\w+)[ -](?:A\b|a\b(?!\s+\S))")  # as in "vitamin A", where it is no article
+_LETTER_A = re.compile(r"\b(\w++)[ -](?:A\b|a\b(?!\s+\S))")  # as in "vitamin A", where it is no article
 LINK = re.compile(r"\[\[([^\[\]]*)\]\]")
 _FUNCTION_WORDS = """a about across after against al all along also although among an and are around as at
     be because been before between bin both but by da de del della den der des despite di do du during
@@ -43,19 +45,27 @@ def clean(query: str) -> str:
     return well_formed(query[:MAX_QUERY_CHARS])
 
 
-def terms(text: str, stemmer: Any, version: int = TERMS_VERSION) -> list[str]:
+def terms(text: str, version: int = TERMS_VERSION) -> list[str]:
     """Words with English stemming. A stretch without spaces gives its characters and their adjacent pairs."""
+    stems: list[str] = []
+    for chunk in unicodedata.normalize("NFKC", text).casefold().split():
+        stems += _stems(chunk, version)
+    if version >= 3:
+        stems += ["a" for before in _LETTER_A.findall(text) if before.lower() not in _STOP_WORDS]
+    return stems
+
+
+@functools.lru_cache(2**17)  # most of a corpus is the same few words
+def _stems(chunk: str, version: int) -> list[str]:
     words = []
-    for unspaced, word in _WORD[version].findall(unicodedata.normalize("NFKC", text).casefold()):
+    for unspaced, word in _WORD[version].findall(chunk):
         if unspaced:
             characters = regex.findall(r"\X", unspaced)
             words += characters
             words += map("".join, pairwise(characters))
         elif word not in _STOP_WORDS:
             words.append(word)
-    if version >= 3:
-        words += ["a" for before in _LETTER_A.findall(text) if before.lower() not in _STOP_WORDS]
-    return stemmer.stemWords(words)
+    return Stemmer.Stemmer("english", 0).stemWords(words)  # a new one, since threads cannot share it
 
 
 def content_words(text: str) -> set[str]:
