@@ -1,7 +1,9 @@
 """What flows through the loop: tasks in, episodes of calls out, and the `Env` that a harness sees."""
 
+import operator
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +15,7 @@ Message = dict[str, Any]  # OpenAI's shape: role, content, and perhaps tool_call
 Tool = Callable[..., Any] | dict[str, Any]  # a typed, documented function, or an OpenAI tool schema
 
 ARGS, ACTION = 0, 1  # the routes of a sampled token; `capo.routes` may add more
+EPISODE_VERSION = 2  # in 1, every call held its whole history
 
 
 @dataclass(frozen=True)
@@ -222,7 +225,7 @@ def group_episodes(episodes: Iterable[Episode]) -> list[list[Episode]]:
 
 def write_episodes(path: Path | str, episodes: Iterable[Episode]) -> None:
     try:
-        write_rows(Path(path), map(_row, episodes))
+        write_rows(Path(path), map(_row, episodes), EPISODE_VERSION)
     except TypeError as error:
         raise UserError(f"an episode cannot be saved ({error}); keep only JSON values in env.notes") from None
 
@@ -234,18 +237,33 @@ def read_episodes(path: Path | str) -> list[Episode]:
         raise UserError(f"{path} does not exist; name a stage's episodes folder")
     files = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
     try:
-        return [_episode(row) for file in files for row in read_rows(file, whole=True)]
-    except (TypeError, KeyError) as error:
+        return [_episode(row) for file in files for row in read_rows(file, EPISODE_VERSION, whole=True)]
+    except (TypeError, LookupError) as error:
         raise UserError(f"{path} does not hold episodes ({error}); name a stage's episodes folder") from None
 
 
 def _row(episode: Episode) -> dict[str, Any]:
-    """As `asdict` gives it, without its copy of every message and id."""
-    return asdict(replace(episode, calls=[])) | {"calls": list(map(vars, episode.calls))}
+    """A call leaves out the history that it shares with its parent, which would grow as turns squared."""
+    calls = []
+    for call in episode.calls:
+        row = dict(vars(call))
+        if call.parent is not None:
+            row["since_parent"] = {}
+            for name in ("messages", "prompt_ids"):
+                whole = row.pop(name)
+                same = map(operator.eq, whole, getattr(episode.calls[call.parent], name))
+                shared = sum(takewhile(bool, same))
+                row["since_parent"][name] = [shared, whole[shared:]]
+        calls.append(row)
+    return asdict(replace(episode, calls=[])) | {"calls": calls}
 
 
 def _episode(row: dict[str, Any]) -> Episode:
-    calls = [Call(**call) for call in row["calls"]]
+    calls: list[Call] = []
+    for call in map(dict, row["calls"]):
+        for name, (shared, rest) in call.pop("since_parent", {}).items():
+            call[name] = getattr(calls[call["parent"]], name)[:shared] + rest
+        calls.append(Call(**call))
     searches = [Search(**s | {"passages": [Passage(**p) for p in s["passages"]]}) for s in row["searches"]]
     delegations = [Delegation(**delegation) for delegation in row.get("delegations", [])]
     return Episode(**{**row, "calls": calls, "searches": searches, "delegations": delegations})

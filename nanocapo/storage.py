@@ -1,6 +1,6 @@
 """Versioned JSON on disk, written whole or not at all, and the hashes that name things.
 
-Every record carries the version of its own format. All are at 1, and a new field with a default needs no
+Every record carries the version of its own format. A new field with a default needs no
 new one. A format that changes in another way passes its own `version`, and upgrades what it reads.
 """
 

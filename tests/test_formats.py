@@ -8,7 +8,7 @@ from common import HOME, call_main, make_config, metrics, train
 
 from nanocapo import ask
 from nanocapo.errors import UserError
-from nanocapo.records import Episode, read_episodes, write_episodes
+from nanocapo.records import Call, Episode, read_episodes, write_episodes
 from nanocapo.run import folders
 from nanocapo.storage import read_json, write_rows
 
@@ -32,8 +32,8 @@ def test_a_stage_that_has_trained_finds_its_task_cache_under_any_name(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    write_rows(tmp_path / "new.jsonl", [{}], version=2)
-    with pytest.raises(UserError, match="format version 2, not 1; upgrade nanocapo"):
+    write_rows(tmp_path / "new.jsonl", [{}], version=3)
+    with pytest.raises(UserError, match="format version 3, not 2; upgrade nanocapo"):
         read_episodes(tmp_path / "new.jsonl")
 
 
@@ -83,3 +83,17 @@ def test_a_last_episode_needs_no_newline_but_must_be_whole(tmp_path):
     file.write_text(file.read_text()[:-9])
     with pytest.raises(UserError, match=":2 is damaged"):
         read_episodes(file)
+
+
+def test_an_episodes_file_grows_with_its_turns_and_not_their_square(tmp_path):
+    def stored_bytes(turns):
+        episode = Episode("1", "?")
+        for turn in range(turns):
+            messages = [{"role": "user", "content": f"{n}" * 200} for n in range(10, 11 + turn)]
+            ids = [*range(1000, 1100 + 100 * turn), 7]  # a template may rewrite its end
+            episode.calls.append(Call("agent", "agent", turn - 1 if turn else None, messages, prompt_ids=ids))
+        write_episodes(tmp_path / "episodes.jsonl", [episode])
+        assert read_episodes(tmp_path) == [episode]
+        return (tmp_path / "episodes.jsonl").stat().st_size
+
+    assert stored_bytes(30) < 10 * stored_bytes(3)
