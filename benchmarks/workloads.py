@@ -1,28 +1,26 @@
-"""What benchmarks/speed.py times. Each function sets one side up, and returns the work to time.
+"""Our side of what benchmarks/speed.py times. Each function does its work `config.steps` times.
 
-Token counts are the same on both sides, because no reply may end before its length.
+It calls `lap` after each, with any counts to show. With made-up tokens no reply may end before its length,
+so both sides compute the same number.
 """
 
 import random
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
-
-import torch
-import transformers
+from itertools import islice
+from statistics import fmean
 
 from nanocapo import losses, train
-from nanocapo.capo import probe
+from nanocapo.capo import Routing, probe
 from nanocapo.chat import ReplyText
 from nanocapo.config import Config
+from nanocapo.data import load_data
 from nanocapo.learner import Learner, load_policy
-from nanocapo.model import compute_dtype, locate
 from nanocapo.records import ACTION, ARGS, Call, Episode
 from nanocapo.runtime import LocalModel, Runtime
 from nanocapo.sampler import Request
 
-Work = Callable[[], object]
+Lap = Callable[..., None]
 GROUP, SYSTEM, QUESTION, REPLY, OBSERVATION, TURNS = 8, 200, 20, 30, 100, 3
 
 
@@ -59,71 +57,58 @@ def three_turns(questions: int, reply_to: Callable[[list[list[int]]], list[Call]
     return [list(calls) for calls in zip(*turns)]
 
 
-def rollout(config: Config, questions: int = 4) -> Work:
+def rollout(config: Config, lap: Lap) -> None:
     model = LocalModel(config.model, config)
-    return lambda: (three_turns(questions, lambda prompts: sample(model, prompts, REPLY)), model.clear())
+    for _ in range(config.steps):
+        three_turns(4, lambda prompts: sample(model, prompts, REPLY))
+        model.clear()
+        lap()
 
 
-def update(config: Config, questions: int = 4) -> Work:
+def update(config: Config, lap: Lap) -> None:
     def made_up(prompts: list[list[int]]) -> list[Call]:
         return [as_call(prompt, ids(REPLY, (i, len(prompt)))) for i, prompt in enumerate(prompts)]
 
     runtime = Runtime(config, training=True)
-    episodes = scored(three_turns(questions, made_up))
-    policy = runtime.policy
-    routing = None if config.capo.mode == "off" else probe(policy.model, policy.engine, episodes[:8], config)
-    learner = Learner(load_policy(config, policy.engine, routing), config)
-    return lambda: train.update(runtime, learner, None, routing, episodes, step=1)
+    learner, routing = learner_of(runtime)
+    episodes = scored(three_turns(1, made_up))
+    for _ in range(config.steps):
+        train.update(runtime, learner, None, routing, episodes, step=1)
+        lap()
 
 
-def step(config: Config, prompt: int, reply: int, questions: int = 2) -> Work:
+def step(config: Config, lap: Lap, prompt: int, reply: int) -> None:
     runtime = Runtime(config, training=True)
-    policy = runtime.policy
-    learner = Learner(load_policy(config, policy.engine, None), config)
-
-    def work() -> None:
-        calls = sample(policy, [ids(prompt, i // GROUP) for i in range(questions * GROUP)], reply)
-        policy.clear()
+    learner, _ = learner_of(runtime)
+    for _ in range(config.steps):
+        calls = sample(runtime.policy, [ids(prompt, i // GROUP) for i in range(2 * GROUP)], reply)
+        runtime.policy.clear()
         train.update(runtime, learner, None, None, scored([[call] for call in calls]), step=1)
-        learner.copy_to(policy.model)
+        learner.copy_to(runtime.policy.model)
+        lap()
 
-    return work
+
+def recipe(config: Config, lap: Lap, learn: bool) -> None:
+    """An RL step of harness_rl_cpu, or only its rollout, on the training questions in their order."""
+    runtime = Runtime(config, training=True)
+    learner, routing = learner_of(runtime) if learn else (None, None)
+    tasks = iter(load_data(config.data).train)
+    passes = []
+    runtime.policy.model.register_forward_hook(lambda *_: passes.append(1))
+    for number in range(1, config.steps + 1):
+        passes.clear()
+        played, to_train, _ = train.explore(
+            runtime, lambda *_: list(islice(tasks, config.batch_size)), "rl", number
+        )
+        if learner:
+            train.update(runtime, learner, None, routing, to_train, number)
+            learner.copy_to(runtime.policy.model)
+        delegations = sum(len(episode.delegations) for episode in played)
+        lap(delegations=delegations, passes=len(passes), reward=fmean(e.reward or 0 for e in played))
 
 
-def trl_step(config: Config, prompt: int, reply: int, weights: str = "float32") -> Work:
-    """One step of GRPOTrainer, with no reference model, activation checkpointing, logging or saving."""
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
-    path = locate(config.model, config)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(path, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    texts = ["".join(random.Random(i).choices("0123456789", k=prompt)) for i in range(2)]
-    assert all(len(tokenizer.encode(text)) == prompt for text in texts), "the tokenizer must split digits"
-
-    def alternate(completions: list[str], **_: Any) -> list[float]:
-        return [float(i % 2) for i in range(len(completions))]
-
-    settings = GRPOConfig(
-        output_dir=tempfile.mkdtemp(),
-        num_generations=GROUP,
-        per_device_train_batch_size=4,
-        gradient_accumulation_steps=2 * GROUP // 4,
-        max_completion_length=reply,
-        generation_kwargs={"min_new_tokens": reply},
-        max_steps=1,
-        beta=0.0,
-        bf16=compute_dtype(config) == torch.bfloat16,
-        use_cpu=not torch.cuda.is_available(),
-        activation_checkpointing=False,
-        model_init_kwargs={"dtype": weights},
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = GRPOTrainer(
-        path, alternate, settings, Dataset.from_dict({"prompt": texts}), processing_class=tokenizer
-    )
-    trainer.remove_callback(transformers.PrinterCallback)
-    return trainer.train
+def learner_of(runtime: Runtime) -> tuple[Learner, Routing | None]:
+    """Any CAPO is `random`, whose steps cost what those of `units` do, and which needs no probe."""
+    config, policy = runtime.config, runtime.policy
+    routing = None if config.capo.mode == "off" else probe(policy.model, policy.engine, [], config)
+    return Learner(load_policy(config, policy.engine, routing), config), routing
