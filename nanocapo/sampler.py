@@ -22,6 +22,9 @@ from nanocapo.model import unscaled_length
 from nanocapo.syntaxes import end_of_stop
 from nanocapo.tree import Run, Trie, model_inputs
 
+LONGEST_DRAFT = 7
+HISTORY = 4096  # tokens of earlier replies that drafts are looked up in
+
 
 @dataclass
 class Request:
@@ -33,6 +36,11 @@ class Request:
     rng: random.Random = field(default_factory=random.Random)  # its own, so its batch does not matter
     logprobs: list[float] = field(default_factory=list)
     finish: str = ""
+
+    @property
+    def position(self) -> int:
+        """Of its newest token."""
+        return len(self.prompt) + len(self.reply.ids) - 1
 
     def push(self, token: int, logprob: float) -> None:
         reply = self.reply
@@ -73,6 +81,25 @@ def draw(logits: Tensor, requests: Sequence[Request]) -> None:
         request.push(token, logprob)
 
 
+def draft(request: Request, history: str, length: int) -> list[int]:
+    """A guess at its next tokens: what followed, the last time that its latest few were seen.
+
+    An agent's reply is mostly syntax, and names copied from its prompt.
+    """
+    length = min(length, request.max_tokens - len(request.reply.ids) - 1)
+    if length > 0:
+        seen = history + as_string(request.prompt + request.reply.ids)
+        for size in (4, 3, 2, 1):
+            if (start := seen.rfind(seen[-size:], 0, -1)) >= 0:
+                return list(map(ord, seen[start + size : start + size + length]))
+    return []
+
+
+def as_string(ids: list[int]) -> str:
+    """A character a token, since a string can be searched quickly."""
+    return "".join(map(chr, ids))
+
+
 class TreeSampler:
     """A trie node's number is its slot in the KV pool, so a prefix is computed once for all who share it."""
 
@@ -85,6 +112,7 @@ class TreeSampler:
     def clear(self) -> None:
         """Forget the cache, which new weights make wrong, and free its memory for the update."""
         self.trie = Trie()
+        self.history = ""  # the latest replies, for drafts. A resumed run has none, so no step may keep any
         self.pool = KVPool(self.limits.pool_tokens)
         self.packed: dict[Any, Any] | None = None
         self.graphs = Graphs() if self.cuda_graphs else None
@@ -96,13 +124,18 @@ class TreeSampler:
         try:
             with cpu.using(self.packed):
                 for batch, slots in self.batches(requests):
-                    cached = {node for request in batch for node in self.trie.match(request.prompt)}
-                    if len(self.trie) + slots - len(cached) > self.pool.slots:
-                        self.trie.keep(cached)  # evict all that this batch does not use
+                    cached = self.cached_nodes(batch)
+                    room = self.pool.slots - (slots - len(cached))  # for the nodes that are there now
+                    if len(self.trie) > room:
+                        self.trie.keep(self.cached_nodes(requests))  # evict all that no request uses,
+                        self.trie.keep(cached, room)  # then as little as will do of the other batches'
                     self.decode(batch, self.prefill(batch))
         except BaseException:  # such as Ctrl-C; the trie may now hold nodes whose keys were never written
             self.clear()
             raise
+
+    def cached_nodes(self, requests: Sequence[Request]) -> set[int]:
+        return {node for request in requests for node in self.trie.match(request.prompt)}
 
     def batches(self, requests: Sequence[Request]) -> Iterator[tuple[list[Request], int]]:
         """Batches that fit the caps even if every reply runs its full length, and the slots of each."""
@@ -153,7 +186,11 @@ class TreeSampler:
         return paths
 
     def decode(self, batch: Sequence[Request], paths: list[list[int]]) -> None:
-        """A token for each unfinished request, until none is left. Those that sampled alike share a row."""
+        """Each pass computes every unfinished request's newest token, and a draft of the tokens after it.
+
+        Tokens are still drawn one by one, so a draft changes no sample: where it was right, the next
+        logits are already there. A node is one row, however many requests sampled or guessed it.
+        """
         longest = max(len(request.prompt) + request.max_tokens for request in batch)
         table = np.empty((len(batch), round_up(longest)), np.int64)  # each request's path
         for row, path in zip(table, paths):
@@ -163,27 +200,46 @@ class TreeSampler:
         while live := [index for index, request in enumerate(batch) if not request.finish]:
             rows: list[tuple[int, int, int]] = []  # (request, token, position)
             row_of: dict[int, int] = {}  # node -> row
-            own_rows = []
+            unconfirmed: dict[int, tuple[int, int]] = {}  # each new node, and the edge to it
+            draft_length = min(self.limits.draft_rows // len(live) - 1, LONGEST_DRAFT)
             for index in live:
-                reply = batch[index].reply.ids
-                position = len(paths[index]) + len(reply) - 1
-                parent = int(table[index, position - 1])
-                node = self.trie.add(parent, reply[-1])
-                table[index, position] = node
-                if node not in row_of:
-                    row_of[node] = len(rows)
-                    rows.append((index, reply[-1], position))
-                own_rows.append(row_of[node])
+                request = batch[index]
+                tokens = [request.reply.ids[-1], *draft(request, self.history, draft_length)]
+                for position, token in enumerate(tokens, request.position):
+                    edge = int(table[index, position - 1]), token
+                    is_new = edge not in self.trie.child
+                    node = table[index, position] = self.trie.add(*edge)
+                    if is_new:
+                        unconfirmed[node] = edge
+                    if node not in row_of:
+                        row_of[node] = len(rows)
+                        rows.append((index, token, position))
 
             width = 1 + max(position for _, _, position in rows)
             if self.graphs:  # each shape needs a graph, so pad to a few
                 rows += rows[-1:] * (round_up(len(rows)) - len(rows))
                 width = round_up(width)
-            indices, tokens, positions = np.array(rows).T
-            arrays = tokens, positions, table[indices, :width]
+            indices, ids, positions = np.array(rows).T
+            arrays = ids, positions, table[indices, :width]
             inputs = [torch.tensor(array, device=self.model.device) for array in arrays]
             logits = self.graphs.run(self.step, inputs) if self.graphs else self.step(*inputs)
-            draw(logits[own_rows], [batch[index] for index in live])
+
+            while live:  # draw for as long as a request's newest token is one that was just computed
+                own_rows = {}
+                for index in live:
+                    request = batch[index]
+                    edge = int(table[index, request.position - 1]), request.reply.ids[-1]
+                    if not request.finish and self.trie.child.get(edge) in row_of:
+                        node = table[index, request.position] = self.trie.child[edge]
+                        unconfirmed.pop(node, None)
+                        own_rows[index] = row_of[node]
+                if live := list(own_rows):
+                    draw(logits[list(own_rows.values())], [batch[index] for index in live])
+            for edge in unconfirmed.values():  # wrong guesses
+                self.trie.remove(edge)
+
+        for request in batch:
+            self.history = self.history[-HISTORY:] + as_string(request.prompt[-2:] + request.reply.ids)
 
     def step(self, tokens: Tensor, positions: Tensor, paths: Tensor) -> Tensor:
         """Logits [B, vocab] after `tokens` [B], whose paths [B, L] are real up to their positions [B].

@@ -30,7 +30,7 @@ ROOT = -1
 
 
 class Trie:
-    """Nodes are numbered from 0 as they are made. Numbers freed by `keep` are used again."""
+    """Nodes are numbered from 0 as they are made. Those of removed nodes are used again."""
 
     def __init__(self) -> None:
         self.child: dict[tuple[int, int], int] = {}  # (parent, token) -> node
@@ -65,12 +65,14 @@ class Trie:
             path.append(self.add(parent, token))
         return path, len(new_tokens)
 
-    def keep(self, nodes: set[int]) -> None:
-        """The sampler's eviction: drop every other node. `nodes` must hold its members' ancestors."""
-        for edge, node in list(self.child.items()):
-            if node not in nodes:
-                del self.child[edge]
-                self.freed.append(node)
+    def keep(self, nodes: set[int], size: int = 0) -> None:
+        """The sampler's eviction: drop other nodes, newest first, down to `size`. `nodes` are whole paths."""
+        for edge, node in reversed(list(self.child.items())):
+            if node not in nodes and len(self) > size:
+                self.remove(edge)
+
+    def remove(self, edge: tuple[int, int]) -> None:
+        self.freed.append(self.child.pop(edge))
 
 
 @dataclass
@@ -120,6 +122,8 @@ class Pack:
     def add(self, index: int, call: Call) -> None:
         tokens = _context(call)
         path, new = self.trie.insert(tokens)
+        if self.runs and path[: len(path) - new] == self.runs[-1].path:  # a later turn lengthens the run
+            new += len(self.runs.pop().tokens)
         if new:
             self.runs.append(Run(tokens[-new:], path))
         self.members.append(index)
@@ -187,6 +191,8 @@ def _fits(pack: Pack, bundle: Sequence[Call], limits: Memory, engine: str) -> bo
         nodes += min(new_to_pack, new_to_bundle)
         positions += len(call.sampled_ids)
         keys += len(tokens)
+    if nodes == len(bundled):  # the pack is a prefix of the bundle, which alone would be as large
+        return positions <= limits.pack_positions
     return nodes <= limits.pack_nodes and positions <= limits.pack_positions and keys <= limits.pack_keys
 
 

@@ -129,8 +129,9 @@ def test_packs_hold_each_call_once_and_keep_their_caps(seed):
     for pack in packs:
         sequences = [calls[i].prompt_ids + calls[i].sampled_ids for i in pack.members]
         assert len(pack.trie) == len({tuple(s[:n]) for s in sequences for n in range(1, len(s))})
-        if len(pack.members) > 1:
-            assert len(pack.trie) <= 25 and len(set(pack.predictors)) <= 12
+        assert len(pack.members) == 1 or len(set(pack.predictors)) <= 12
+        if len(pack.trie) >= max(map(len, sequences)):  # more nodes than its longest call alone
+            assert len(pack.trie) <= 25
             assert sum(len(run.path) for run in pack.runs) <= 60
 
 
@@ -201,3 +202,11 @@ def test_a_shared_keys_gradient_is_summed_in_fp32():
     [addition] = [event for event in trace.events() if event.name == "aten::index_add_"]
     assert addition.input_dtypes[0] == "float"
     assert v.grad[0, 0, :2, 0].tolist() == [51, 0.5]  # 1 + 100 / 2
+
+
+def test_turns_that_extend_each_other_are_one_run_even_past_the_cap():
+    history = list(range(5, 65))
+    calls = [make_call(history[:n], history[n : n + 5]) for n in (15, 35, 55)]
+    [pack] = tree.pack_calls(calls, Memory(pack_nodes=16))
+    assert [list(run.tokens) for run in pack.runs] == [history[:-1]]
+    assert pack.predictors == [*range(14, 19), *range(34, 39), *range(54, 59)]
