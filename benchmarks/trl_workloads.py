@@ -102,19 +102,14 @@ def recipe(config: Config, lap: Lap, **settings: Any) -> None:
     def report(task: str) -> str:
         return rollout(ours, [Task("", task, [])], key=0, score=False)[0].answer
 
-    class Team:
-        def reset(self, question: str, **_: Any) -> None:
-            self.memory = [question]
+    def researcher(task: str) -> str:
+        """Answers one simple question in a few words.
 
-        def researcher(self, task: str) -> str:
-            """Answers one simple question in a few words.
-
-            Args:
-                task: The question.
-            """
-            delegations.append(task)
-            self.memory.append(f"[{len(self.memory)}] report: ({task}) {report(task)}")
-            return "\n".join(self.memory) + "\n"
+        Args:
+            task: The question.
+        """
+        delegations.append(task)
+        return f"report: ({task}) {report(task)}\n"
 
     def f1(completions: list[list[dict]], answers: list[list[str]], **_: Any) -> list[float]:
         finishes = [re.search("<finish>(.*?)</finish>", turns[-1]["content"]) for turns in completions]
@@ -132,7 +127,7 @@ def recipe(config: Config, lap: Lap, **settings: Any) -> None:
     rows = []
     for task in tasks:
         prompt = [system, {"role": "user", "content": f"{task.question}\n"}]
-        rows.append({"prompt": prompt, "question": task.question, "answers": task.answers})
+        rows.append({"prompt": prompt, "answers": task.answers})
     tokenizer = tokenizer_of(config)
     tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.response_template = RESPONSE_TEMPLATE
@@ -147,5 +142,5 @@ def recipe(config: Config, lap: Lap, **settings: Any) -> None:
         "max_completion_length": config.budget.context,
         "generation_kwargs": {"max_new_tokens": config.budget.reply, "stop_strings": stops},
     }
-    parts = {"reward_funcs": f1, "environment_factory": Team, "processing_class": tokenizer}
+    parts = {"reward_funcs": f1, "tools": [researcher], "processing_class": tokenizer}
     train(config, counted_lap, rows, settings, **parts)

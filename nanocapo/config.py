@@ -247,7 +247,7 @@ class Memory(Section):
     pack_whole_episodes: bool = False  # for a loss that looks across an episode's calls
     pool_tokens: Count = 32768  # KV entries a sampler keeps
     decode_keys: Count = 65536  # gathered keys in one decode batch
-    draft_rows: Natural = 32  # a decode step with fewer requests is filled up to this with drafts
+    draft_rows: Natural = 16  # a decode step with fewer requests is filled up to this with drafts
     episodes: Count = 128  # running at once on a rank
     huge_pages: bool = True  # on a Linux CPU; the first stage's holds for the run
     release_every: Natural = 0  # steps between returns of freed memory to the system; 0 is never

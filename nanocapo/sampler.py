@@ -196,12 +196,13 @@ class TreeSampler:
         for row, path in zip(table, paths):
             row[:] = path[0]  # padding must be a slot that was written: another may hold NaN
             row[: len(path)] = path
+        most_rows = min(self.limits.draft_rows, self.limits.decode_keys // longest)
 
         while live := [index for index, request in enumerate(batch) if not request.finish]:
             rows: list[tuple[int, int, int]] = []  # (request, token, position)
             row_of: dict[int, int] = {}  # node -> row
             unconfirmed: dict[int, tuple[int, int]] = {}  # each new node, and the edge to it
-            draft_length = min(self.limits.draft_rows // len(live) - 1, LONGEST_DRAFT)
+            draft_length = min(most_rows // len(live) - 1, LONGEST_DRAFT)
             for index in live:
                 request = batch[index]
                 tokens = [request.reply.ids[-1], *draft(request, self.history, draft_length)]

@@ -11,6 +11,7 @@ import torch
 import transformers
 from pydantic import PositiveInt
 
+from nanocapo import cpu
 from nanocapo.distributed import pick_device
 from nanocapo.model import compute_dtype
 from nanocapo.records import Passage
@@ -45,7 +46,7 @@ def best_spans(requests: list[tuple[Reader, str, Passage]]) -> list[tuple[float,
     """For each (reader, question, passage): the best span's score, and its text."""
     results = []
     for reader, question, passage in requests:  # on a CPU, padding would cost more than a batch saves
-        tokenizer, model = load_reader(*reader)
+        tokenizer, model, packed = load_reader(*reader)
         text = f"{passage.title}: {passage.text}"
         inputs = tokenizer(
             question,
@@ -58,7 +59,8 @@ def best_spans(requests: list[tuple[Reader, str, Passage]]) -> list[tuple[float,
         offsets = inputs.pop("offset_mapping")[0]  # [T, 2], in characters
         in_passage = torch.tensor([part == 1 for part in inputs.sequence_ids()])
         allowed = in_passage & (offsets[:, 0] > len(passage.title))  # the title is only context
-        output = model(**inputs.to(model.device))
+        with cpu.using(packed):
+            output = model(**inputs.to(model.device))
         start = output.start_logits[0].float().cpu()
         end = output.end_logits[0].float().cpu()
 
@@ -70,6 +72,6 @@ def best_spans(requests: list[tuple[Reader, str, Passage]]) -> list[tuple[float,
 
 
 @functools.cache
-def load_reader(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    model = transformers.AutoModelForQuestionAnswering.from_pretrained(name, dtype=dtype)
-    return transformers.AutoTokenizer.from_pretrained(name), model.to(device)
+def load_reader(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any, Any]:
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(name, dtype=dtype).to(device)
+    return transformers.AutoTokenizer.from_pretrained(name), model, cpu.pack_linears(model)
