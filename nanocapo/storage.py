@@ -43,7 +43,7 @@ def file_hash(file: Path) -> str:
 
 def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
     """What changes when these files, or any under these folders, are edited. It costs no reading."""
-    files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
+    files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file() or file.is_fifo()]
     stats = {str(file): file.stat() for file in sorted(files)}
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
 

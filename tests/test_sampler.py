@@ -47,7 +47,7 @@ def ask(model, prompts, max_tokens=8, temperature=0.0):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_sampling_equals_generate_across_turns(family, engine, pool, tmp_path, monkeypatch):
     path, rng, evictions, keep = save_random_model(tmp_path, family), random.Random(0), [], Trie.keep
-    monkeypatch.setattr(Trie, "keep", lambda self, nodes: evictions.append(keep(self, nodes)))
+    monkeypatch.setattr(Trie, "keep", lambda *arguments: evictions.append(keep(*arguments)))
     config = make_config(engine=engine, memory={"pool_tokens": pool}, budget={"context": 80})
     ours, stock = LocalModel(path, config), stock_model(path)
     prompts = [[7] * 10 + rng.choices(range(5, 300), k=rng.randint(0, 9)) for _ in range(5)]

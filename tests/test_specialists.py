@@ -115,7 +115,7 @@ def test_the_extractive_reader_gives_the_best_span_outside_the_title_and_the_que
             end = torch.tensor([[{"3": 4.0, "7": 9.0}.get(piece, 0.0) for piece in pieces]])
             return transformers.modeling_outputs.QuestionAnsweringModelOutput(None, start, end)
 
-    monkeypatch.setattr(researcher, "load_reader", lambda *_: (words, Reader()))
+    monkeypatch.setattr(researcher, "load_reader", lambda *_: (words, Reader(), {}))
     assert researcher.best_spans([("", "7?", Passage("a", "7", "03 0123 0"))]) == [(9.0, "123")]
     hits = FixedRetriever([Passage("a", "", "123", score=0.0), Passage("b", "", "12", score=4.5)])
     episode = play_script(make_config(harness="researcher.py:one_search"), [], retriever=hits)
