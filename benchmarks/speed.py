@@ -87,6 +87,7 @@ def recipe_settings(run: Path) -> dict[str, Any]:
     """The shipped `rl` stage, on that run's warm start and data."""
     warm = load_settings(run / "warm/model")
     shipped = load_stages("harness_rl_cpu")["rl"]
+    shipped.optim.lr = 1e-12  # or each side would learn other habits, and their work would differ
     return shipped.model_dump() | {"model": warm.model, "data": warm.data.model_dump()}
 
 

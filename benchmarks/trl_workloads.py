@@ -137,7 +137,7 @@ def recipe(config: Config, lap: Lap, **settings: Any) -> None:
         "num_generations": config.group_size,
         "gradient_accumulation_steps": episodes // settings.get("per_device_train_batch_size", 4),
         "temperature": config.sampling.temperature,
-        "learning_rate": config.optim.lr / 4,  # it moves every weight, and should stay near the warm start
+        "learning_rate": config.optim.lr,
         "max_tool_calling_iterations": dict(config.harness)["turns"] - 1,
         "max_completion_length": config.budget.context,
         "generation_kwargs": {"max_new_tokens": config.budget.reply, "stop_strings": stops},
