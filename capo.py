@@ -267,7 +267,7 @@ def _successful_calls(episodes: Sequence[Episode], settings: Capo) -> list[Call]
     for number, name in enumerate(settings.routes):
         if not any(number in call.routes for call in calls):
             raise UserError(
-                f"the probed episodes hold no {name}; add a warm start, offer tools or tags, or capo.mode=off"
+                f"the probed episodes hold no {name}; add a warm start or tools, or set capo.mode=off"
             )
     return calls
 

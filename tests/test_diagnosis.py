@@ -219,3 +219,17 @@ def test_the_report_command_shows_any_step_or_the_test_episodes(smoke_run, tmp_p
     with pytest.raises(SystemExit, match="0"):
         call_main(launcher, "--version")
     assert re.search(r"nanocapo \d+\.\d+\.\d+\n$", capsys.readouterr().out)
+
+
+def test_a_users_loss_at_its_minimum_exports_with_a_warning(tmp_path, capsys):
+    settings = [
+        "stages.warm=null",
+        "capo.mode=off",
+        "stages.rl.steps=1",
+        "precision=fp32",
+        f"out={tmp_path}/run",
+    ]
+    (tmp_path / "flat.py").write_text("def loss(tokens): return 0 * tokens.logprob, {}")
+    call_main(train_script, "--config", "smoke", *settings, f"stages.rl.loss={tmp_path}/flat.py:loss")
+    assert "every gradient of stage rl was 0" in capsys.readouterr().err
+    assert (tmp_path / "run/rl/model").is_dir()
