@@ -238,7 +238,7 @@ def read_episodes(path: Path | str) -> list[Episode]:
     files = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
     try:
         return [_episode(row) for file in files for row in read_rows(file, EPISODE_VERSION, whole=True)]
-    except (TypeError, LookupError) as error:
+    except (TypeError, ValueError, LookupError) as error:
         raise UserError(f"{path} does not hold episodes ({error}); name a stage's episodes folder") from None
 
 

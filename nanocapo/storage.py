@@ -1,7 +1,7 @@
 """Versioned JSON on disk, written whole or not at all, and the hashes that name things.
 
-Every record carries the version of its own format. A new field with a default needs no
-new one. A format that changes in another way passes its own `version`, and upgrades what it reads.
+Every record carries the version of its own format. A new field with a default needs no new one.
+A format that changes in another way passes its own `version`, and upgrades what it reads.
 """
 
 import contextlib

@@ -132,7 +132,8 @@ def plain_causal_mask(monkeypatch):
 @pytest.mark.usefixtures("plain_causal_mask")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_step_never_waits_and_its_work_on_the_host_ignores_the_context(family, tmp_path, monkeypatch):
-    model = LocalModel(save_random_model(tmp_path, family, num_hidden_layers=1), make_config())
+    config = make_config(memory={"draft_rows": 0})  # a right guess would save a step
+    model = LocalModel(save_random_model(tmp_path, family, num_hidden_layers=1), config)
     model.model.to("meta")
     steps = []
     step = TreeSampler.step
@@ -149,7 +150,7 @@ def test_the_step_never_waits_and_its_work_on_the_host_ignores_the_context(famil
         with OnAnotherDevice() as device:
             model.generate(requests)
         assert device.counts["waits"]  # between steps
-    assert len(steps) >= 3
+    assert len(steps) == 4
     assert all(counts == {"operators": steps[0]["operators"]} for counts in steps)
 
 

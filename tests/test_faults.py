@@ -397,7 +397,7 @@ def test_a_resume_retries_the_final_evaluations_voids_and_rewrites_the_report(rl
         assert len(mock.requests) == 7 and "1 unscored" not in (tmp_path / "run/report.html").read_text()
         (tmp_path / "run/report.html").write_text("stale")
         rl("run", *arguments, "--resume")
-    assert "Did it help?" in (tmp_path / "run/report.html").read_text()
+    assert "<table" in (tmp_path / "run/report.html").read_text()
 
 
 def test_test_questions_that_always_fail_do_not_stop_a_resume(rl, tmp_path):
