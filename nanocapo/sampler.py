@@ -201,7 +201,7 @@ class TreeSampler:
         while live := [index for index, request in enumerate(batch) if not request.finish]:
             rows: list[tuple[int, int, int]] = []  # (request, token, position)
             row_of: dict[int, int] = {}  # node -> row
-            unconfirmed: dict[int, tuple[int, int]] = {}  # each new node, and the edge to it
+            unconfirmed: dict[int, tuple[int, int]] = {}  # new nodes, each with its edge, until sampled
             draft_length = min(most_rows // len(live) - 1, LONGEST_DRAFT)
             for index in live:
                 request = batch[index]
@@ -225,17 +225,18 @@ class TreeSampler:
             inputs = [torch.tensor(array, device=self.model.device) for array in arrays]
             logits = self.graphs.run(self.step, inputs) if self.graphs else self.step(*inputs)
 
-            while live:  # draw for as long as a request's newest token is one that was just computed
+            drawing = live
+            while drawing:  # for as long as a request's newest token is one that was just computed
                 own_rows = {}
-                for index in live:
+                for index in drawing:
                     request = batch[index]
                     edge = int(table[index, request.position - 1]), request.reply.ids[-1]
                     if not request.finish and self.trie.child.get(edge) in row_of:
                         node = table[index, request.position] = self.trie.child[edge]
                         unconfirmed.pop(node, None)
                         own_rows[index] = row_of[node]
-                if live := list(own_rows):
-                    draw(logits[list(own_rows.values())], [batch[index] for index in live])
+                if drawing := list(own_rows):
+                    draw(logits[list(own_rows.values())], [batch[index] for index in drawing])
             for edge in unconfirmed.values():  # wrong guesses
                 self.trie.remove(edge)
 

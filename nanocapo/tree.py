@@ -149,8 +149,8 @@ def pack_calls(
 ) -> list[Pack]:
     """Sort calls, so that neighbours share the longest prefixes, and cut the list where a cap is reached.
 
-    Calls with the same number in `together` are never parted. What is over a cap by itself gets a pack of
-    its own.
+    Calls with the same number in `together` are never parted. What is over a cap by itself shares its
+    pack only with its own prefixes.
     """
     order = sorted(range(len(calls)), key=lambda index: _context(calls[index]))
     bundles = [[index] for index in order]

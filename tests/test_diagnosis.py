@@ -148,6 +148,25 @@ def test_the_closing_table_pairs_each_stage_with_its_start(smoke_run, tmp_path):
     assert start_evaluation(tmp_path / "rl", stages) == tmp_path / "rl/eval-start"
 
 
+def test_a_stage_named_start_does_not_hide_its_own_start(tmp_path):
+    (tmp_path / "config.yaml").write_text("model: tiny\nstages: {start: {kind: sft}}")
+    for folder, prediction in {"start/eval-start": "b", "start/eval": "a1"}.items():
+        rows = [{"id": 0, "prediction": prediction}]
+        score_predictions([Task("0", "Q", ["a1"])], rows, tmp_path / folder, setup={"frozen_roles": False})
+    [table], _ = report.outcome(tmp_path)
+    assert [line[0] for line in table[1:]] == ["start of start", "start", "  change"]
+
+
+def test_a_run_with_no_episodes_yet_has_a_report_and_another_folder_has_none(tmp_path):
+    with pytest.raises(UserError, match="is not a run"):
+        call_main(report, tmp_path)
+    (tmp_path / "config.yaml").write_text("model: tiny")
+    call_main(report, tmp_path)
+    assert (tmp_path / "report.html").exists()
+    with pytest.raises(UserError, match="check the folder and the step"):
+        call_main(report, tmp_path, "--step", 3)
+
+
 @pytest.fixture
 def peaked(tmp_path, monkeypatch):
     """Six steps of SFT, whose validation score is made to peak at step 2."""

@@ -239,3 +239,18 @@ def test_a_new_process_reads_the_corpus_again_only_if_it_has_changed(tmp_path, m
         assert questions() == first
     corpus.write_text(corpus.read_text().replace("1854", "1902"))
     assert [task.answers for task in first + questions()] == [["1854"], ["1902"]]
+
+
+def test_a_wrapper_of_our_task_maker_is_the_users_own_and_stays_off_the_disk(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "import functools, os\n"
+        "from nanocapo.ramp import from_corpus\n"
+        "@functools.wraps(from_corpus)\n"
+        "def mine(passages):\n"
+        "    return [{'question': os.environ['QUESTION'], 'answer': 'a'}]\n"
+    )
+    settings = Data(train=f"{tmp_path}/mine.py:mine", corpus="toy:corpus")
+    for question in ("First?", "Second?"):
+        monkeypatch.setattr(data, "_last_made", {})
+        monkeypatch.setenv("QUESTION", question)
+        assert [task.question for task in data.load_data(settings).train] == [question]

@@ -18,7 +18,7 @@ from nanocapo import retriever
 from nanocapo.config import Data, Retrieval
 from nanocapo.errors import UserError
 from nanocapo.retriever import open_retriever
-from nanocapo.search import index
+from nanocapo.search import index, terms
 from nanocapo.storage import file_stamps
 
 ROOT = Path(__file__).parents[1]
@@ -91,6 +91,12 @@ def test_a_single_letter_tells_names_apart(tmp_path):
     queries = ["Edda X", "edda v", "what Vitamin A heals", "what is vitamin a?", "vitamin B"]
     assert [ids(engine, query, 1) for query in queries] == [["p1"], ["p0"], ["p3"], ["p3"], ["p2"]]
     assert engine.search(["of the a", "A zebra", "find a zebra", "Ada's"], 1) == [[]] * 4
+
+
+def test_passages_without_spaces_are_not_kept_in_the_cache_of_words():
+    terms._stems.cache_clear()
+    assert terms.terms("mills " + "水車" * 20)[:3] == ["mill", "水", "車"]
+    assert terms._stems.cache_info().currsize == 1
 
 
 def test_other_terms_make_another_identity(tmp_path):

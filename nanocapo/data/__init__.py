@@ -7,24 +7,27 @@ and whatever the order of the file.
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mode
 from urllib.parse import parse_qsl
 
+from filelock import FileLock
 from tqdm import tqdm
 
 from nanocapo.config import Data, Plug, Retrieval
 from nanocapo.data.files import resolve
 from nanocapo.data.layouts import carries_paragraphs, is_prose, read_passages, read_tasks, stem
 from nanocapo.errors import UserError, warn
-from nanocapo.plugins import load_function, load_plug
+from nanocapo.plugins import find_function, load_plug
 from nanocapo.records import Task
 from nanocapo.storage import HOME, cache_folder, digest, file_stamps, read_json, write_json
 
 Paths = str | list[str] | dict[str, str] | None
 Sets = dict[str, list[Task]]  # by name
-_last_made: dict[str, list[Task]] = {}
+_CODE_STAMPS = file_stamps(HOME.rglob("*.py"))  # taken now: a later edit does not change what runs
+_last_made: dict[tuple[Path, str], list[Task]] = {}
 
 
 @dataclass
@@ -140,25 +143,27 @@ def _made_tasks(path: str, config: Data, corpus: list[str]) -> list[Task]:
     So the last ones are kept. Only those of our own functions go to disk: a user's may read other files.
     """
     name, _, query = path.partition("?")
-    function = load_function(name)
     make = load_plug(Plug.model_validate(dict(parse_qsl(query), name=name)), "data", {}, takes=1)
+    source, _ = find_function(name)
+    is_ours = source == (HOME / "ramp.py").resolve()
     files = [resolve(part).resolve() for part in corpus]
     reading = (config.columns, config.chunk_words, config.markdown)
-    file = cache_folder() / "tasks" / f"{digest(path, corpus, files, reading)}.json"
-    stamp = digest(file_stamps([*files, *HOME.rglob("*.py")]))
-    key = digest(function, file, stamp)
-    if key not in _last_made:
-        is_ours = function.__module__.startswith("nanocapo.")
-        made = read_json(file) if is_ours and file.exists() else {}
-        if made.get("stamp") != stamp:
-            passages = tqdm(read_passages(corpus, *reading), "making tasks", unit=" passages", delay=2)
-            made = {"stamp": stamp, "rows": list(make(iter(passages)))}
-            if is_ours:
-                write_json(file, made, indent=None)
+    # The file is named by what was asked for. The stamp in it says whether that has been edited since.
+    file = cache_folder() / "tasks" / f"{digest(source, path, corpus, files, reading)}.json"
+    stamp = digest(file_stamps(files), _CODE_STAMPS)
+    if (file, stamp) not in _last_made:
+        # Under the lock one rank reads the corpus, and the others its result.
+        with FileLock(f"{file}.lock") if is_ours else nullcontext():
+            made = read_json(file) if is_ours and file.exists() else {}
+            if made.get("stamp") != stamp:
+                passages = tqdm(read_passages(corpus, *reading), "making tasks", unit=" passages", delay=2)
+                made = {"stamp": stamp, "rows": list(make(iter(passages)))}
+                if is_ours:
+                    write_json(file, made, indent=None)
         rows = ((f"{name}: row {number}", row) for number, row in enumerate(made["rows"], 1))
         _last_made.clear()
-        _last_made[key] = read_tasks(path, dataset="made", rows=rows)
-    return _last_made[key]
+        _last_made[file, stamp] = read_tasks(path, dataset="made", rows=rows)
+    return _last_made[file, stamp]
 
 
 def _joined(sets: Sets, sampled_by: Data | None = None) -> list[Task]:

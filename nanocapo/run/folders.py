@@ -420,7 +420,7 @@ def export(folder: Path, policy: Any) -> None:
         if config.loss.name == "clipped" or not any("grad_norm" in row for row in rows):
             raise UserError(f"stage {folder.name} made no update: {evidence}; {remedy}")
         # A user's loss may rightly be at its minimum, as in distilling from the policy's own start.
-        warn(f"every gradient of stage {folder.name} was 0, so its model is its start")
+        warn(f"every gradient of stage {folder.name} was 0, so it learned nothing")
     step = distributed.broadcast_from_main(lambda: best_step(folder, config.checkpoints.best))
     if config.checkpoints.best and step is None:
         raise UserError(f"no step has a {config.checkpoints.best}; change checkpoints.best, then resume")

@@ -57,7 +57,8 @@ def outcome(run: Path) -> tuple[list[Table], list[str]]:
         found = diagnose(run / name, config)
         before, after = scores.start_evaluation(run / name, stages), run / name / "eval"
         if before.parent.name == name and (before / "summary.json").exists():
-            summaries[f"start of {name}" if summaries else "start"], _ = read_evaluation(before)
+            label = f"start of {name}" if summaries or "start" in stages else "start"
+            summaries[label], _ = read_evaluation(before)
         if (after / "summary.json").exists():
             best = exported(run / name).get("best_step")
             summary, _ = read_evaluation(after)
@@ -207,7 +208,9 @@ def main() -> None:
     show = "eval/episodes/*.jsonl" if args.test else ""
     if args.step is not None:
         show = f"episodes/step-{args.step:06d}.jsonl"
-    if not any(args.run.glob(f"*/{show or 'episodes'}")):
-        raise UserError(f"no stage of {args.run} has {show or 'episodes'}; check the folder and the step")
+    if not (args.run / "config.yaml").exists():
+        raise UserError(f"{args.run} is not a run; name the `out` folder of train.py")
+    if show and not any(args.run.glob(f"*/{show}")):
+        raise UserError(f"no stage of {args.run} has {show}; check the folder and the step")
     write_report(args.run, show)
     print(closing_words(args.run))

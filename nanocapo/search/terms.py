@@ -14,6 +14,7 @@ from nanocapo.records import Passage
 from nanocapo.storage import well_formed
 
 MAX_QUERY_CHARS = 2000
+LONGEST_CACHED = 16  # characters
 TERMS_VERSION = 3  # raise it when `terms` changes: a saved index is searched as it was built
 _STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
 # Scripts with no spaces between words, and Korean, whose particles join them.
@@ -49,7 +50,9 @@ def terms(text: str, version: int = TERMS_VERSION) -> list[str]:
     """Words with English stemming. A stretch without spaces gives its characters and their adjacent pairs."""
     stems: list[str] = []
     for chunk in unicodedata.normalize("NFKC", text).casefold().split():
-        stems += _stems(chunk, version)
+        # Without spaces a chunk is a whole passage, which would only fill the cache.
+        stem = _stems if len(chunk) <= LONGEST_CACHED else _stems.__wrapped__
+        stems += stem(chunk, version)
     if version >= 3:
         stems += ["a" for before in _LETTER_A.findall(text) if before.lower() not in _STOP_WORDS]
     return stems
