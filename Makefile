@@ -3,8 +3,8 @@ BIN = .venv/bin
 
 OUT_MULTIHOP = $(or $(OUT),runs/multihop)
 SEEDS ?= 0
-# The Python that has the GPU's torch, and the version of it that `make gpu-wheels` fetches for.
-GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+# The Python that has the GPU's torch: the machine's own if `make gpu-wheels` was needed. And its version.
+GPU_PYTHON ?= $(if $(wildcard .whl/*.whl),$(PYTHON),$(BIN)/python)
 WHEEL_PYTHON ?= 3.12
 
 .PHONY: quickstart harness-rl multihop test test-fast lint bench gpu-wheels gpu-check
@@ -28,6 +28,7 @@ harness-rl: .venv/installed
 
 multihop: .venv/installed
 	$(if $(DATA),,$(error name a HotpotQA, 2WikiMultihopQA or MuSiQue file: make multihop DATA=FILE))
+	@$(BIN)/pip install -q $$(grep '^matplotlib==' requirements-dev.txt)
 	@$(BIN)/python benchmarks/multihop_recipe.py "$$DATA" $(ARGS) --out "$(OUT_MULTIHOP)" --seeds $(SEEDS)
 
 test-fast: .venv/installed-dev
@@ -54,7 +55,7 @@ gpu-wheels:
 	$(PYTHON) -m pip download -q -d .whl --no-deps $$(grep '^peft==' requirements-dev.txt) accelerate
 	rm -f .whl/numpy-* .whl/scipy-*
 
-gpu-check:
+gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed-dev)
 	$(if $(wildcard .whl/*.whl),$(GPU_PYTHON) -m pip install -q --no-index --no-deps --upgrade --target .whl/site .whl/*.whl)
 	HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/.whl/site:$$PYTHONPATH" $(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
 

@@ -1,6 +1,7 @@
 # The quickstart, but with a researcher that is a model, so that it can be trained jointly. The warm start teaches
-# both roles; in the rl stage the researcher is frozen, unless stages.rl.roles.researcher=policy. To compare:
+# both roles; in the rl stage the researcher is frozen, unless it is set to policy. To compare:
 #   python sweep.py --config ablation --vary stages.rl.capo.mode=off,units,layers,random --out runs/ablation
+#   python sweep.py --config ablation --vary stages.rl.roles.researcher=frozen,policy --out runs/joint
 extends: quickstart.yaml
 out: runs/ablation
 data: {valid: "toy:valid?min_hops=2&hops=2", sample: 50}
