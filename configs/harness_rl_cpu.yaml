@@ -6,13 +6,13 @@ data: {train: toy:train, test: toy:test, corpus: toy:corpus}
 harness:
   name: central
   prompt: Answer the question.
-  specialists: {researcher: researcher.py:extractive, reporter: null}
+  specialists: {researcher: researcher.py:read, reporter: null}
   tags: true
   turns: 4
   retries: 0
 retriever:
   reranker: cross-encoder/ms-marco-MiniLM-L6-v2
-  rerank_depth: 6
+  rerank_depth: 8
   rerank_precision: auto
   max_tokens: 128
 budget: {context: 1024, reply: 56}
@@ -28,11 +28,11 @@ stages:
     demonstrations: {teacher: {name: steps, whole: 0.5}, min_reward: null}
   rl:
     kind: rl
-    steps: 120
+    steps: 25
     batch_size: 16
     group_size: 4
     sampling: {temperature: 0.9}
     process_weight: 0
     optim: {lr: 1e-4, warmup: 2, decay: linear}
-    capo: {mode: units}
-    checkpoints: {every: 10}
+    capo: {mode: units, probe_rollouts: 1}
+    checkpoints: {every: 5}

@@ -13,6 +13,7 @@ from nanocapo.actions import tool_call
 from nanocapo.data.layouts import published_steps
 from nanocapo.errors import UserError
 from nanocapo.methods import researcher
+from nanocapo.model import tiny_model
 from nanocapo.records import ACTION, Delegation, Passage, Task, read_episodes
 from nanocapo.rollout import rollout
 from nanocapo.run.monitor import episode_metrics
@@ -103,23 +104,31 @@ def test_a_tool_may_take_env(plugs):
     )
 
 
-def test_the_extractive_reader_gives_the_best_span_outside_the_title_and_the_question(monkeypatch):
-    words = tokenizer()
+def test_the_reader_answers_a_batch_as_it_answers_each_prompt_alone(tmp_path):
+    words = transformers.AutoTokenizer.from_pretrained(tiny_model(), pad_token=tokenizer().eos_token)
+    shape = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "initializer_factor": 4.0}
+    ids = {"pad_token_id": words.pad_token_id, "decoder_start_token_id": words.pad_token_id}
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=len(words), **shape, **ids)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    words.save_pretrained(tmp_path)
 
-    class Reader:
-        device = "cpu"
+    prompts = ["Who rules the land of Oz?", "Who?", "1 2 3 4 5 6 7 8 9 10 11 12", "Ozma", "Why not?", "Oz is"]
+    alone = [model.generate(**words(prompt, return_tensors="pt"), max_new_tokens=12)[0] for prompt in prompts]
+    expected = [words.decode(reply, skip_special_tokens=True).strip() for reply in alone]
+    assert len(set(expected)) > 3
+    reader = (str(tmp_path), torch.device("cpu"), torch.float32)
+    assert researcher.answers([(reader, prompt) for prompt in prompts]) == expected
 
-        def __call__(self, input_ids, **_):
-            pieces = words.convert_ids_to_tokens(input_ids[0])
-            start = torch.tensor([[{"1": 5.0, "7": 9.0}.get(piece, 0.0) for piece in pieces]])
-            end = torch.tensor([[{"3": 4.0, "7": 9.0}.get(piece, 0.0) for piece in pieces]])
-            return transformers.modeling_outputs.QuestionAnsweringModelOutput(None, start, end)
 
-    monkeypatch.setattr(researcher, "load_reader", lambda *_: (words, Reader(), {}))
-    assert researcher.best_spans([("", "7?", Passage("a", "7", "03 0123 0"))]) == [(9.0, "123")]
-    hits = FixedRetriever([Passage("a", "", "123", score=0.0), Passage("b", "", "12", score=4.5)])
-    episode = play_script(make_config(harness="researcher.py:one_search"), [], retriever=hits)
-    assert episode.answer.startswith("1") and episode.answer != "123"  # 4.5 + 5 against 0 + 9
+def test_the_reader_sees_the_start_of_each_hit_that_is_near_the_best(monkeypatch):
+    monkeypatch.setattr(researcher, "answers", lambda requests: [prompt for _, prompt in requests])
+    config = make_config(harness="researcher.py:one_search")
+    hits = [Passage("a", "Oz", "x " * 200, 2.0), Passage("b", "Ev", "y", -3.0), Passage("c", "Ix", "z", -3.5)]
+    prompt = play_script(config, [], retriever=FixedRetriever(hits)).answer
+    assert prompt == f"Oz:{' x' * 90}\nEv: y\nQuestion: {TASK.question}\nAnswer:"
+    assert play_script(config, [], retriever=FixedRetriever([])).answer == "Nothing was found."
 
 
 CHAIN = {"evidences": [["Oz", "ruler", "Ozma"], ["Ozma", "father", "Pastoria"]]}
